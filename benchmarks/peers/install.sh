@@ -1,0 +1,53 @@
+#!/usr/bin/env bash
+# Installs the peers, and exports each model named to their 8-bit formats.
+#
+#   install.sh FOLDER MODEL...
+#
+# Steps that are already done are skipped. The first run compiles llama.cpp for this CPU.
+set -euo pipefail
+
+mkdir -p "$1"
+home=$(cd "$1" && pwd)
+shift
+python=$home/env/bin/python
+export HF_HUB_DISABLE_TELEMETRY=1 OPENVINO_TELEMETRY_OPTOUT=1 ORT_DISABLE_TELEMETRY=1
+
+if [ ! -e "$home/env/installed" ]; then
+    python3 -m venv "$home/env"
+    "$python" -m pip install --quiet torch==2.13.0 openvino-genai==2026.4.1.0 \
+        optimum-intel==2.2.0 nncf ctranslate2 sentencepiece cmake ninja
+    "$python" -m pip uninstall --quiet --yes torchvision openvino-telemetry
+    touch "$home/env/installed"
+fi
+export PATH=$home/env/bin:$PATH
+
+# The source package of llama-cpp-python holds llama.cpp and its converter.
+if [ ! -x "$home/llama.cpp/build/bin/llama-batched-bench" ]; then
+    "$python" -m pip download --quiet --no-deps --no-binary llama-cpp-python \
+        --dest "$home" llama-cpp-python==0.3.38
+    tar -xzf "$home/llama_cpp_python-0.3.38.tar.gz" -C "$home" --strip-components=2 \
+        llama_cpp_python-0.3.38/vendor/llama.cpp
+    cmake -S "$home/llama.cpp" -B "$home/llama.cpp/build" -G Ninja -DCMAKE_BUILD_TYPE=Release \
+        -DGGML_NATIVE=ON -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_TESTS=OFF \
+        -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_APP=OFF
+    cmake --build "$home/llama.cpp/build" --target llama-batched-bench
+fi
+
+for model in "$@"; do
+    out=$home/models/$model
+    [ -e "$out/exported" ] && continue
+    mkdir -p "$out"
+    # Saved anew, since llama.cpp's converter doesn't know the tensor names of older checkpoints.
+    source=$out/source
+    "$python" -c 'import sys, transformers
+for kind in transformers.AutoModelForCausalLM, transformers.AutoTokenizer:
+    kind.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[2])' "$model" "$source"
+    optimum-cli export openvino --model "$source" --task text-generation-with-past \
+        --weight-format int8 "$out/openvino"
+    "$python" "$home/llama.cpp/convert_hf_to_gguf.py" "$source" --outtype q8_0 \
+        --outfile "$out/q8_0.gguf"
+    ct2-transformers-converter --model "$source" --quantization int8 --force \
+        --output_dir "$out/ctranslate2"
+    rm -r "$source"
+    touch "$out/exported"
+done

@@ -1,0 +1,39 @@
+// AVX-512 with VNNI, and with BF16 where the compiler is told of it.
+#pragma once
+
+constexpr int kLanes = 16;
+constexpr int kPanelVectors = 2;
+constexpr int kTileRows = 8;  // 16 sums hide the latency of two pipes, and 16 rows are two tiles
+
+#include "../vector.h"
+
+INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+#include "../float_dots.h"
+
+#ifdef __AVX512BF16__
+struct Bf16Dot {
+  using Input = std::uint16_t;
+  using Sum = Floats;
+  static constexpr int kWeights = 2, kPasses = 1;
+  static INLINE Bits unpack(Bits lane, int) { return lane; }
+  static INLINE Sum add(Sum sum, Bits weights, Bits inputs) {
+    return _mm512_dpbf16_ps(sum, __m512bh(weights), __m512bh(inputs));
+  }
+};
+#else
+using Bf16Dot = WidenedBf16Dot;
+#endif
+
+// VNNI multiplies unsigned bytes by signed ones, so the weights are stored 128 too high.
+struct Int8Dot {
+  using Input = std::int8_t;
+  using Sum = Ints;
+  static constexpr int kWeights = 4, kPasses = 1, kOffset = 128, kShifts[] = {0, 8, 16, 24};
+  static INLINE Bits unpack(Bits lane, int) { return lane; }
+  static INLINE Sum add(Sum sum, Bits weights, Bits inputs) {
+    // Given the intrinsic, GCC 12 copies every sum to another register and back.
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
+    return sum;
+  }
+};

@@ -1,0 +1,104 @@
+// A vector type as wide as the instruction set's, and what can be written once over it.
+// The including file defines kLanes first.
+#pragma once
+
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef std::int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef std::uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+
+template <class Element>
+struct LanesOf {
+  typedef Element Type __attribute__((vector_size(sizeof(Element) * kLanes)));
+};
+template <class Element>
+using Lanes = typename LanesOf<Element>::Type;
+
+constexpr float kInfinity = __builtin_inff();
+
+template <class T>
+INLINE T min(T a, T b) {
+  return a < b ? a : b;
+}
+template <class T>
+INLINE T max(T a, T b) {
+  return a > b ? a : b;
+}
+
+template <class T = Floats>
+INLINE T load(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+template <class T>
+INLINE void store(void* to, T value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+INLINE Floats splat(float value) { return value - Floats{}; }
+INLINE Floats abs(Floats x) { return Floats(Bits(x) & 0x7fffffff); }
+
+// Loads and stores that stop at the end of a row, `left` values away.
+INLINE Floats load_some(const float* from, Index left, float padding = 0) {
+  if (left >= kLanes) return load(from);
+  Floats value = splat(padding);
+  for (Index i = 0; i < left; ++i) value[i] = from[i];
+  return value;
+}
+INLINE void store_some(float* to, Index left, Floats value) {
+  if (left >= kLanes) return store(to, value);
+  for (Index i = 0; i < left; ++i) to[i] = value[i];
+}
+
+template <int kDistance, int... kLane>
+INLINE Floats exchange(Floats x, std::integer_sequence<int, kLane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(x, x, (kLane ^ kDistance)...);
+#else
+  return __builtin_shuffle(x, Ints{(kLane ^ kDistance)...});
+#endif
+}
+// Swaps each lane with the one kDistance away.
+template <int kDistance>
+INLINE Floats exchange(Floats x) {
+  return exchange<kDistance>(x, std::make_integer_sequence<int, kLanes>{});
+}
+
+template <int... kLane>
+INLINE Ints lane_numbers(std::integer_sequence<int, kLane...>) {
+  return Ints{kLane...};
+}
+INLINE Ints lane_numbers() { return lane_numbers(std::make_integer_sequence<int, kLanes>{}); }
+
+template <int kDistance = kLanes / 2>
+INLINE float sum_of(Floats x) {
+  if constexpr (kDistance == 0) return x[0];
+  else return sum_of<kDistance / 2>(x + exchange<kDistance>(x));
+}
+template <int kDistance = kLanes / 2>
+INLINE float max_of(Floats x) {
+  if constexpr (kDistance == 0) return x[0];
+  else return max_of<kDistance / 2>(max(x, exchange<kDistance>(x)));
+}
+
+// Adding 1.5 * 2^23 leaves the nearest integer in the low bits of the mantissa.
+INLINE Ints round_to_ints(Floats x) { return Ints(Bits(x + 0x1.8p23f) - 0x4b400000); }
+INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+INLINE Floats to_floats(Floats x) { return x; }
+
+// Rounds to nearest, ties to even.
+INLINE Lanes<std::uint16_t> to_bfloat16(Floats x) {
+  const Bits bits = Bits(x);
+  return __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, Lanes<std::uint16_t>);
+}
+
+// How an instruction set multiplies a 32-bit lane of weights by inputs is described by a "dot":
+//
+//   Input, Sum   the element type of prepared inputs, and the accumulator
+//   kWeights     how many weights a lane holds
+//   kPasses      how many multiplications, each by 32 bits of inputs, use them all
+//   unpack       the weights for one pass
+//   add          sum + weights . inputs
+//
+// An int8 dot also says where in the lane a weight goes (kShifts), and what is added to it to suit
+// the instruction (kOffset).

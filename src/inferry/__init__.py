@@ -1,0 +1,37 @@
+"""Inferry: an inference server and library that runs transformers fast on a CPU."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from inferry.core.errors import InferryError as InferryError
+    from inferry.core.errors import InvalidRequestError as InvalidRequestError
+    from inferry.core.errors import LoadError as LoadError
+    from inferry.core.errors import QueueFullError as QueueFullError
+    from inferry.core.generation import Completion as Completion
+    from inferry.server.app import Server as Server
+    from inferry.tasks.generator import Generator as Generator
+
+# Each name is imported on first use, so that `import inferry` costs next to nothing.
+_HOMES = {
+    "Completion": "core.generation",
+    "Generator": "tasks.generator",
+    "InferryError": "core.errors",
+    "InvalidRequestError": "core.errors",
+    "LoadError": "core.errors",
+    "QueueFullError": "core.errors",
+    "Server": "server.app",
+}
+
+if not TYPE_CHECKING:
+    __all__ = list(_HOMES)
+
+    def __getattr__(name: str) -> object:
+        if name == "__version__":
+            return import_module("importlib.metadata").version(__name__)
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from inferry.cli import main
+
+main()

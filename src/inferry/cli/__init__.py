@@ -1,0 +1,38 @@
+"""The `inferry` command: a file for each subcommand, which parses, calls and prints."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from inferry.cli.run import run
+from inferry.cli.serve import serve
+from inferry.core.errors import InferryError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(serve)
+app.command()(run)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"inferry {version('inferry')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Serve and run language models, fast, on a CPU."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="inferry")
+    except InferryError as error:
+        sys.exit(f"Error: {error}")

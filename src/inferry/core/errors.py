@@ -1,0 +1,69 @@
+"""Errors, each carrying the HTTP status that it is answered with."""
+
+import reprlib
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 80
+
+
+def quote(value: object) -> str:
+    """A user's value, fit for a message: escaped, and cut if it is long."""
+    return _SHORT.repr(value)
+
+
+class InferryError(Exception):
+    """The base of every error that Inferry raises on purpose."""
+
+    status = 500
+    code: str | None = None
+
+    def __init__(self, message: str, *, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class LoadError(InferryError):
+    """A model can't be found, read or run with the settings given."""
+
+
+class InvalidRequestError(InferryError, ValueError):
+    """The request can't be answered as it stands."""
+
+    status = 400
+
+
+class ContextLengthError(InvalidRequestError):
+    code = "context_length_exceeded"
+
+
+class TooLargeError(InvalidRequestError):
+    status = 413
+
+
+class TooSlowError(InvalidRequestError):
+    status = 408
+
+
+class NotFoundError(InferryError):
+    status = 404
+
+
+class UnknownModelError(NotFoundError):
+    code = "model_not_found"
+
+
+class WrongMethodError(InferryError):
+    status = 405
+
+
+class QueueFullError(InferryError):
+    """The request was not accepted. It may be sent again later."""
+
+    status = 429
+    code = "queue_full"
+
+
+class UnavailableError(InferryError):
+    """The model is still loading, or is stopping."""
+
+    status = 503

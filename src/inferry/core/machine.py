@@ -1,0 +1,53 @@
+"""How much of the machine this process may use, containers' limits included."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def thread_budget() -> int:
+    """The CPUs that the process may run on, or its CPU quota if that is less."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    budget = len(affinity(0)) if affinity else os.cpu_count() or 1
+    for group in _cgroups("cpu"):
+        quota = _numbers(group / "cpu.max") or [
+            *_numbers(group / "cpu.cfs_quota_us"),
+            *_numbers(group / "cpu.cfs_period_us"),
+        ]
+        if len(quota) == 2:
+            # Rounded down: a process that outruns its quota is frozen for the rest of the period.
+            budget = min(budget, max(1, math.floor(quota[0] / quota[1])))
+    return budget
+
+
+def memory_budget() -> int:
+    """The bytes of memory that the machine has, or the process's limit if that is less."""
+    budgets = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for group in _cgroups("memory"):
+        budgets += _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes")
+    return min(budgets)
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folders of the process's control groups and their ancestors, in version 1 or 2."""
+    for line in _read(_MEMBERSHIP).splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(name.lstrip("/"))
+            yield from (_CGROUPS / controllers / part for part in (group, *group.parents))
+
+
+def _numbers(file: Path) -> list[int]:
+    """The numbers in a control file. "No limit" is spelled `max` or `-1`, and is left out."""
+    return [int(word) for word in _read(file).split() if word.isdigit()]
+
+
+def _read(file: Path) -> str:
+    try:
+        return file.read_text()
+    except OSError:
+        return ""

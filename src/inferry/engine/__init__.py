@@ -1,0 +1,1 @@
+"""Runs transformers: token ids in, token ids out."""

@@ -1,0 +1,84 @@
+"""From a model's name to a folder on disk."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from inferry.core.errors import LoadError, quote
+from inferry.engine.weights import WEIGHT_FILES, weight_files
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+)
+
+
+def locate(model: str | os.PathLike[str], vet: Callable[[Path], object]) -> Path:
+    """The model's folder: the one named, the hub's cached copy, or else a fresh download.
+
+    `vet` sees a download before its weights are fetched, and can refuse it by raising.
+    """
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise LoadError(f"{path} is a file. Name the model's folder, which holds config.json.")
+    if not isinstance(model, str) or not _HUB_NAME.fullmatch(model):
+        raise LoadError(f"There is no folder {quote(str(model))}.")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    return _cached(model) or _download(model, vet)
+
+
+def _cached(name: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(name, "config.json")
+        if not isinstance(config, str):
+            return None
+        # Other libraries share this cache, and may have fetched only the parts that they needed.
+        folder = Path(config).parent
+        has_tokenizer = (folder / "tokenizer.json").exists() or (folder / "merges.txt").exists()
+        has_weights = all(file.exists() for file in weight_files(folder))
+    except (LoadError, ValueError):
+        return None
+    return folder if has_tokenizer and has_weights else None
+
+
+def _download(name: str, vet: Callable[[Path], object]) -> Path:
+    from huggingface_hub import hf_hub_download, model_info
+
+    try:
+        info = model_info(name)
+        listed = {file.rfilename for file in info.siblings or ()}
+
+        def fetch(file: str) -> Path:
+            return Path(hf_hub_download(name, file))
+
+        folder = fetch("config.json").parent
+        vet(folder)
+        # The weights come last, so that finding them in the cache means that the rest is there.
+        weights = [file for file in WEIGHT_FILES if file in listed][:1]
+        for file in (*_SMALL_FILES, *weights):
+            if file in listed:
+                fetch(file)
+        for shard in weight_files(folder):
+            fetch(shard.name)
+    except LoadError:
+        raise
+    except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise LoadError(
+            f"{quote(name)} is not a folder, and can't be fetched from the Hugging Face hub: "
+            f"{cause}\nCheck the name and the network. A private or gated model needs HF_TOKEN."
+        ) from error
+    return folder

@@ -1,0 +1,74 @@
+"""Llama, and its close relatives: Mistral, Qwen2 and Qwen3."""
+
+from inferry.engine.config import Config
+from inferry.engine.graph import ACTIVATIONS, Graph
+from inferry.engine.rotary import scaled_frequencies
+from inferry.engine.weights import Weights
+
+
+def record(config: Config, weights: Weights) -> Graph:
+    config.expect(rope_interleaved=False)
+    family = config.get("model_type", str)
+    hidden, inner = config.size("hidden_size"), config.size("intermediate_size")
+    heads = config.size("num_attention_heads")
+    head_width = config.size("head_dim", 128 if family == "qwen3" else hidden // heads)
+    if head_width % 2:
+        config.refuse("head_dim" if "head_dim" in config.fields else "num_attention_heads")
+    q_width, kv_width = heads * head_width, config.size("num_key_value_heads", heads) * head_width
+    epsilon = config.positive("rms_norm_eps", 1e-6)
+    activation = config.choice("hidden_act", ACTIVATIONS, "silu")
+    out_bias = family in ("llama", "qwen3") and config.get("attention_bias", bool, False)
+    qkv_bias = out_bias or family == "qwen2"
+    mlp_bias = family == "llama" and config.get("mlp_bias", bool, False)
+
+    g = Graph(context=config.size("max_position_embeddings"))
+    embedding = weights.tensor("embed_tokens.weight", config.size("vocab_size"), hidden)
+    h = g.embed(embedding)
+    angles = g.angles(*scaled_frequencies(config, head_width, g.context))
+
+    for i, window in enumerate(_windows(config, family)):
+        layer = weights.under(f"layers.{i}")
+        x = g.rms_norm(h, layer.affine("input_layernorm", hidden), epsilon)
+        q, k, v = g.linear(
+            x,
+            layer.affine("self_attn.q_proj", q_width, hidden, bias=qkv_bias),
+            layer.affine("self_attn.k_proj", kv_width, hidden, bias=qkv_bias),
+            layer.affine("self_attn.v_proj", kv_width, hidden, bias=qkv_bias),
+        ).split(q_width, kv_width, kv_width)
+        if family == "qwen3":
+            q = g.rms_norm(q, layer.affine("self_attn.q_norm", head_width), epsilon)
+            k = g.rms_norm(k, layer.affine("self_attn.k_norm", head_width), epsilon)
+        q, k = g.rotary(q, angles, head_width), g.rotary(k, angles, head_width)
+        x = g.attention(q, k, v, head_width, window=window)
+        h = g.linear(
+            x, layer.affine("self_attn.o_proj", hidden, q_width, bias=out_bias), residual=h
+        )
+
+        x = g.rms_norm(h, layer.affine("post_attention_layernorm", hidden), epsilon)
+        x = g.linear(
+            x,
+            layer.affine("mlp.up_proj", inner, hidden, bias=mlp_bias),
+            gate=layer.affine("mlp.gate_proj", inner, hidden, bias=mlp_bias),
+            activation=activation,
+        )
+        h = g.linear(x, layer.affine("mlp.down_proj", hidden, inner, bias=mlp_bias), residual=h)
+
+    x = g.rms_norm(h, weights.affine("norm", hidden), epsilon)
+    g.head(x, weights.head(embedding, tied=config.get("tie_word_embeddings", bool, False)))
+    return g
+
+
+def _windows(config: Config, family: str) -> list[int | None]:
+    """Each layer's sliding window."""
+    layers = config.size("num_hidden_layers")
+    slides = family == "mistral" or config.get("use_sliding_window", bool, False)
+    # Here null means no window, while a missing field means the default one.
+    has_window = slides and config.fields.get("sliding_window", True) is not None
+    window = config.size("sliding_window", 4096) if has_window else None
+
+    first = 0 if family == "mistral" else config.get("max_window_layers", int, 28)
+    implied = ["sliding_attention" if i >= first else "full_attention" for i in range(layers)]
+    kinds = config.get("layer_types", list, implied)
+    if len(kinds) != layers or any(k not in ("full_attention", "sliding_attention") for k in kinds):
+        config.refuse("layer_types")
+    return [window if kind == "sliding_attention" else None for kind in kinds]

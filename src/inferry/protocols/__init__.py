@@ -1,0 +1,1 @@
+"""Translation between clients and models, and nothing else."""

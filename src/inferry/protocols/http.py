@@ -1,0 +1,103 @@
+"""The little that the protocols need over bare ASGI: bodies, answers and routes."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator, MutableMapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import msgspec
+
+from inferry.core import limits
+from inferry.core.errors import InvalidRequestError, TooLargeError, TooSlowError
+
+Event = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Event]]
+Send = Callable[[Event], Awaitable[None]]
+Headers = list[tuple[bytes, bytes]]
+
+
+class ClientLeftError(Exception):
+    """There is no one left to answer."""
+
+
+class Exchange:
+    """One request, and its response."""
+
+    def __init__(self, scope: Event, receive: Receive, send: Send) -> None:
+        self._scope, self._receive, self._send = scope, receive, send
+        self.method: str = scope["method"]
+        # An app that is mounted in another is told the whole path, and where it was mounted.
+        self.path: str = scope["path"].removeprefix(scope.get("root_path", ""))
+        self.status: int | None = None  # once the response has begun
+        self.body_bytes = 0  # once the body has been read
+
+    async def read_json(self) -> dict[str, Any]:
+        try:
+            body = await asyncio.wait_for(self._read_body(), limits.BODY_SECONDS)
+        except asyncio.TimeoutError:
+            raise TooSlowError(f"The body took over {limits.BODY_SECONDS} s to arrive.") from None
+        self.body_bytes = len(body)
+        try:
+            return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
+        except (ValueError, RecursionError) as error:
+            raise InvalidRequestError(f"The body is not a JSON object in UTF-8: {error}.") from None
+
+    async def respond(
+        self, status: int, body: bytes, content_type: str, headers: Headers | None = None
+    ) -> None:
+        length = (b"content-length", b"%d" % len(body))
+        await self.begin(status, content_type, [length, *(headers or ())])
+        await self.write(body, last=True)
+
+    async def respond_json(
+        self, content: object, status: int = 200, headers: Headers | None = None
+    ) -> None:
+        await self.respond(status, msgspec.json.encode(content), "application/json", headers)
+
+    async def begin(self, status: int, content_type: str, headers: Headers) -> None:
+        self.status = status
+        headers = [(b"content-type", content_type.encode()), *headers]
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+
+    async def write(self, body: bytes, *, last: bool = False) -> None:
+        try:
+            await self._send({"type": "http.response.body", "body": body, "more_body": not last})
+        except OSError as error:
+            raise ClientLeftError from error
+
+    @contextmanager
+    def on_leaving(self, callback: Callable[[ClientLeftError], None]) -> Iterator[None]:
+        """Calls back if the client leaves during the block. The body must have been read."""
+
+        async def watch() -> None:
+            while (await self._receive())["type"] != "http.disconnect":
+                pass
+            callback(ClientLeftError())
+
+        watcher = asyncio.create_task(watch())
+        try:
+            yield
+        finally:
+            watcher.cancel()
+
+    async def _read_body(self) -> bytearray:
+        declared = dict(self._scope["headers"]).get(b"content-length", b"")
+        size = int(declared) if declared.isdigit() else 0
+        body = bytearray()
+        while max(size, len(body)) <= limits.BODY_BYTES:
+            event = await self._receive()
+            if event["type"] == "http.disconnect":
+                raise ClientLeftError
+            body += event.get("body", b"")
+            if not event.get("more_body") and len(body) <= limits.BODY_BYTES:
+                return body
+        raise TooLargeError(f"The body is larger than the limit of {limits.BODY_BYTES} bytes.")
+
+
+class Route(NamedTuple):
+    method: str
+    path: str  # one that ends in "/" takes every path that starts with it
+    handler: Callable[[Exchange], Awaitable[None]]
+
+    def matches(self, path: str) -> bool:
+        return path.startswith(self.path) if self.path.endswith("/") else path == self.path

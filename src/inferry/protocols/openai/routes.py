@@ -1,0 +1,110 @@
+"""Taking OpenAI's requests to a model, and its answers back."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from inferry.core.errors import InvalidRequestError, quote
+from inferry.core.model import Model, Registry
+from inferry.protocols.http import Exchange, Route
+from inferry.protocols.openai.parsing import Call, parse_chat, parse_completion
+from inferry.protocols.openai.replies import ChatReply, CompletionReply, Json, Reply
+from inferry.tasks.generation import TextGeneration
+from inferry.tasks.job import Job
+
+_STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+# Tokenizing a body this small takes less time than handing it to a thread.
+_INLINE_BYTES = 2048
+
+
+def server_sent(chunks: Iterable[Json]) -> bytes:
+    return b"".join(b"data: %b\n\n" % msgspec.json.encode(chunk) for chunk in chunks)
+
+
+class OpenAIProtocol:
+    def __init__(self, models: Registry, note_first_token: Callable[[str, float], None]) -> None:
+        self._models = models
+        self._note_first_token = note_first_token
+        self.routes = [
+            Route("POST", "/v1/chat/completions", partial(self._generate, parse_chat, ChatReply)),
+            Route(
+                "POST",
+                "/v1/completions",
+                partial(self._generate, parse_completion, CompletionReply),
+            ),
+            Route("GET", "/v1/models", self._list_models),
+            Route("GET", "/v1/models/", self._show_model),
+        ]
+
+    async def _list_models(self, exchange: Exchange) -> None:
+        await exchange.respond_json({"object": "list", "data": list(map(_card, self._models))})
+
+    async def _show_model(self, exchange: Exchange) -> None:
+        name = exchange.path.removeprefix("/v1/models/")
+        await exchange.respond_json(_card(self._models.find(name)))
+
+    async def _generate(
+        self,
+        parse: Callable[[dict[str, Any], TextGeneration], Call],
+        reply_type: type[Reply],
+        exchange: Exchange,
+    ) -> None:
+        body = await exchange.read_json()
+        arrived = time.perf_counter()
+        model = self._model_named(body.get("model"))
+        generation = model.require(TextGeneration)
+        if exchange.body_bytes <= _INLINE_BYTES:
+            call = parse(body, generation)
+        else:
+            call = await asyncio.to_thread(parse, body, generation)
+        reply = reply_type(model.name, call, generation.require_tokenizer())
+        scores = call.sampling.logprobs is not None
+        job = generation.start(
+            call.prompts,
+            call.sampling,
+            streams=call.streams,
+            is_chat=reply_type is ChatReply,
+            scores_prompt=scores and call.echoes is not None,
+        )
+        with job, exchange.on_leaving(job.fail):
+            if call.streams:
+                await self._stream(exchange, job, reply, model, arrived)
+            elif scores:  # that is a lot of JSON to build
+                completions = await job.aresult()
+                await exchange.respond_json(await asyncio.to_thread(reply.whole, completions))
+            else:
+                await exchange.respond_json(reply.whole(await job.aresult()))
+
+    async def _stream(
+        self, exchange: Exchange, job: Job, reply: Reply, model: Model, arrived: float
+    ) -> None:
+        await exchange.begin(200, "text/event-stream; charset=utf-8", _STREAM_HEADERS)
+        await exchange.write(server_sent(reply.opening_chunks()))
+        first = True
+        async for deltas in job:
+            await exchange.write(server_sent(map(reply.chunk, deltas)))
+            if first:
+                first = False
+                self._note_first_token(model.name, time.perf_counter() - arrived)
+        closing = server_sent(reply.closing_chunks(job.completions))
+        await exchange.write(closing + b"data: [DONE]\n\n", last=True)
+
+    def _model_named(self, name: object) -> Model:
+        if isinstance(name, str):
+            return self._models.find(name)
+        models = list(self._models)
+        if name is None and len(models) == 1:
+            return models[0]
+        names = ", ".join(model.name for model in models)
+        raise InvalidRequestError(
+            f"model must be one of {names}, not {quote(name)}.", param="model"
+        )
+
+
+def _card(model: Model) -> Json:
+    card = {"id": model.name, "object": "model", "created": model.created, "owned_by": "inferry"}
+    return {**card, "state": model.state, **model.describe()}

@@ -1,0 +1,1 @@
+"""Assembles models and protocols; starts, drains and stops them."""

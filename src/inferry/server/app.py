@@ -1,0 +1,88 @@
+"""The ASGI application: models, the protocols that reach them, and what happens on an error."""
+
+import logging
+import time
+from collections.abc import Mapping
+
+from inferry.core.errors import InferryError, LoadError, NotFoundError, WrongMethodError, quote
+from inferry.core.model import Model, Registry
+from inferry.protocols.http import ClientLeftError, Event, Exchange, Receive, Route, Send
+from inferry.protocols.monitoring import Monitoring
+from inferry.protocols.openai.replies import error_json
+from inferry.protocols.openai.routes import OpenAIProtocol, server_sent
+from inferry.tasks.generator import Generator, capability_of
+
+log = logging.getLogger("inferry")
+
+_CLIENT_LEFT = 499  # the status that nginx logs for it
+
+
+class Server:
+    """Serves models that a program has loaded, under the names given.
+
+    `asgi` runs on any ASGI server, or can be mounted in another application.
+    """
+
+    def __init__(self, models: Mapping[str, Generator]) -> None:
+        for name, model in models.items():
+            if not isinstance(model, Generator):
+                raise LoadError(f"Can't serve {quote(name)}: {quote(model)} is not a Generator.")
+        self.asgi = App(Registry(Model(name, capability_of(each)) for name, each in models.items()))
+        # A generator closes when it is collected, and the app may outlive this object.
+        self.asgi.owners = list(models.values())
+
+
+class App:
+    def __init__(self, models: Registry) -> None:
+        self.owners: list[object] = []
+        self._monitoring = Monitoring(models)
+        openai = OpenAIProtocol(models, self._monitoring.note_first_token)
+        self._routes = [*openai.routes, *self._monitoring.routes]
+
+    async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            await self._serve(Exchange(scope, receive, send))
+        elif scope["type"] == "lifespan":
+            for _ in ("startup", "shutdown"):
+                await send({"type": f"{(await receive())['type']}.complete"})
+
+    async def _serve(self, exchange: Exchange) -> None:
+        started = time.perf_counter()
+        route = next((route for route in self._routes if route.matches(exchange.path)), None)
+        try:
+            status = await self._answer(exchange, route)
+        except ClientLeftError:
+            status = _CLIENT_LEFT
+        seconds = time.perf_counter() - started
+        self._monitoring.note_request(route.path if route else "other", status, seconds)
+
+    async def _answer(self, exchange: Exchange, route: Route | None) -> int:
+        try:
+            if route is None:
+                known = ", ".join(each.path for each in self._routes if each.path[-1] != "/")
+                raise NotFoundError(f"There is no route {quote(exchange.path)}. Try {known}.")
+            if exchange.method.replace("HEAD", "GET") != route.method:
+                raise WrongMethodError(f"{route.path} takes {route.method} requests.")
+            await route.handler(exchange)
+        except InferryError as error:
+            return await _refuse(exchange, route, error)
+        except ClientLeftError:
+            raise
+        except Exception as error:
+            log.exception("Failed to answer %r", exchange.path)
+            failure = InferryError(f"{type(error).__name__} in the server. Its log has the rest.")
+            return await _refuse(exchange, route, failure)
+        return exchange.status or 200
+
+
+async def _refuse(exchange: Exchange, route: Route | None, error: InferryError) -> int:
+    if exchange.status is not None:  # too late for a status: a stream ends with an error event
+        await exchange.write(server_sent([error_json(error)]), last=True)
+        return error.status
+    headers = []
+    if error.status in (429, 503):
+        headers.append((b"retry-after", b"1"))
+    elif route and error.status == 405:
+        headers.append((b"allow", route.method.encode()))
+    await exchange.respond_json(error_json(error), error.status, headers)
+    return error.status

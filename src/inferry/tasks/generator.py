@@ -1,0 +1,218 @@
+"""`inferry.Generator`: a language model for Python programs."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import weakref
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, overload
+
+import numpy as np
+
+from inferry.core.errors import InvalidRequestError, quote
+from inferry.core.generation import Completion, Options, Sampling
+from inferry.engine.executors.base import Floats
+from inferry.engine.loading import Settings
+from inferry.tasks.chat_template import Message
+from inferry.tasks.generation import TextGeneration
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+Prompt = str | list[int]
+Prompts = list[str] | list[list[int]] | list[Prompt]
+
+
+class Generator:
+    """A language model on the native engine.
+
+    Any number of threads and event loops may call it at once, and their requests are batched.
+
+    Args:
+        model: A name on the Hugging Face hub, or a folder.
+        precision: "bf16", "int8" or "fp32".
+        threads: The most threads for a step. By default, and at most, all that the process may use.
+        device: Only "cpu".
+        cache_tokens: The size of the key-value cache. By default it suits the model and the memory.
+        max_batch_size: How many sequences may run together.
+        max_queue: How many more may wait. Beyond that, a call raises `QueueFullError`.
+        step_tokens: The most tokens in a step. Longer prompts are cut into chunks.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        precision: str = Settings.precision,
+        threads: int | None = None,
+        device: str = Settings.device,
+        cache_tokens: int | None = None,
+        max_batch_size: int = Settings.max_batch_size,
+        max_queue: int = Settings.max_queue,
+        step_tokens: int = Settings.step_tokens,
+    ) -> None:
+        settings = Settings(
+            precision, threads, device, cache_tokens, max_batch_size, max_queue, step_tokens
+        )
+        self._name = os.fspath(model)
+        self._model = TextGeneration(model, settings)
+        # This also runs at exit, which must not find the engine's thread in native code.
+        self._finalizer = weakref.finalize(self, self._model.close)
+
+    @overload
+    def generate(
+        self, prompts: Prompt, *, n: None = None, **options: Unpack[Options]
+    ) -> Completion: ...
+    @overload
+    def generate(
+        self, prompts: Prompt, *, n: int, **options: Unpack[Options]
+    ) -> list[Completion]: ...
+    @overload
+    def generate(
+        self, prompts: Prompts, *, n: int | None = None, **options: Unpack[Options]
+    ) -> list[Completion]: ...
+    def generate(self, prompts: Any, *, n: int | None = None, **options: Any) -> Any:
+        """Continues a prompt, or each of a list. A prompt is text, or token ids used as given.
+
+        One prompt gives one `Completion`. A list of prompts, or any `n`, gives a list: the `n`
+        choices of the first prompt, then those of the second, and so on.
+        """
+        sampling = self._model.sampling({**options, "n": n})
+        completions = []
+        for batch in self._batches(prompts, sampling):
+            with self._model.start(batch, sampling) as job:
+                completions += job.result()
+        return completions[0] if n is None and _is_one_prompt(prompts) else completions
+
+    @overload
+    async def agenerate(
+        self, prompts: Prompt, *, n: None = None, **options: Unpack[Options]
+    ) -> Completion: ...
+    @overload
+    async def agenerate(
+        self, prompts: Prompt, *, n: int, **options: Unpack[Options]
+    ) -> list[Completion]: ...
+    @overload
+    async def agenerate(
+        self, prompts: Prompts, *, n: int | None = None, **options: Unpack[Options]
+    ) -> list[Completion]: ...
+    async def agenerate(self, prompts: Any, *, n: int | None = None, **options: Any) -> Any:
+        """`generate`, for asyncio. Cancelling the task ends its requests."""
+        sampling = self._model.sampling({**options, "n": n})
+        completions = []
+        for batch in await asyncio.to_thread(self._batches, prompts, sampling):
+            with self._model.start(batch, sampling) as job:
+                completions += await job.aresult()
+        return completions[0] if n is None and _is_one_prompt(prompts) else completions
+
+    @overload
+    def chat(
+        self, messages: Sequence[Message], *, n: None = None, **options: Unpack[Options]
+    ) -> Completion: ...
+    @overload
+    def chat(
+        self, messages: Sequence[Message], *, n: int, **options: Unpack[Options]
+    ) -> list[Completion]: ...
+    def chat(self, messages: Sequence[Message], *, n: int | None = None, **options: Any) -> Any:
+        """Answers a conversation, through the model's chat template. Any `n` gives a list."""
+        sampling = self._model.sampling({**options, "n": n})
+        prompt = self._model.encode_chat(messages, sampling)
+        with self._model.start([prompt], sampling, is_chat=True) as job:
+            completions = job.result()
+        return completions[0] if n is None else completions
+
+    @overload
+    async def achat(
+        self, messages: Sequence[Message], *, n: None = None, **options: Unpack[Options]
+    ) -> Completion: ...
+    @overload
+    async def achat(
+        self, messages: Sequence[Message], *, n: int, **options: Unpack[Options]
+    ) -> list[Completion]: ...
+    async def achat(
+        self, messages: Sequence[Message], *, n: int | None = None, **options: Any
+    ) -> Any:
+        """`chat`, for asyncio."""
+        sampling = self._model.sampling({**options, "n": n})
+        prompt = await asyncio.to_thread(self._model.encode_chat, messages, sampling)
+        with self._model.start([prompt], sampling, is_chat=True) as job:
+            completions = await job.aresult()
+        return completions[0] if n is None else completions
+
+    def stream(
+        self, prompt: Prompt | Sequence[Message], **options: Unpack[Options]
+    ) -> Iterator[str]:
+        """Yields the answer to a prompt or a conversation, piece by piece.
+
+        Closing or dropping the iterator ends the request.
+        """
+        tokens, sampling = self._prepare_stream(prompt, options)
+        with self._model.start([tokens], sampling, streams=True, is_chat=_is_chat(prompt)) as job:
+            for deltas in job:
+                yield from (delta.text for delta in deltas if delta.text)
+
+    async def astream(
+        self, prompt: Prompt | Sequence[Message], **options: Unpack[Options]
+    ) -> AsyncIterator[str]:
+        """`stream`, for asyncio."""
+        tokens, sampling = await asyncio.to_thread(self._prepare_stream, prompt, options)
+        with self._model.start([tokens], sampling, streams=True, is_chat=_is_chat(prompt)) as job:
+            async for deltas in job:
+                for delta in deltas:
+                    if delta.text:
+                        yield delta.text
+
+    def logits(self, token_ids: Prompt) -> Floats:
+        """The logits after each token, as float32 of shape [tokens, vocabulary]."""
+        return self._model.logits(token_ids)
+
+    def close(self) -> None:
+        """Fails the requests in flight, and takes no more."""
+        self._finalizer()
+
+    def __enter__(self) -> Generator:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        details = ", ".join(f"{key}={value!r}" for key, value in self._model.describe().items())
+        return f"<Generator {self._name!r}: {details}>"
+
+    def _batches(self, prompts: Any, sampling: Sampling) -> list[list[list[int]]]:
+        """Encodes and checks every prompt, then cuts them into batches that suit the queue."""
+        if _is_one_prompt(prompts):
+            return [[self._model.encode(prompts, sampling)]]
+        encoded = [self._model.encode(p, sampling, f"prompts[{i}]") for i, p in enumerate(prompts)]
+        size = max(1, self._model.capacity // 2 // sampling.n)
+        return [encoded[start : start + size] for start in range(0, len(encoded), size)]
+
+    def _prepare_stream(
+        self, prompt: Any, options: Mapping[str, object]
+    ) -> tuple[list[int], Sampling]:
+        sampling = self._model.sampling(options)
+        if sampling.n != 1 or sampling.logprobs is not None:
+            raise InvalidRequestError("A stream is plain text: n and logprobs need `generate`.")
+        self._model.require_tokenizer()
+        encode = self._model.encode_chat if _is_chat(prompt) else self._model.encode
+        return encode(prompt, sampling), sampling
+
+
+def capability_of(generator: Generator) -> TextGeneration:
+    """What a server needs of a generator."""
+    return generator._model
+
+
+def _is_one_prompt(prompts: object) -> bool:
+    if isinstance(prompts, str):
+        return True
+    if isinstance(prompts, bytes) or not isinstance(prompts, Sequence | np.ndarray):
+        raise InvalidRequestError(f"Expected a prompt or a list of them, not {quote(prompts)}.")
+    return len(prompts) > 0 and isinstance(prompts[0], Integral)
+
+
+def _is_chat(prompt: object) -> bool:
+    return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)

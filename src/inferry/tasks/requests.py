@@ -1,0 +1,108 @@
+"""What the engine's results become: text that knows when to stop, or plain logits."""
+
+import numpy as np
+
+from inferry.core.generation import FinishReason, Sampling, TokenLogprob
+from inferry.engine.executors.base import Floats
+from inferry.engine.loop import Request
+from inferry.engine.sampling import Sampler, logprob_of
+from inferry.tasks.job import Delta, Job
+from inferry.tasks.text_stream import TextStream
+from inferry.tasks.tokenizer import Tokenizer
+
+
+class Choice(Request):
+    """One answer to a prompt, posted to a job as it grows."""
+
+    def __init__(
+        self,
+        job: Job,
+        index: int,
+        prompt: list[int],
+        options: Sampling,
+        *,
+        max_tokens: int,
+        end_tokens: frozenset[int],
+        tokenizer: Tokenizer | None,
+        opens_text: bool,
+        scores_prompt: bool,
+    ) -> None:
+        super().__init__(prompt, wants_prompt_logits=scores_prompt)
+        self.sampler = Sampler(options, index % options.n) if max_tokens else None
+        self._job, self._index = job, index
+        self._alternatives = options.logprobs
+        self._last_position = len(prompt) + max_tokens
+        self._end_tokens = frozenset() if options.ignore_eos else end_tokens
+        self._tokenizer = tokenizer
+        self._opens_text = opens_text
+        self._stream = TextStream(options.stop)
+        self._texts: list[str] = []
+        self._logprobs: list[TokenLogprob] = []
+        self._num_posted_texts = self._num_posted_logprobs = 0
+        self._finish_reason: FinishReason = "length"
+
+    def on_prompt_logits(self, position: int, logits: Floats) -> None:
+        for token, row in zip(self.tokens[position + 1 :], logits, strict=False):
+            self._score(token, row)
+
+    def on_token(self, token: int, logits: Floats) -> bool:
+        self._score(token, logits)
+        ends = token in self._end_tokens
+        last = ends or len(self.tokens) == self._last_position
+        self._texts.append(self._stream.push(b"" if ends else self._piece(token), last=last))
+        if ends or self._stream.stopped:
+            self._finish_reason = "stop"
+            return False
+        if self._job.streams and self._texts[-1] and not last:
+            self._post(None)
+        return not last
+
+    def on_end(self, error: Exception | None) -> None:
+        if error:
+            self._job.fail(error)
+            return
+        completion = self._job.completions[self._index]
+        completion.text = "".join(self._texts)
+        completion.token_ids = self.tokens[self.num_prompt_tokens :]
+        completion.finish_reason = self._finish_reason
+        completion.logprobs = None if self._alternatives is None else self._logprobs
+        completion.prompt_tokens = self.num_prompt_tokens
+        completion.cached_tokens = self.num_cached_tokens or 0
+        self._post(self._finish_reason)
+
+    def _score(self, token: int, logits: Floats) -> None:
+        if self._alternatives is not None:
+            self._logprobs.append(logprob_of(token, logits, self._alternatives))
+
+    def _piece(self, token: int) -> bytes:
+        if self._tokenizer is None or self._tokenizer.is_special(token):
+            return b""
+        opens, self._opens_text = self._opens_text, False
+        return self._tokenizer.opening_piece(token) if opens else self._tokenizer.piece(token)
+
+    def _post(self, finish_reason: FinishReason | None) -> None:
+        text = "".join(self._texts[self._num_posted_texts :])
+        logprobs = self._logprobs[self._num_posted_logprobs :]
+        self._num_posted_texts, self._num_posted_logprobs = len(self._texts), len(self._logprobs)
+        self._job.post(Delta(self._index, text, logprobs, finish_reason))
+
+
+class Logits(Request):
+    """The logits at every position of a prompt."""
+
+    def __init__(self, job: Job, prompt: list[int], vocabulary_size: int) -> None:
+        super().__init__(prompt, wants_prompt_logits=True)
+        self._job = job
+        self.rows = np.empty((len(prompt), vocabulary_size), np.float32)
+
+    def on_prompt_logits(self, position: int, logits: Floats) -> None:
+        self.rows[position : position + len(logits)] = logits
+
+    def on_token(self, token: int, logits: Floats) -> bool:
+        return False
+
+    def on_end(self, error: Exception | None) -> None:
+        if error:
+            self._job.fail(error)
+        else:
+            self._job.post(Delta(0, "", [], "length"))
