@@ -71,6 +71,10 @@ class Linear(Operation):
     residual: Value | None = None
     is_head: bool = False
 
+    @property
+    def num_weights(self) -> int:
+        return self.x.width * self.out.width * (2 if self.gate else 1)
+
 
 @dataclass(frozen=True)
 class Angles(Operation):

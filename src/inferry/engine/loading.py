@@ -57,7 +57,6 @@ class Settings:
 class Loaded:
     engine: Engine
     executor: NativeExecutor
-    config: Config
     vocabulary_size: int
     context: int  # the model's, or the cache's size if that is less
     cache_tokens: int
@@ -70,11 +69,16 @@ def read_config(folder: Path) -> Config:
     return config
 
 
-def load(folder: Path, settings: Settings) -> Loaded:
-    config = read_config(folder)
-    weights = Weights(folder)
+def record(folder: Path) -> Graph:
+    """The model's forward pass. No weights are read yet."""
+    config, weights = read_config(folder), Weights(folder)
     graph = architecture_of(config)(config, weights)
     weights.check_all_used()
+    return graph
+
+
+def load(folder: Path, settings: Settings) -> Loaded:
+    graph = record(folder)
     _check_fits(graph, settings.precision)
 
     budget = thread_budget()
@@ -94,13 +98,12 @@ def load(folder: Path, settings: Settings) -> Loaded:
     engine = Engine(executor, scheduler, settings.max_queue)
     cache_tokens = pages * PAGE_TOKENS
     context = min(graph.context, cache_tokens)
-    return Loaded(engine, executor, config, graph.output.width, context, cache_tokens)
+    return Loaded(engine, executor, graph.output.width, context, cache_tokens)
 
 
 def _check_fits(graph: Graph, precision: str) -> None:
     """Refuses what the system would only kill, part-way and without a word."""
-    layers = [op for op in graph.operations if isinstance(op, Linear)]
-    count = sum(op.x.width * op.out.width * (2 if op.gate else 1) for op in layers)
+    count = sum(op.num_weights for op in graph.operations if isinstance(op, Linear))
     needed, memory = count * _WEIGHT_BYTES[precision], memory_budget()
     if needed > memory:
         advice = f" In int8 they need {count / 1e9:.1f} GB." if count < memory else ""

@@ -1,0 +1,113 @@
+"""Inferry in int8 beside the 8-bit peers, which `peers/install.sh` sets up."""
+
+import argparse
+import json
+import math
+import subprocess
+from contextlib import ExitStack
+from pathlib import Path
+
+from workloads import (
+    GPT2,
+    ONE_STREAM,
+    PREFILL,
+    SIXTEEN_STREAMS,
+    SMOLLM,
+    Contender,
+    Workload,
+    in_process,
+    race,
+)
+
+import inferry
+from inferry.engine.graph import Attention, Linear
+from inferry.engine.hub import locate
+from inferry.engine.loading import read_config, record
+
+
+def worker(stack: ExitStack, home: Path, peer: str, model: str, threads: int) -> Contender:
+    script = Path(__file__).parent / "peers/worker.py"
+    command = [home / "env/bin/python", script, peer, home / "models" / model, str(threads)]
+    process = stack.enter_context(
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    )
+
+    def run(prompts: list[list[int]], new_tokens: int) -> float:
+        print(json.dumps([prompts, new_tokens]), file=process.stdin, flush=True)
+        return float(process.stdout.readline())
+
+    return run
+
+
+def llama_cpp(home: Path, model: str, threads: int, flash_attention: str) -> Contender:
+    """Its own benchmark, which makes its own random prompts and does no sampling."""
+
+    def run(prompts: list[list[int]], new_tokens: int) -> float:
+        streams, length = len(prompts), len(prompts[0])
+        flags = {
+            "-m": home / "models" / model / "q8_0.gguf",
+            "-t": threads,
+            "-fa": flash_attention,
+            "-c": streams * 256 * math.ceil((length + new_tokens) / 256),
+            "-npp": length,
+            "-ntg": new_tokens - 1,  # the prompt's pass gives the first token
+            "-npl": f"{streams},{streams}",  # the first run warms the process up
+            "--output-format": "jsonl",
+        }
+        command = [home / "llama.cpp/build/bin/llama-batched-bench"]
+        command += [str(word) for flag in flags.items() for word in flag]
+        output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        return float(output.rpartition('"t": ')[2].partition(",")[0])
+
+    return run
+
+
+def work_done(model: str, workload: Workload) -> tuple[int, int]:
+    """The int8 weights read, and the operations done, by one pass for each new token."""
+    operations = record(locate(model, vet=read_config)).operations
+    layers = [op for op in operations if isinstance(op, Linear)]
+    head = sum(op.num_weights for op in layers if op.is_head)
+    body = sum(op.num_weights for op in layers) - head
+    attended = sum(op.queries.width for op in operations if isinstance(op, Attention))
+    length = workload.prompt_tokens + workload.new_tokens - 1
+    products = body * length + head * workload.new_tokens + attended * length * (length + 1)
+    return (body + head) * workload.new_tokens, 2 * products * workload.streams
+
+
+def report(model: str, workload: Workload, rates: dict[str, float]) -> None:
+    weights, operations = work_done(model, workload)
+    print(f"\n{model}, {workload.name}")
+    print(f"  {'':24}{'tokens/s':>9}{'GB/s':>7}{'Gop/s':>7}  Inferry's ratio")
+    best = max(rate for name, rate in rates.items() if name != "inferry")
+    for name, rate in rates.items():
+        per_second = rate / workload.counted_tokens / 1e9
+        figures = f"{rate:9.0f}{weights * per_second:7.1f}{operations * per_second:7.0f}"
+        ratio = "" if name == "inferry" else f"{rates['inferry'] / rate:.2f}x"
+        print(f"  {name:24}{figures}  {ratio}{' (fastest peer)' * (rate == best)}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peers", type=Path, help="the folder that the peers were installed in")
+    parser.add_argument("models", nargs="*", default=[SMOLLM, GPT2])
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+
+    for model in args.models:
+        with ExitStack() as stack:
+            generator = inferry.Generator(model, precision="int8", threads=args.threads)
+            print(f"\n{generator}")
+            contenders = {"inferry": in_process(generator)}
+            for peer in ("openvino-sdpa", "openvino-pa", "ctranslate2"):
+                contenders[peer] = worker(stack, args.peers, peer, model, args.threads)
+            for mode in ("on", "off"):
+                contenders[f"llama.cpp, flash {mode}"] = llama_cpp(
+                    args.peers, model, args.threads, mode
+                )
+            for workload in (ONE_STREAM, SIXTEEN_STREAMS, PREFILL):
+                report(model, workload, race(contenders, workload, args.rounds))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""The workloads, and timing several contenders on them in turns."""
+
+import os
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import inferry
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+
+# Generates greedily from the prompts with no early stop, and returns the seconds taken.
+Contender = Callable[[list[list[int]], int], float]
+
+_random = random.Random(0)
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    streams: int
+    prompt_tokens: int
+    new_tokens: int
+
+    @property
+    def counted_tokens(self) -> int:
+        return self.streams * (self.new_tokens if self.new_tokens > 1 else self.prompt_tokens)
+
+    def fresh_prompts(self) -> list[list[int]]:
+        """Never the same twice, so that no one's prefix cache helps."""
+        ids = range(100, 40_000)
+        return [_random.choices(ids, k=self.prompt_tokens) for _ in range(self.streams)]
+
+
+ONE_STREAM = Workload("one stream", 1, 32, 128)
+SIXTEEN_STREAMS = Workload("16 streams", 16, 64, 64)
+PREFILL = Workload("prefill", 1, 512, 1)
+
+
+def in_process(generator: inferry.Generator) -> Contender:
+    def run(prompts: list[list[int]], new_tokens: int) -> float:
+        start = time.perf_counter()
+        answers = generator.generate(prompts, max_tokens=new_tokens, temperature=0, ignore_eos=True)
+        seconds = time.perf_counter() - start
+        assert all(len(each.token_ids) == new_tokens and not each.cached_tokens for each in answers)
+        return seconds
+
+    return run
+
+
+def race(contenders: Mapping[str, Contender], workload: Workload, rounds: int) -> dict[str, float]:
+    """Each contender's median tokens/s, prefill time included, after a round to warm up."""
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds + 1):
+        for name, run in contenders.items():
+            time.sleep(0.25)  # for the last contender's threads to stop spinning
+            seconds[name].append(run(workload.fresh_prompts(), workload.new_tokens))
+    return {
+        name: workload.counted_tokens / statistics.median(times[1:])
+        for name, times in seconds.items()
+    }
