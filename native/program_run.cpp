@@ -11,6 +11,8 @@ constexpr Index kRowsPerTask = 4;
 // Prepared inputs are taken in blocks of about this size, which stay in a core's own cache while
 // the panels pass by.
 constexpr Index kInputBlockBytes = 448 << 10;
+// With this many rows, fetching a panel takes far less time than using it.
+constexpr Index kBlockRows = 64;
 
 void Program::begin_step(const std::vector<Feed>& feeds) {
   require(output_.data, "the program is not finished");
@@ -53,22 +55,26 @@ std::pair<Rows, Index> Program::run(const std::vector<Feed>& feeds) {
 }
 
 void Program::multiply(const Layer& layer, Team& team) const {
-  const Linear& linear = layer.linear;
-  const Index blocks = ceil_div(rows_, std::max<Index>(64, kInputBlockBytes / linear.input_stride));
-  const Index block_rows = round_up(ceil_div(rows_, blocks), 8);
-  const auto panel_at = [](const Layer& of, Index panel) {
-    return of.linear.matrix.data + panel * of.linear.matrix.panel_bytes;
+  // A task is a block of rows times a panel. With rows enough, each thread gets blocks of its own:
+  // the ones that it has just prepared, so that they need not cross between cores.
+  const Index most_rows = std::max(kBlockRows, kInputBlockBytes / layer.linear.input_stride);
+  Index blocks = ceil_div(rows_, most_rows);
+  if (rows_ >= team.size() * kBlockRows) blocks = round_up(blocks, team.size());
+  const Index tasks = blocks * layer.panels, row_tasks = ceil_div(rows_, kRowsPerTask);
+  const auto first_row = [&](Index block) {
+    return std::min(rows_, ceil_div(row_tasks * block, blocks) * kRowsPerTask);
   };
-  for (Index begin = 0; begin < rows_; begin += block_rows) {
-    const Range rows{begin, std::min(rows_, begin + block_rows)};
-    const Layer& next = rows.end < rows_ ? layer : *layer.next;
-    team.for_each(layer.panels, [&](Index panel, Index thread) {
-      const bool last = panel + 1 >= team.first_task(layer.panels, thread + 1);
-      precise_.linear(
-          linear, rows, panel,
-          last ? panel_at(next, team.first_task(next.panels, thread)) : panel_at(layer, panel + 1));
-    });
-  }
+  const auto weights_of = [](const Layer& of, Index task) {
+    return of.linear.matrix.data + task % of.panels * of.linear.matrix.panel_bytes;
+  };
+  team.for_each(tasks, [&](Index task, Index thread) {
+    const Index block = task / layer.panels;
+    const Layer& next = *layer.next;
+    const Byte* upcoming = task + 1 < team.first_task(tasks, thread + 1)
+                               ? weights_of(layer, task + 1)
+                               : weights_of(next, team.first_task(blocks * next.panels, thread));
+    precise_.linear(layer.linear, {first_row(block), first_row(block + 1)}, task % layer.panels, upcoming);
+  });
 }
 
 void Program::attend(const Attention& layer, Team& team) {

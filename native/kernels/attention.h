@@ -68,7 +68,7 @@ struct AttentionKernels {
     for (Index i = 0; i < count; i += kLanes) largest = max(largest, load(scores + i));
     const float top = max_of(largest);
     for (Index i = 0; i < count; i += kLanes) {
-      const Floats weight = exp((load(scores + i) - top) * scale);
+      const Floats weight = exp2((load(scores + i) - top) * scale);
       total += weight;
       store_inputs(reinterpret_cast<Input*>(scores) + i, weight);
     }
@@ -131,7 +131,7 @@ struct AttentionKernels {
     for (Index row = 0; row < rows; ++row) {
       const Index end = span.position + row / group + 1 - first_key;
       totals[row] = softmax(scores + row * stride, round_up(keys, kLanes),
-                            {max<Index>(0, end - layer.window), end}, layer.scale);
+                            {max<Index>(0, end - layer.window), end}, layer.scale * kLog2E);
     }
 
     for_each_tile({0, rows}, [&](Index row, auto height) {

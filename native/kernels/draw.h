@@ -54,9 +54,9 @@ Index draw(const Draw& draw, const float* logits, Index count, float* weights) {
   }
 
   const Index padded = round_up(count, kBlock);
-  const float sharpness = float(min(max(1 / draw.temperature, 1e-30), 1e30));
+  const float sharpness = float(min(max(kLog2E / draw.temperature, 1e-30), 1e30));
   for (Index i = 0; i < padded; i += kLanes) {
-    store(weights + i, exp((load_some(logits + i, count - i, -kInfinity) - top) * sharpness));
+    store(weights + i, exp2((load_some(logits + i, count - i, -kInfinity) - top) * sharpness));
   }
 
   const auto number = [](Floats) { return splat(1); };

@@ -1,17 +1,19 @@
 // Elementary functions of vectors.
 #pragma once
 
-// Within 2e-7 of exp(x), relatively. Exactly 0 below -87, which masking relies on.
-INLINE Floats exp(Floats x) {
-  const Floats bounded = min(splat(88), max(splat(-87), x));
-  const Ints exponent = round_to_ints(bounded * 1.44269504f);
-  // ln 2 comes in two parts, the first short enough for an exact product.
-  Floats rest = fma(to_floats(exponent), splat(-0.693359375f), bounded);
-  rest = fma(to_floats(exponent), splat(2.12194440e-4f), rest);
-  constexpr float kTaylor[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
-  Floats series = splat(1 / 5040.f);
-  for (float coefficient : kTaylor) series = fma(series, rest, splat(coefficient));
-  return x < -87 ? Floats{} : series * Floats((Bits(exponent) + 127) << 23);
+constexpr float kLog2E = 1.44269504f;
+
+// 2^x, with a relative error below 2e-7. Exactly 0 from -127 down, which masking relies on.
+INLINE Floats exp2(Floats x) {
+  // Adding this rounds x, and leaves the exponent field of 2^round(x) in the low bits.
+  constexpr float kRounder = 0x1.8p23f + 127;
+  x = min(splat(127), max(splat(-127), x));
+  const Floats rounded = x + kRounder, rest = x - (rounded - kRounder);
+  // A minimax fit of 2^rest, for rest within a half of 0.
+  constexpr float kCoefficients[] = {0.00967151281f, 0.0555073374f, 0.240222421f, 0.693146978f, 1};
+  Floats series = splat(0.00132647272f);
+  for (float coefficient : kCoefficients) series = fma(series, rest, splat(coefficient));
+  return series * Floats(Bits(rounded) << 23);
 }
 
 // The normal distribution function, by formula 7.1.26 of Abramowitz and Stegun.
@@ -21,20 +23,24 @@ INLINE Floats normal_cdf(Floats x) {
   constexpr float kCoefficients[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
   Floats series = splat(1.061405429f);
   for (float coefficient : kCoefficients) series = fma(series, t, splat(coefficient));
-  const Floats tail = 0.5f * series * t * exp(-z * z);
+  const Floats tail = 0.5f * series * t * exp2(z * z * -kLog2E);
   return x < 0 ? tail : 1 - tail;
 }
 
-INLINE Floats activate(Activation activation, Floats x) {
+// Calls body(function), so that the choice is made once for all the values.
+template <class Body>
+INLINE void with_activation(Activation activation, Body&& body) {
   switch (activation) {
-    case Activation::none: break;
-    case Activation::relu: return max(Floats{}, x);
-    case Activation::gelu: return x * normal_cdf(x);
-    case Activation::silu: return x / (1 + exp(-x));
-    case Activation::gelu_tanh:  // (1 + tanh u) / 2 is the sigmoid of 2u
-      return x / (1 + exp(x * fma(x * x, splat(-0.0713548163f), splat(-1.59576912f))));
+    case Activation::none: return body([](Floats x) { return x; });
+    case Activation::relu: return body([](Floats x) { return max(Floats{}, x); });
+    case Activation::gelu: return body([](Floats x) { return x * normal_cdf(x); });
+    case Activation::silu: return body([](Floats x) { return x / (1 + exp2(x * -kLog2E)); });
+    case Activation::gelu_tanh:
+      return body([](Floats x) {  // (1 + tanh u) / 2 is the sigmoid of 2u
+        const Floats slope = fma(x * x, splat(-0.0713548163f * kLog2E), splat(-1.59576912f * kLog2E));
+        return x / (1 + exp2(x * slope));
+      });
   }
-  return x;
 }
 
 // Multiplies kBlock values by a Hadamard matrix, which spreads an outlier over all of them. Doing
@@ -55,12 +61,13 @@ INLINE void hadamard(Floats (&block)[kBlock / kLanes]) {
   if constexpr (2 * kDistance < kBlock) hadamard<2 * kDistance>(block);
 }
 
-// Transforms `count` values in place, block by block. Returns their largest magnitude.
-INLINE float flatten_outliers(float* values, Index count) {
+// Transforms read(0) to read(count), block by block, into `values`. Returns the largest magnitude.
+template <class Read>
+INLINE float flatten_outliers(Read read, Index count, float* values) {
   Floats largest{};
   for (Index i = 0; i < count; i += kBlock) {
     Floats block[kBlock / kLanes];
-    UNROLL for (int v = 0; v < kBlock / kLanes; ++v) block[v] = load(values + i + v * kLanes);
+    UNROLL for (int v = 0; v < kBlock / kLanes; ++v) block[v] = read(i + v * kLanes);
     hadamard(block);
     UNROLL for (int v = 0; v < kBlock / kLanes; ++v) {
       store(values + i + v * kLanes, block[v]);

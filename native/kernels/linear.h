@@ -45,7 +45,7 @@ struct LinearKernels {
     }
     float scale = 1;
     if constexpr (kQuantized) {
-      const float largest = flatten_outliers(row, padded);
+      const float largest = flatten_outliers([&](Index i) { return load(row + i); }, padded, row);
       scale = largest / (127 * kBlock);
       const float factor = inverse_scale(largest);
       Bits shifts;
@@ -65,41 +65,49 @@ struct LinearKernels {
     store(column + (steps(matrix.inputs) + 1) * kStepBytes, bias);
   }
 
-  static INLINE GroupHeader quantize(float* values, Index count, Input* out) {
-    const float largest = flatten_outliers(values, count);
-    const float factor = inverse_scale(largest);
-    Floats total{};
-    for (Index i = 0; i < count; i += kLanes) {
-      const Ints rounded = round_to_ints(load(values + i) * factor);
-      store(out + i, __builtin_convertvector(rounded, Lanes<Input>));
-      total += to_floats(rounded);
+  // Converts read(0) to read(inputs), which is padded with zeros.
+  template <class Read>
+  static INLINE void convert_row(Read read, Index inputs, Input* out, Byte* headers) {
+    const Index padded = round_up(inputs, kBlock);
+    if constexpr (!kQuantized) {
+      for (Index i = 0; i < padded; i += kLanes) store_inputs(out + i, read(i));
+    } else {
+      for (Index begin = 0; begin < padded; begin += kGroup, headers += sizeof(GroupHeader)) {
+        const Index count = min(kGroup, padded - begin);
+        alignas(kLineBytes) float flat[kGroup];
+        const float largest = flatten_outliers([&](Index i) { return read(begin + i); }, count, flat);
+        const float factor = inverse_scale(largest);
+        Bits total{};
+        for (Index i = 0; i < count; i += kLanes) {
+          const Ints rounded = round_to_ints(load(flat + i) * factor);
+          store(out + begin + i, convert<Input>(rounded));
+          total += Bits(rounded);
+        }
+        const Ints excess = round_to_ints(splat(sum_of(to_floats(Ints(total)))));
+        store(headers, GroupHeader{largest / 127, std::int32_t(Bits(excess)[0] * Dot::kOffset)});
+      }
     }
-    return {largest / 127, round_to_ints(splat(sum_of(total)))[0] * Dot::kOffset};
   }
 
   static void prepare(const Matrix& matrix, const float* row, Byte* prepared) {
-    Input* out = reinterpret_cast<Input*>(prepared);
-    Byte* headers = prepared + input_bytes(matrix.inputs);
+    const Index inputs = matrix.inputs;
+    Byte* header = prepared + input_bytes(inputs);
+    const auto convert = [&](auto read) {
+      convert_row(read, inputs, reinterpret_cast<Input*>(prepared), header + sizeof(RowHeader));
+    };
+    const auto padded = [&](const float* values, Index i) { return load_some(values + i, inputs - i); };
     Floats shift{};
-    for (Index begin = 0; begin < matrix.inputs; begin += kGroup) {
-      const Index count = min(kGroup, round_up(matrix.inputs - begin, kBlock));
-      alignas(kLineBytes) float group[kQuantized ? kGroup : 1];
-      for (Index i = begin; i < begin + count; i += kLanes) {
-        const Index left = matrix.inputs - i;
-        Floats x = load_some(row + i, left);
-        if (matrix.center) {
-          shift = fma(x, load_some(matrix.center + i, left), shift);
-          x *= load_some(matrix.spread + i, left);
-        }
-        if constexpr (kQuantized) store(group + i - begin, x);
-        else store_inputs(out + i, x);
+    if (matrix.center) {
+      for (Index i = 0; i < inputs; i += kLanes) {
+        shift = fma(padded(row, i), padded(matrix.center, i), shift);
       }
-      if constexpr (kQuantized) {
-        store(headers + sizeof(RowHeader) + begin / kGroup * sizeof(GroupHeader),
-              quantize(group, count, out + begin));
-      }
+      convert([&](Index i) { return padded(row, i) * padded(matrix.spread, i); });
+    } else if (inputs % kBlock) {
+      convert([&](Index i) { return padded(row, i); });
+    } else {
+      convert([&](Index i) { return load(row + i); });
     }
-    store(headers, RowHeader{sum_of(shift)});
+    store(header, RowHeader{sum_of(shift)});
   }
 
   template <int kRows>
@@ -119,7 +127,7 @@ struct LinearKernels {
       UNROLL for (int r = 0; r < kRows; ++r) {
         UNROLL for (int v = 0; v < kPanelVectors; ++v) {
           if constexpr (kQuantized) {
-            const auto group = load<GroupHeader>(header + r * stride);
+            const auto& group = *reinterpret_cast<const GroupHeader*>(header + r * stride);
             auto sum = tile.sums[r][v];
             if constexpr (Dot::kOffset != 0) sum -= group.excess;
             products[r][v] =
@@ -134,26 +142,36 @@ struct LinearKernels {
   }
 
   // Turns the products of some rows and one panel into outputs.
-  static INLINE void finish(const Linear& linear, Range rows, Index panel_index, const Byte* panel,
-                            const Floats (*products)[kPanelVectors]) {
-    const Byte* scales = panel + steps(linear.matrix.inputs) * kStepBytes;
+  static NOINLINE void finish(const Linear& linear, Range rows, Index panel_index,
+                              const Byte* panel, const Floats (*products)[kPanelVectors]) {
+    constexpr int kHalf = kPanelVectors / 2;
+    Floats scales[kPanelVectors], biases[kPanelVectors];
+    const Byte* tail = panel + steps(linear.matrix.inputs) * kStepBytes;
+    __builtin_memcpy(scales, tail, kStepBytes);
+    __builtin_memcpy(biases, tail + kStepBytes, kStepBytes);
     const Byte* headers = linear.input + input_bytes(linear.matrix.inputs);
-    const int vectors = linear.gated ? kPanelVectors / 2 : kPanelVectors;
-    for (Index row = rows.begin; row < rows.end; ++row) {
-      const float shift = load<RowHeader>(headers + row * linear.input_stride).shift;
-      const auto affine = [&](int v) {
-        const Byte* scale = scales + v * sizeof(Floats);
-        return fma(products[row - rows.begin][v], load(scale), load(scale + kStepBytes) + shift);
-      };
-      for (int v = 0; v < vectors; ++v) {
-        const Index column = (panel_index * vectors + v) * kLanes;
-        Floats y = activate(linear.activation, affine(v));
-        if (linear.gated) y *= affine(vectors + v);
-        if (linear.residual.data)
-          y += load(linear.residual.data + row * linear.residual.stride + column);
-        store(linear.output.data + row * linear.output.stride + column, y);
+    const Index input_stride = linear.input_stride;
+    const Rows output = linear.output, residual = linear.residual;
+    const bool gated = linear.gated;
+    const Index column = panel_index * (gated ? kPanelWidth / 2 : kPanelWidth);
+
+    with_activation(linear.activation, [&](auto activate) {
+      for (Index row = rows.begin; row < rows.end; ++row) {
+        const float shift = load<RowHeader>(headers + row * input_stride).shift;
+        const auto affine = [&](int v) {
+          return fma(products[row - rows.begin][v], scales[v], biases[v] + shift);
+        };
+        const auto emit = [&](int v, Floats y) {
+          if (residual.data) y += load(residual.data + row * residual.stride + column + v * kLanes);
+          store(output.data + row * output.stride + column + v * kLanes, y);
+        };
+        if (gated) {
+          UNROLL for (int v = 0; v < kHalf; ++v) emit(v, activate(affine(v)) * affine(kHalf + v));
+        } else {
+          UNROLL for (int v = 0; v < kPanelVectors; ++v) emit(v, activate(affine(v)));
+        }
       }
-    }
+    });
   }
 
   static void linear(const Linear& linear, Range rows, Index panel_index, const Byte* upcoming) {

@@ -24,6 +24,15 @@ INLINE T max(T a, T b) {
   return a > b ? a : b;
 }
 
+// The same meaning, NaNs included. Left to itself, GCC compares and blends.
+#if defined(__AVX512F__)
+INLINE Floats min(Floats a, Floats b) { return _mm512_maskz_min_ps(-1, a, b); }
+INLINE Floats max(Floats a, Floats b) { return _mm512_maskz_max_ps(-1, a, b); }
+#elif defined(__AVX2__)
+INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+#endif
+
 template <class T = Floats>
 INLINE T load(const void* from) {
   T value;
@@ -88,8 +97,20 @@ INLINE Floats to_floats(Floats x) { return x; }
 
 // Rounds to nearest, ties to even.
 INLINE Lanes<std::uint16_t> to_bfloat16(Floats x) {
+#ifdef __AVX512BF16__
+  return Lanes<std::uint16_t>(_mm512_cvtneps_pbh(x));
+#else
   const Bits bits = Bits(x);
   return __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, Lanes<std::uint16_t>);
+#endif
+}
+
+template <class Element>
+INLINE Lanes<Element> convert(Ints x) {
+#ifdef __AVX512F__
+  if constexpr (sizeof(Element) == 1) return Lanes<Element>(_mm512_maskz_cvtepi32_epi8(-1, __m512i(x)));
+#endif
+  return __builtin_convertvector(x, Lanes<Element>);
 }
 
 // How an instruction set multiplies a 32-bit lane of weights by inputs is described by a "dot":
