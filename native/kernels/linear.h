@@ -8,7 +8,7 @@
 #pragma once
 
 constexpr Index kGroup = 4 * kBlock;
-constexpr Index kLookahead = PF_AHEAD;  // how far ahead a lone tile prefetches its own panel
+constexpr Index kLookahead = 4096;  // how far ahead a lone tile prefetches its own panel
 
 struct RowHeader {
   float shift;  // input . center, which every output gets back

@@ -18,12 +18,6 @@
 #define UNROLL _Pragma("GCC unroll 16")
 #define QUOTE(name) #name
 #define NAME_OF(name) QUOTE(name)
-#ifndef PF_LOCALITY
-#define PF_LOCALITY 3
-#endif
-#ifndef PF_AHEAD
-#define PF_AHEAD 4096
-#endif
 
 namespace inferry {
 namespace {

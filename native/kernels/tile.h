@@ -37,8 +37,8 @@ struct Prefetcher {
   Index bytes_per_step;  // at most kStepBytes
 
   INLINE void step() {
-    __builtin_prefetch(next, 0, PF_LOCALITY);
-    if constexpr (kStepBytes > kLineBytes) __builtin_prefetch(next + kLineBytes, 0, PF_LOCALITY);
+    __builtin_prefetch(next);
+    if constexpr (kStepBytes > kLineBytes) __builtin_prefetch(next + kLineBytes);
     next += bytes_per_step;
   }
 };
