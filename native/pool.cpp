@@ -16,11 +16,16 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Long enough to bridge the gap between two steps, and short enough to leave the core to others.
-constexpr auto kWorkerSpin = 150us;
+struct Patience {
+  std::chrono::microseconds spin;
+  bool yields;
+};
+// A worker spins across the gap between two steps. It keeps offering its core meanwhile, so that
+// whoever else wants it gets it now, rather than in the middle of a task.
+constexpr Patience kWorker{600us, true};
 // The caller waits only for tasks under way. When one is late, its thread has lost its core, and
 // going to sleep offers it this one.
-constexpr auto kCallerSpin = 60us;
+constexpr Patience kCaller{100us, false};
 
 void relax() {
 #if defined(__x86_64__)
@@ -34,14 +39,15 @@ void relax() {
 class Bell {
  public:
   template <class Condition>
-  void wait(std::chrono::microseconds spin, Condition holds) {
+  void wait(Patience patience, Condition holds) {
     if (holds()) return;
-    const auto deadline = std::chrono::steady_clock::now() + spin;
+    const auto deadline = std::chrono::steady_clock::now() + patience.spin;
     do {
       for (int i = 0; i < 16; ++i) {
         relax();
         if (holds()) return;
       }
+      if (patience.yields) std::this_thread::yield();
     } while (std::chrono::steady_clock::now() < deadline);
     std::unique_lock lock(mutex_);
     ++sleepers_;
@@ -98,7 +104,7 @@ class Pool {
     }
     for (Index t = 1; t < team.size(); ++t) seats_[t].bell.ring();
     work(0);
-    finished_.wait(kCallerSpin, [&] { return unfinished_ == 0; });
+    finished_.wait(kCaller, [&] { return unfinished_ == 0; });
   }
 
   std::mutex turn;
@@ -115,7 +121,7 @@ class Pool {
     pthread_sigmask(SIG_BLOCK, &all, nullptr);
     Seat& seat = seats_[thread];
     for (;;) {
-      seat.bell.wait(kWorkerSpin, [&] {
+      seat.bell.wait(kWorker, [&] {
         const Share share = seat.share;
         return share.begin < share.end;
       });
