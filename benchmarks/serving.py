@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -17,6 +18,8 @@ import uvloop
 from workloads import ONE_STREAM, SIXTEEN_STREAMS, SMOLLM, Contender, in_process, race
 
 import inferry
+
+warnings.filterwarnings("ignore", "deprecated")  # the openai client, of /v1/completions
 
 INFERRY = [sys.executable, "-m", "inferry"]
 

@@ -29,6 +29,7 @@ class Job:
     def __init__(self, size: int, *, streams: bool, on_cancel: Callable[[], None]) -> None:
         self.completions = [Completion() for _ in range(size)]
         self.streams = streams
+        self.pace = 0.0  # seconds after a choice's delta in which its next tokens gather
         self._on_cancel = on_cancel
         self._lock = threading.RLock()  # a finalizer may cancel while it is held
         self._unfinished = size

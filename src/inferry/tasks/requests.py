@@ -1,5 +1,7 @@
 """What the engine's results become: text that knows when to stop, or plain logits."""
 
+import time
+
 import numpy as np
 
 from inferry.core.generation import FinishReason, Sampling, TokenLogprob
@@ -39,6 +41,7 @@ class Choice(Request):
         self._texts: list[str] = []
         self._logprobs: list[TokenLogprob] = []
         self._num_posted_texts = self._num_posted_logprobs = 0
+        self._due = 0.0
         self._finish_reason: FinishReason = "length"
 
     def on_prompt_logits(self, position: int, logits: Floats) -> None:
@@ -53,7 +56,8 @@ class Choice(Request):
         if ends or self._stream.stopped:
             self._finish_reason = "stop"
             return False
-        if self._job.streams and self._texts[-1] and not last:
+        if self._job.streams and self._texts[-1] and not last and time.monotonic() >= self._due:
+            self._due = time.monotonic() + self._job.pace
             self._post(None)
         return not last
 

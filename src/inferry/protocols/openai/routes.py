@@ -19,6 +19,9 @@ from inferry.tasks.job import Job
 _STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 # Tokenizing a body this small takes less time than handing it to a thread.
 _INLINE_BYTES = 2048
+# An event costs the server, and a client beside it, time that the kernels could use. So with many
+# streams open, tokens share events: about 500 a second in all, or 25 for each stream.
+_SECONDS_PER_EVENT, _SLOWEST_PACE = 0.002, 0.04
 
 
 def server_sent(chunks: Iterable[Json]) -> bytes:
@@ -29,6 +32,7 @@ class OpenAIProtocol:
     def __init__(self, models: Registry, note_first_token: Callable[[str, float], None]) -> None:
         self._models = models
         self._note_first_token = note_first_token
+        self._num_streams = 0
         self.routes = [
             Route("POST", "/v1/chat/completions", partial(self._generate, parse_chat, ChatReply)),
             Route(
@@ -85,11 +89,16 @@ class OpenAIProtocol:
         await exchange.begin(200, "text/event-stream; charset=utf-8", _STREAM_HEADERS)
         await exchange.write(server_sent(reply.opening_chunks()))
         first = True
-        async for deltas in job:
-            await exchange.write(server_sent(map(reply.chunk, deltas)))
-            if first:
-                first = False
-                self._note_first_token(model.name, time.perf_counter() - arrived)
+        self._num_streams += 1
+        try:
+            async for deltas in job:
+                job.pace = min((self._num_streams - 1) * _SECONDS_PER_EVENT, _SLOWEST_PACE)
+                await exchange.write(server_sent(map(reply.chunk, deltas)))
+                if first:
+                    first = False
+                    self._note_first_token(model.name, time.perf_counter() - arrived)
+        finally:
+            self._num_streams -= 1
         closing = server_sent(reply.closing_chunks(job.completions))
         await exchange.write(closing + b"data: [DONE]\n\n", last=True)
 
