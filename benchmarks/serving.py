@@ -44,7 +44,9 @@ def over_http(port: int, stream_one) -> Contender:
     async def stream_all(prompts: list[list[int]], new_tokens: int) -> float:
         options = {"max_tokens": new_tokens, "temperature": 0, "stream": True}
         options["stream_options"] = {"include_usage": True}
-        async with openai.AsyncOpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="-") as client:
+        async with openai.AsyncOpenAI(
+            base_url=f"http://127.0.0.1:{port}/v1", api_key="-"
+        ) as client:
             start = time.perf_counter()
             counts = await asyncio.gather(
                 *(stream_one(client, {"prompt": prompt, **options}) for prompt in prompts)

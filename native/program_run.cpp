@@ -73,7 +73,8 @@ void Program::multiply(const Layer& layer, Team& team) const {
     const Byte* upcoming = task + 1 < team.first_task(tasks, thread + 1)
                                ? weights_of(layer, task + 1)
                                : weights_of(next, team.first_task(blocks * next.panels, thread));
-    precise_.linear(layer.linear, {first_row(block), first_row(block + 1)}, task % layer.panels, upcoming);
+    precise_.linear(layer.linear, {first_row(block), first_row(block + 1)}, task % layer.panels,
+                    upcoming);
   });
 }
 

@@ -37,7 +37,8 @@ INLINE void with_activation(Activation activation, Body&& body) {
     case Activation::silu: return body([](Floats x) { return x / (1 + exp2(x * -kLog2E)); });
     case Activation::gelu_tanh:
       return body([](Floats x) {  // (1 + tanh u) / 2 is the sigmoid of 2u
-        const Floats slope = fma(x * x, splat(-0.0713548163f * kLog2E), splat(-1.59576912f * kLog2E));
+        const Floats slope =
+            fma(x * x, splat(-0.0713548163f * kLog2E), splat(-1.59576912f * kLog2E));
         return x / (1 + exp2(x * slope));
       });
   }

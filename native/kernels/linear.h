@@ -75,7 +75,8 @@ struct LinearKernels {
       for (Index begin = 0; begin < padded; begin += kGroup, headers += sizeof(GroupHeader)) {
         const Index count = min(kGroup, padded - begin);
         alignas(kLineBytes) float flat[kGroup];
-        const float largest = flatten_outliers([&](Index i) { return read(begin + i); }, count, flat);
+        const float largest =
+            flatten_outliers([&](Index i) { return read(begin + i); }, count, flat);
         const float factor = inverse_scale(largest);
         Bits total{};
         for (Index i = 0; i < count; i += kLanes) {
@@ -95,7 +96,9 @@ struct LinearKernels {
     const auto convert = [&](auto read) {
       convert_row(read, inputs, reinterpret_cast<Input*>(prepared), header + sizeof(RowHeader));
     };
-    const auto padded = [&](const float* values, Index i) { return load_some(values + i, inputs - i); };
+    const auto padded = [&](const float* values, Index i) {
+      return load_some(values + i, inputs - i);
+    };
     Floats shift{};
     if (matrix.center) {
       for (Index i = 0; i < inputs; i += kLanes) {

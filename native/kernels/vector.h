@@ -108,7 +108,8 @@ INLINE Lanes<std::uint16_t> to_bfloat16(Floats x) {
 template <class Element>
 INLINE Lanes<Element> convert(Ints x) {
 #ifdef __AVX512F__
-  if constexpr (sizeof(Element) == 1) return Lanes<Element>(_mm512_maskz_cvtepi32_epi8(-1, __m512i(x)));
+  if constexpr (sizeof(Element) == 1)
+    return Lanes<Element>(_mm512_maskz_cvtepi32_epi8(-1, __m512i(x)));
 #endif
   return __builtin_convertvector(x, Lanes<Element>);
 }

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -57,13 +58,13 @@ def _cached(name: str) -> Path | None:
 def _download(name: str, vet: Callable[[Path], object]) -> Path:
     from huggingface_hub import hf_hub_download, model_info
 
+    def fetch(file: str) -> Path:
+        if not sys.stderr.isatty():  # where the hub's client shows no progress bar
+            print(f"Fetching {name}/{file}", file=sys.stderr)
+        return Path(hf_hub_download(name, file))
+
     try:
-        info = model_info(name)
-        listed = {file.rfilename for file in info.siblings or ()}
-
-        def fetch(file: str) -> Path:
-            return Path(hf_hub_download(name, file))
-
+        listed = {file.rfilename for file in model_info(name).siblings or ()}
         folder = fetch("config.json").parent
         vet(folder)
         # The weights come last, so that finding them in the cache means that the rest is there.
@@ -72,7 +73,8 @@ def _download(name: str, vet: Callable[[Path], object]) -> Path:
             if file in listed:
                 fetch(file)
         for shard in weight_files(folder):
-            fetch(shard.name)
+            if not shard.exists():
+                fetch(shard.name)
     except LoadError:
         raise
     except Exception as error:  # the hub client raises its HTTP library's errors as well as its own

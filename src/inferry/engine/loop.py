@@ -105,6 +105,10 @@ class Engine:
 
     def _work(self) -> None:
         while self._take_in():
+            if not self.is_open:
+                held = [*self._scheduler.running, *self._scheduler.waiting]
+                self._fail(held, UnavailableError("The model was closed before it finished."))
+                continue
             try:
                 self._step()
             except Exception as error:
@@ -126,8 +130,6 @@ class Engine:
                 for request in cancelled:
                     if request in self._live:
                         self._remove(request)
-            if not self.is_open:
-                self._fail(self._live, UnavailableError("The model was closed before it finished."))
             if not self._live:
                 self._thread = None
             return bool(self._live)

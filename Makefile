@@ -1,0 +1,50 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTHON ?= python3
+VENV ?= .venv
+PEERS ?= $(HOME)/.cache/inferry-peers
+
+BIN := $(abspath $(VENV))/bin
+NATIVE := $(shell find native -name '*.h' -o -name '*.cpp')
+export PATH := $(BIN):$(PATH)
+
+.PHONY: serve test lint format bench bench-serving bench-large
+
+serve: $(VENV)/built
+	exec $(BIN)/inferry serve $(MODEL) $(ARGS)
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/built $(VENV)/tools
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+format: $(VENV)/tools
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(NATIVE)
+
+bench: $(VENV)/built
+	benchmarks/peers/install.sh $(PEERS) HuggingFaceTB/SmolLM2-135M-Instruct openai-community/gpt2
+	$(BIN)/python benchmarks/generation.py $(PEERS) $(ARGS)
+
+bench-serving: $(VENV)/built $(VENV)/tools
+	$(BIN)/python benchmarks/serving.py $(ARGS)
+
+bench-large: $(VENV)/built $(VENV)/tools
+	$(BIN)/python benchmarks/large_model.py $(ARGS)
+
+$(VENV)/pip:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet 'pip>=25.1'
+	touch $@
+
+$(VENV)/built: pyproject.toml CMakeLists.txt $(NATIVE) | $(VENV)/pip
+	$(BIN)/python -m pip install --editable .
+	touch $@
+
+$(VENV)/tools: pyproject.toml | $(VENV)/pip
+	$(BIN)/python -m pip install --quiet --group dev
+	touch $@

@@ -1,0 +1,341 @@
+// Checks every kernel that this CPU can run against plain loops in double precision. It needs no
+// Python, so that it can be cross-compiled and run under an emulator or a sanitizer.
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <numeric>
+#include <random>
+#include <string>
+#include <thread>
+
+#include "../dispatch.h"
+#include "../program.h"
+
+using namespace inferry;
+
+namespace {
+
+std::mt19937 generator(1);
+int checks = 0, failures = 0;
+std::string subject;
+
+void check(bool holds, const std::string& what) {
+  ++checks;
+  if (!holds && ++failures <= 20) std::printf("FAILED %s: %s\n", subject.c_str(), what.c_str());
+}
+
+struct Table {
+  Index rows, columns;
+  std::vector<float> values = std::vector<float>(rows * columns);
+
+  float& at(Index row, Index column) { return values[row * columns + column]; }
+  float at(Index row, Index column) const { return values[row * columns + column]; }
+  Source source() const { return {values.data(), Dtype::float32, rows, columns, columns, 1}; }
+};
+
+// The values are exact in bfloat16, so that an embedding passes them on unchanged.
+Table random_table(Index rows, Index columns, float scale = 1) {
+  Table table{rows, columns};
+  std::uniform_int_distribution<int> integer(-255, 255);
+  for (float& value : table.values) value = integer(generator) / 128.f * scale;
+  return table;
+}
+
+std::vector<float> random_vector(Index size) { return random_table(1, size).values; }
+
+struct Target {
+  const Kernels& kernels;
+  Precision precision;
+
+  double by_precision(double fp32, double bf16, double int8) const {
+    return precision == Precision::fp32 ? fp32 : precision == Precision::bf16 ? bf16 : int8;
+  }
+};
+
+using Build = std::function<View(Program&, View)>;
+using Expected = std::function<double(Index row, Index column)>;
+
+View fresh(Program& program, Index width) { return {program.add_buffer(width), 0, width}; }
+
+// Runs one sequence, whose token i has row i of `input` as its embedding, in chunks. Its pages are
+// out of order, and another sequence has left NaNs in them.
+Table run(Target target, const Table& input, const Build& build, Index chunk, Index threads) {
+  const Index pages = ceil_div(input.rows, kPageTokens), room = pages * kPageTokens;
+  Table table = input;
+  table.values.resize(++table.rows * table.columns, NAN);
+  Program program(target.kernels, target.precision, {threads, room, room});
+  const View x = fresh(program, input.columns);
+  program.add_embed(x, table.source(), false, std::nullopt);
+  const View y = build(program, x);
+  program.finish(y, pages);
+
+  std::vector<std::int32_t> order(pages);
+  std::iota(order.rbegin(), order.rend(), 0);
+  program.run({{std::vector<std::int32_t>(room, input.rows), 0, order, 0}});
+  Table output{input.rows, y.width};
+  for (Index begin = 0; begin < input.rows; begin += chunk) {
+    std::vector<std::int32_t> tokens(std::min(chunk, input.rows - begin));
+    std::iota(tokens.begin(), tokens.end(), begin);
+    const auto [rows, count] = program.run({{tokens, begin, order, Index(tokens.size())}});
+    for (Index i = 0; i < count; ++i) {
+      std::copy_n(rows.data + i * rows.stride, y.width, &output.at(begin + i, 0));
+    }
+  }
+  return output;
+}
+
+void compare(Target target, const std::string& what, const Table& input, const Build& build,
+             const Expected& expected, double tolerance) {
+  const Table whole = run(target, input, build, input.rows, 1);
+  Index wrong = 0;
+  for (Index row = 0; row < whole.rows; ++row) {
+    for (Index column = 0; column < whole.columns; ++column) {
+      wrong += !(std::abs(whole.at(row, column) - expected(row, column)) <= tolerance);
+    }
+  }
+  check(wrong == 0, what + " has " + std::to_string(wrong) + " wrong values");
+  for (const auto& [chunk, threads] : {std::pair<Index, Index>{1, 2}, {7, 3}, {input.rows, 2}}) {
+    check(run(target, input, build, chunk, threads).values == whole.values,
+          what + " differs in chunks of " + std::to_string(chunk));
+  }
+}
+
+double activate(Activation activation, double x) {
+  switch (activation) {
+    case Activation::none: return x;
+    case Activation::relu: return std::max(x, 0.0);
+    case Activation::gelu: return x / 2 * (1 + std::erf(x / std::sqrt(2)));
+    case Activation::silu: return x / (1 + std::exp(-x));
+    default: return x / 2 * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
+  }
+}
+
+void check_linear(Target target) {
+  const Index shapes[][3] = {{1, 1, 1},    {2, 63, 33},  {9, 64, 15}, {17, 65, 31},  {5, 257, 70},
+                             {13, 600, 7}, {3, 512, 32}, {8, 100, 1}, {131, 70, 18}, {6, 3, 129}};
+  int variant = 0;
+  for (const auto& shape : shapes) {
+    const Index rows = shape[0], inputs = shape[1], outputs = shape[2];
+    const auto activation = Activation(++variant % 5);
+    const bool gated = variant % 2, biased = variant % 3, centered = variant % 4 == 0;
+    const bool residual = variant % 7 < 4;
+    const float scale = std::exp2(-std::round(std::log2(inputs) / 2));  // outputs near 1 in size
+    const Table x = random_table(rows, inputs), added = random_table(rows + 1, outputs);
+    const Table w = random_table(outputs, inputs, scale), g = random_table(outputs, inputs, scale);
+
+    LinearWeights weights;
+    Source first = w.source(), second = w.source();
+    first.rows = outputs / 3, second.rows -= first.rows,
+    second.data = &w.values[first.rows * inputs];
+    weights.parts = {first, second};
+    if (gated) weights.gate = g.source();
+    if (biased) weights.bias = random_vector(outputs), weights.gate_bias = random_vector(outputs);
+    if (centered) {
+      weights.center = random_table(1, inputs, scale / 4).values;
+      for (float value : random_vector(inputs)) weights.spread.push_back(1 + value / 8);
+    }
+
+    const auto build = [&](Program& program, View in) {
+      const View summand = fresh(program, outputs), out = fresh(program, outputs);
+      program.add_embed(summand, added.source(), false, std::nullopt);
+      program.add_linear(out, in, weights, activation,
+                         residual ? std::optional(summand) : std::nullopt);
+      return out;
+    };
+    const auto expected = [&](Index row, Index column) {
+      const auto affine = [&](const Table& matrix, const std::vector<float>& bias) {
+        double sum = biased ? bias[column] : 0;
+        for (Index i = 0; i < inputs; ++i) sum += double(x.at(row, i)) * matrix.at(column, i);
+        return sum;
+      };
+      const double y = affine(w, weights.bias);
+      return (gated ? activate(activation, affine(g, weights.gate_bias)) * y
+                    : activate(activation, y)) +
+             (residual ? added.at(row, column) : 0);
+    };
+    // Rounding both sides to 8 bits leaves an error of about 0.015 in outputs of this size.
+    const double tolerance = target.by_precision(5e-6, centered ? 0.02 : 5e-6, 0.09);
+    compare(target, "linear " + std::to_string(variant), x, build, expected,
+            tolerance * (gated ? 4 : 1));
+  }
+}
+
+void check_attention(Target target) {
+  const Index shapes[][5] = {{1, 1, 1, 2, 0},   {33, 2, 2, 64, 0},  {70, 6, 2, 20, 0},
+                             {99, 3, 1, 33, 5}, {80, 1, 1, 96, 40}, {9, 40, 1, 8, 0},
+                             {64, 2, 1, 16, 32}};
+  for (const auto& shape : shapes) {
+    const Index rows = shape[0], heads = shape[1], kv_heads = shape[2], width = shape[3],
+                window = shape[4];
+    const Index keys = heads * width, values = keys + kv_heads * width;
+    const float scale = 1 / std::sqrt(width);
+    const Table x = random_table(rows, values + kv_heads * width);
+    const auto build = [&](Program& program, View in) {
+      const View out = fresh(program, keys);
+      program.add_attention(out, {in.buffer, 0, keys}, {in.buffer, keys, values - keys},
+                            {in.buffer, values, values - keys}, width, scale, window);
+      return out;
+    };
+    const auto expected = [&](Index row, Index column) {
+      const Index head = column / width, shared = head / (heads / kv_heads) * width;
+      double total = 0, sum = 0;
+      for (Index seen = window ? std::max<Index>(0, row + 1 - window) : 0; seen <= row; ++seen) {
+        double score = 0;
+        for (Index i = 0; i < width; ++i) {
+          score += double(x.at(row, head * width + i)) * x.at(seen, keys + shared + i);
+        }
+        total += std::exp(score * scale);
+        sum += std::exp(score * scale) * x.at(seen, values + shared + column % width);
+      }
+      return sum / total;
+    };
+    compare(target, "attention over " + std::to_string(rows), x, build, expected,
+            target.by_precision(5e-6, 5e-3, 5e-3));
+  }
+}
+
+void check_norm(Target target, Index run, bool centered) {
+  const Table x = random_table(5, 3 * run);
+  const std::vector<float> weight = random_vector(run), bias = random_vector(centered ? run : 0);
+  const auto build = [&](Program& program, View in) {
+    const View out = fresh(program, in.width);
+    program.add_norm(out, in, weight, bias, 0.01f, centered);
+    return out;
+  };
+  const auto expected = [&](Index row, Index column) {
+    const float* values = &x.values[row * x.columns + column / run * run];
+    const double mean = centered ? std::accumulate(values, values + run, 0.0) / run : 0;
+    double variance = 0;
+    for (Index i = 0; i < run; ++i) variance += (values[i] - mean) * (values[i] - mean) / run;
+    return (x.at(row, column) - mean) / std::sqrt(variance + 0.01) * weight[column % run] +
+           (centered ? bias[column % run] : 0);
+  };
+  compare(target, "norm of " + std::to_string(run), x, build, expected, 5e-6);
+}
+
+void check_rotary(Target target, Index pairs, Index width, bool interleaved) {
+  const Table x = random_table(40, 2 * width);
+  const std::vector<float> frequencies = random_vector(pairs);
+  const auto build = [&](Program& program, View in) {
+    const View angles = fresh(program, 2 * pairs), out = fresh(program, in.width);
+    program.add_angles(angles, frequencies, 1.5);
+    program.add_rotary(out, in, angles, width, interleaved);
+    return out;
+  };
+  const auto expected = [&](Index row, Index column) -> double {
+    const Index i = column % width, gap = interleaved ? 1 : pairs;
+    if (i >= 2 * pairs) return x.at(row, column);
+    const bool first = interleaved ? i % 2 == 0 : i < pairs;
+    const double angle = double(row) * frequencies[interleaved ? i / 2 : i % pairs];
+    const double other = first ? -x.at(row, column + gap) : x.at(row, column - gap);
+    return 1.5 * (x.at(row, column) * std::cos(angle) + other * std::sin(angle));
+  };
+  compare(target, "rotary of " + std::to_string(pairs), x, build, expected, 2e-6);
+}
+
+void check_conversions(const Kernels& kernels) {
+  std::vector<std::uint16_t> halves(1 << 16);
+  std::iota(halves.begin(), halves.end(), 0);
+  std::vector<float> floats(halves.size());
+  kernels.read_row({halves.data(), Dtype::float16, 1, Index(halves.size()), 0, 1}, 0,
+                   floats.data());
+  Index wrong = 0;
+  for (int half : halves) {
+    const int exponent = half >> 10 & 31, fraction = half & 1023;
+    double value = std::ldexp(exponent ? 1024 + fraction : 2 * fraction, exponent - 25);
+    if (exponent == 31) value = fraction ? NAN : INFINITY;
+    wrong += std::isnan(value) ? !std::isnan(floats[half])
+                               : floats[half] != (half >> 15 ? -value : value);
+  }
+  check(wrong == 0, "float16 is widened wrongly");
+
+  const float near_one[] = {1 + 0x1p-8f, 1 + 0x3p-8f,
+                            1 + 0x1.1p-8f};  // two ties, and just past one
+  std::uint16_t rounded[3];
+  kernels.round_to_bfloat16(near_one, 3, rounded);
+  kernels.read_row({rounded, Dtype::bfloat16, 1, 2, 0, 2}, 0, floats.data());
+  check(rounded[1] == 0x3f82 && floats[0] == 1 && floats[1] == 1 + 0x1p-7f,
+        "bfloat16 is rounded wrongly");
+}
+
+// Sorts the tokens, cuts the list three ways, and sees that each draw lands where it should.
+void check_draw(const Kernels& kernels, Index count, Draw draw) {
+  std::normal_distribution<float> normal(0, 2);
+  std::vector<float> logits(count), scratch(round_up(count, kBlock));
+  for (float& logit : logits) logit = normal(generator);
+  std::vector<Index> order(count);
+  std::iota(order.begin(), order.end(), 0);
+  std::sort(order.begin(), order.end(), [&](Index a, Index b) { return logits[a] > logits[b]; });
+  check(kernels.draw({0, 0, 1, 0, 0.5}, logits.data(), count, scratch.data()) == order[0],
+        "greedy");
+
+  if (draw.top_k) order.resize(std::min<Index>(count, draw.top_k));
+  const auto weight = [&](Index i) {
+    return std::exp((logits[i] - logits[order[0]]) / draw.temperature);
+  };
+  double whole = 0, kept = 0;
+  for (Index i : order) whole += weight(i);
+  std::vector<double> weights(count);
+  for (Index i : order) {
+    if (kept < draw.top_p * whole && weight(i) >= draw.min_p) kept += weights[i] = weight(i);
+  }
+  double below = 0;
+  for (Index i = 0; i < count; below += weights[i++]) {
+    if (weights[i] < 1e-3 * kept) continue;
+    draw.uniform = (below + weights[i] / 2) / kept;
+    check(kernels.draw(draw, logits.data(), count, scratch.data()) == i, "a draw went astray");
+  }
+  logits[count / 2] = NAN;
+  check(kernels.draw(draw, logits.data(), count, scratch.data()) == -1, "a NaN went unnoticed");
+}
+
+// Two callers take turns, with teams of changing size.
+void check_pool() {
+  std::atomic<int> wrong{0};
+  const auto caller = [&] {
+    for (Index round = 0; round < 2000; ++round) {
+      Team team(1 + round % 5);
+      std::vector<int> runs(round % 23);
+      team.for_each(runs.size(),
+                    [&](Index task, Index thread) { runs[task] += thread < team.size(); });
+      wrong += runs.size() - std::count(runs.begin(), runs.end(), 1);
+    }
+  };
+  std::thread other(caller);
+  caller();
+  other.join();
+  check(wrong == 0, "a task didn't run exactly once, on its team");
+}
+
+}  // namespace
+
+int main() {
+  subject = "pool";
+  check_pool();
+  for (const Kernels* kernels : runnable_kernels()) {
+    for (Precision precision : {Precision::fp32, Precision::bf16, Precision::int8}) {
+      subject = std::string(kernels->name) + ", precision " + std::to_string(int(precision));
+      check_linear({*kernels, precision});
+      check_attention({*kernels, precision});
+    }
+    subject = kernels->name;
+    for (bool either : {false, true}) {
+      for (Index size : {1, 7, 16, 37}) {
+        check_norm({*kernels, Precision::fp32}, size, either);
+        check_rotary({*kernels, Precision::fp32}, size, 2 * size + size % 3, either);
+      }
+    }
+    check_conversions(*kernels);
+    for (Index count : {1, 5, 64, 333}) {
+      for (Draw draw : {Draw{1, 0, 1, 0, 0}, Draw{0.7, 3, 1, 0, 0}, Draw{2, 0, 0.6, 0, 0},
+                        Draw{1, 0, 1, 0.1, 0}, Draw{1.5, 40, 0.9, 0.05, 0}}) {
+        check_draw(*kernels, count, draw);
+      }
+    }
+    std::printf("checked %s\n", kernels->name);
+  }
+  std::printf("%d checks, %d failures\n", checks, failures);
+  return failures != 0;
+}

@@ -1,0 +1,32 @@
+import os
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+for name in [name for name in os.environ if name.startswith("INFERRY_")]:
+    del os.environ[name]
+
+import hypothesis
+import pytest
+import tiny
+
+import inferry
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """The folder of a tiny Llama, with a tokenizer and a chat template."""
+    return tiny.save(tiny.model(), tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def endless(tmp_path_factory):
+    """The same with a context so long that, told to ignore its end token, it runs for minutes."""
+    made = tiny.model(max_position_embeddings=200_000)
+    return tiny.save(made, tmp_path_factory.mktemp("models") / "endless")
+
+
+@pytest.fixture(scope="session")
+def generator(llama):
+    return inferry.Generator(llama, precision="fp32")

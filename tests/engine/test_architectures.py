@@ -1,0 +1,90 @@
+"""Every architecture against transformers."""
+
+import json
+
+import numpy as np
+import pytest
+import tiny
+import torch
+import transformers
+
+import inferry
+from inferry.engine import _native
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+YARN_TUNED = {**YARN, "beta_fast": 4.0, "mscale": 1.0, "mscale_all_dim": 0.5, "truncate": False}
+VARIANTS = {
+    "llama": {},
+    "llama biased": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    "llama wide heads": {"head_dim": 40, "num_key_value_heads": 6, "hidden_act": "gelu"},
+    "llama linear": {"rope_parameters": {"rope_type": "linear", "factor": 3.0}},
+    "llama llama3": {"rope_parameters": LLAMA3},
+    "mistral": {"sliding_window": 37},
+    "mistral no window": {"sliding_window": None},
+    "qwen2": {"sliding_window": 20},
+    "qwen2 window": {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
+    "qwen2 yarn": {"rope_parameters": YARN},
+    "qwen3": {"head_dim": 24},
+    "qwen3 yarn": {"attention_bias": True, "rope_parameters": YARN_TUNED},
+    "gpt2": {},
+    "gpt2 by layer": {"scale_attn_by_inverse_layer_idx": True, "activation_function": "relu"},
+    "gpt2 unscaled": {"scale_attn_weights": False, "n_inner": 50, "tie_word_embeddings": False},
+    "gptj": {"rotary_dim": 10},
+}
+
+
+def mean_kl(expected, actual):
+    p, q = (torch.from_numpy(each).double().log_softmax(-1) for each in (expected, actual))
+    return float((p.exp() * (p - q)).sum(-1).mean())
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_random_weights(variant, tmp_path, monkeypatch):
+    model = tiny.model(variant.split()[0], **VARIANTS[variant])
+    model.save_pretrained(tmp_path)
+    ids = tiny.token_ids(150)
+    expected = tiny.logits(model, ids)
+    for isa in _native.instruction_sets():
+        monkeypatch.setenv("INFERRY_ISA", isa)
+        exact = inferry.Generator(tmp_path, precision="fp32", step_tokens=47)
+        assert isa in repr(exact)
+        np.testing.assert_allclose(exact.logits(ids), expected, atol=2e-4)
+        for precision, limit in (("bf16", 1e-3), ("int8", 1e-2)):
+            rounded = inferry.Generator(tmp_path, precision=precision)
+            assert mean_kl(expected, rounded.logits(ids)) < limit
+
+    answer = exact.generate(ids[:30], max_tokens=60, temperature=0, ignore_eos=True).token_ids
+    assert tiny.logits(model, ids[:30] + answer)[29:-1].argmax(-1).tolist() == answer
+
+
+@pytest.mark.parametrize("key", ["type", "rope_type"])
+def test_rotary_settings_as_older_checkpoints_store_them(key, tmp_path):
+    model = tiny.model(rope_parameters=LLAMA3)
+    model.save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    scaling = config["rope_scaling"] = config.pop("rope_parameters")
+    config["rope_theta"], scaling[key] = scaling.pop("rope_theta"), scaling.pop("rope_type")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    ids = tiny.token_ids(100)
+    actual = inferry.Generator(tmp_path, precision="fp32").logits(ids)
+    np.testing.assert_allclose(actual, tiny.logits(model, ids), atol=2e-4)
+
+
+@pytest.mark.parametrize("name", [tiny.SMOLLM, tiny.GPT2])
+def test_real_weights_on_prose(name):
+    ids = transformers.AutoTokenizer.from_pretrained(name)(tiny.PROSE).input_ids
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    expected = tiny.logits(model, ids)
+    for precision, limit in (("fp32", 1e-5), ("bf16", 1e-3), ("int8", 1e-2)):
+        actual = inferry.Generator(name, precision=precision).logits(tiny.PROSE)
+        print(f"{name} {precision}: KL {(kl := mean_kl(expected, actual)):.1e}")
+        assert kl < limit
+        assert np.abs(actual - expected).mean() < 2  # KL is blind to a shift: GPT-2's is 100

@@ -1,0 +1,118 @@
+"""Tokenizers, chat templates and text streams."""
+
+import json
+import shutil
+
+import pytest
+import tiny
+import tokenizers
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import decoders, normalizers
+
+import inferry
+from inferry.engine.hub import locate
+from inferry.tasks.chat_template import ChatTemplate
+from inferry.tasks.text_stream import TextStream
+from inferry.tasks.tokenizer import Tokenizer
+
+AWKWARD = "  It's 12345 cafe\u0301s,\r\n\n\t渡し船 ⛴️🙂 <|endoftext|> don't . "
+LETTERS = "ab é船🙂"
+
+
+@settings(max_examples=400)
+@given(
+    st.text(LETTERS, max_size=20),
+    st.lists(st.text(LETTERS, min_size=1, max_size=3), max_size=3),
+    st.lists(st.integers(0, 5), min_size=80, max_size=80),
+)
+def test_a_stream_ends_at_the_first_stop_string_however_it_is_cut(text, stop, sizes):
+    stream, content, received = TextStream(stop), text.encode(), ""
+    for size in sizes:
+        if not stream.stopped:
+            received += stream.push(content[:size])
+            content = content[size:]
+    if not stream.stopped:
+        received += stream.push(content, last=True)
+
+    ends = [(i, i - len(s)) for i in range(len(text) + 1) for s in stop if text[:i].endswith(s)]
+    assert (received, stream.stopped) == ((text[: min(ends)[1]], True) if ends else (text, False))
+
+
+def test_a_stream_holds_back_no_more_than_it_must():
+    stream = TextStream(["END"])
+    pieces = [b"an E", b"N", b"T \xe8\x88", b"\xb9\xff"]
+    assert list(map(stream.push, pieces)) == ["an ", "", "ENT ", "船\ufffd"]
+
+
+@pytest.fixture(scope="module")
+def gpt2():
+    return Tokenizer.load(locate(tiny.GPT2, print), "gpt2")
+
+
+@given(st.lists(st.integers(0, 50255), max_size=12))
+def test_pieces_add_up_to_the_librarys_text(gpt2, ids):
+    assert b"".join(map(gpt2.piece, ids)).decode(errors="replace") == gpt2.decode(ids)
+
+
+def test_sentencepiece_spaces_and_byte_tokens():
+    names = ["▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocabulary = {name: i for i, name in enumerate(names)}
+    inner = tokenizers.Tokenizer(
+        tokenizers.models.BPE(vocabulary, [("▁", "a")], byte_fallback=True)
+    )
+    inner.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    inner.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    inner.enable_truncation(2)
+    tokenizer = Tokenizer(inner, {})
+    first, *rest = tokenizer.encode("ab  a船\n", add_specials=True)
+    tail = b"".join(map(tokenizer.piece, rest))
+    assert (tokenizer.piece(first) + tail).decode() == " ab  a船\n"
+    assert (tokenizer.opening_piece(first) + tail).decode() == "ab  a船\n"
+
+
+@pytest.mark.parametrize("kind", ["GPT2Tokenizer", "Qwen2Tokenizer"])
+@pytest.mark.parametrize("name", [tiny.GPT2, tiny.SMOLLM])
+def test_a_vocabulary_with_merges_matches_transformers(name, kind, tmp_path):
+    from huggingface_hub import hf_hub_download
+
+    for file in ("vocab.json", "merges.txt", "tokenizer_config.json"):
+        shutil.copyfile(hf_hub_download(name, file), tmp_path / file)
+    config = tmp_path / "tokenizer_config.json"
+    config.write_text(json.dumps({**json.loads(config.read_text()), "tokenizer_class": kind}))
+    text = AWKWARD + "<|im_start|>user<repo_name>" + tiny.PROSE
+    expected = getattr(transformers, kind).from_pretrained(tmp_path)(text).input_ids
+    assert Tokenizer.load(tmp_path, "llama").encode(text, add_specials=True) == expected
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        None,
+        "{% for m in messages %}\n  {% if loop.index > 2 %}{% break %}{% endif %}\n"
+        "  {% generation %}{{ m | tojson }}{% endgeneration %}{{ eos_token }}\n{% endfor %}",
+    ],
+)
+def test_chat_templates_match_transformers(source, tmp_path):
+    theirs = transformers.AutoTokenizer.from_pretrained(tiny.SMOLLM)
+    folder = locate(tiny.SMOLLM, print)
+    if source:
+        theirs.chat_template, folder = source, tmp_path
+        theirs.save_pretrained(folder)
+    roles = ("user", "assistant", "user")
+    messages = [{"role": role, "content": AWKWARD + "{{ 1 }}"} for role in roles]
+    ours = ChatTemplate.load(folder, Tokenizer.load(folder, "llama").specials)
+    expected = theirs.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    assert ours.render(messages) == expected
+
+
+def test_a_template_is_sandboxed_and_may_refuse():
+    hello = [{"role": "user", "content": "hello"}]
+    with pytest.raises(inferry.InferryError, match="unsafe"):
+        ChatTemplate("{{ messages.__class__.__mro__ }}", {}).render(hello)
+    with pytest.raises(inferry.InvalidRequestError, match="must alternate"):
+        ChatTemplate("{{ raise_exception('Roles must alternate') }}", {}).render(hello)

@@ -1,0 +1,67 @@
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+import tiny
+from support import INFERRY
+
+import inferry
+
+OPTIONS = {"max_tokens": 20, "seed": 5}
+FLAGS = ["--max-tokens", "20", "--seed", "5", "--precision", "fp32"]
+
+
+def run(*arguments, **options):
+    return subprocess.run([*INFERRY, "run", *arguments], capture_output=True, **options)
+
+
+def test_run_chats_unless_told_not_to(llama, generator):
+    messages = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hi"}]
+    for flags, expected in (
+        ([], generator.chat(messages[1:], **OPTIONS)),
+        (["--system", "Be brief"], generator.chat(messages, **OPTIONS)),
+        (["--raw"], generator.generate("Hi", **OPTIONS)),
+    ):
+        assert run(llama, "Hi", *FLAGS, *flags).stdout.decode() == expected.text + "\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_run_reads_a_saved_prompt(llama, generator, encoding):
+    result = run(llama, "-", "--raw", *FLAGS, input="café\r\n船\r\n".encode(encoding))
+    assert result.stdout.decode() == generator.generate("café\n船", **OPTIONS).text + "\n"
+
+
+def test_run_streams_and_stops_when_its_reader_does(tmp_path):
+    model = tiny.model(max_position_embeddings=200_000)
+    model.lm_head.weight.data[0] = 0  # the end token is never the likeliest
+    command = [*INFERRY, "run", tiny.save(model, tmp_path), "Hi", "--top-k", "3"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert len(process.stdout.read(50)) == 50
+        assert process.poll() is None
+        process.stdout.close()
+        assert process.stderr.read() == b""
+
+
+def test_a_models_words_do_not_command_the_terminal(llama, generator):
+    wild = {"max_tokens": 200, "temperature": 5}
+    seed = next(i for i in range(99) if "\x1b" in generator.generate("Hi", seed=i, **wild).text)
+    screen, terminal = pty.openpty()
+    flags = ["--raw", "--max-tokens", "200", "--temperature", "5", "--precision", "fp32"]
+    subprocess.run([*INFERRY, "run", llama, "Hi", *flags, "--seed", str(seed)], stdout=terminal)
+    shown = os.read(screen, 9999)
+    assert shown
+    assert b"\x1b" not in shown
+
+
+def test_an_error_is_one_line(llama):
+    result = run(llama, "Hi", "--top-p", "2")
+    assert result.returncode == 1
+    assert result.stderr == b"Error: top_p must be a number from 0 to 1, not 2.0.\n"
+
+
+def test_the_package_imports_nothing_heavy_and_has_what_it_lists():
+    code = "import inferry, sys; sys.exit('numpy' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+    assert all(getattr(inferry, name).__name__ == name for name in inferry.__all__)
