@@ -7,7 +7,7 @@ BIN := $(abspath $(VENV))/bin
 NATIVE := $(shell find native -name '*.h' -o -name '*.cpp')
 export PATH := $(BIN):$(PATH)
 
-.PHONY: serve test lint format bench bench-serving bench-large
+.PHONY: serve test lint format bench bench-serving bench-large bench-batching
 
 serve: $(VENV)/built
 	exec $(BIN)/inferry serve $(MODEL) $(ARGS)
@@ -35,6 +35,10 @@ bench-serving: $(VENV)/built $(VENV)/tools
 
 bench-large: $(VENV)/built $(VENV)/tools
 	$(BIN)/python benchmarks/large_model.py $(ARGS)
+
+bench-batching: $(VENV)/built $(VENV)/tools
+	$(BIN)/python -m pip install --quiet --group bench
+	$(BIN)/python benchmarks/batching.py $(ARGS)
 
 $(VENV)/pip:
 	$(PYTHON) -m venv $(VENV)

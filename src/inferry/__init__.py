@@ -4,23 +4,31 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from inferry.batching.decorator import Batched as Batched
+    from inferry.batching.decorator import batched as batched
+    from inferry.core.errors import DeadlineError as DeadlineError
     from inferry.core.errors import InferryError as InferryError
     from inferry.core.errors import InvalidRequestError as InvalidRequestError
     from inferry.core.errors import LoadError as LoadError
     from inferry.core.errors import QueueFullError as QueueFullError
+    from inferry.core.errors import WorkerError as WorkerError
     from inferry.core.generation import Completion as Completion
     from inferry.server.app import Server as Server
     from inferry.tasks.generator import Generator as Generator
 
 # Each name is imported on first use, so that `import inferry` costs next to nothing.
 _HOMES = {
+    "Batched": "batching.decorator",
     "Completion": "core.generation",
+    "DeadlineError": "core.errors",
     "Generator": "tasks.generator",
     "InferryError": "core.errors",
     "InvalidRequestError": "core.errors",
     "LoadError": "core.errors",
     "QueueFullError": "core.errors",
     "Server": "server.app",
+    "WorkerError": "core.errors",
+    "batched": "batching.decorator",
 }
 
 if not TYPE_CHECKING:

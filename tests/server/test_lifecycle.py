@@ -9,6 +9,7 @@ import socket
 import subprocess
 import time
 
+import fastapi
 import httpx
 import openai
 import psutil
@@ -111,11 +112,9 @@ def test_a_drain_that_is_cut_short_ends_streams_with_an_error(endless, seconds, 
 
 
 def test_the_app_mounts_in_another(llama):
-    from starlette.applications import Starlette
-    from starlette.routing import Mount
-
-    inner = inferry.Server({"mine": inferry.Generator(llama)}).asgi
-    transport = httpx.ASGITransport(Starlette(routes=[Mount("/llm", inner)]))
+    app = fastapi.FastAPI()
+    app.mount("/llm", inferry.Server({"mine": inferry.Generator(llama)}).asgi)
+    transport = httpx.ASGITransport(app)
 
     async def ask():
         async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as client:

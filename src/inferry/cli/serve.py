@@ -2,14 +2,14 @@
 
 import json
 import shlex
+import urllib.parse
 from functools import partial
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from inferry.cli.flags import Device, Precision, Threads, flag
-from inferry.core.model import Registry
+from inferry.core.model import Model, Registry
 from inferry.engine.loading import Settings
 from inferry.tasks.generation import TextGeneration
 
@@ -18,7 +18,7 @@ def serve(
     models: Annotated[
         list[str],
         typer.Argument(
-            metavar="[NAME=]MODEL...", help="Names on the Hugging Face hub, or folders."
+            metavar="[NAME=]MODEL...", help="Hub names, folders, or functions as FILE.py:NAME."
         ),
     ],
     host: Annotated[str, flag("host", "The address to listen on.")] = "127.0.0.1",
@@ -42,46 +42,47 @@ def serve(
         int, flag("drain-seconds", "How long requests may go on after SIGTERM.", min=0)
     ] = 30,
 ) -> None:
-    """Serve models to OpenAI clients."""
-    from inferry.server.process import Plan, Process, listen  # the other commands start sooner
+    """Serve language models to OpenAI clients, and batched functions as JSON."""
+    # Imported here, so that the other commands start sooner.
+    from inferry.server.process import Process, listen
+    from inferry.server.sources import plan
 
     settings = Settings(
         precision, threads, device, cache_tokens, max_batch_size, max_queue, step_tokens
     )
-    plans = [
-        Plan(name, partial(TextGeneration, source, settings))
-        for name, source in map(_named, models)
-    ]
+    plans = [plan(argument, settings) for argument in models]
     listener = listen(host, http_port)
     address, port = listener.getsockname()[:2]
     url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
     process = Process(plans, listener, drain_seconds, on_ready=partial(_announce, url))
-    print(f"Listening on {url}, and loading {', '.join(plan.name for plan in plans)}", flush=True)
+    print(f"Listening on {url}, and loading {', '.join(each.name for each in plans)}", flush=True)
     process.run_until_stopped()
 
 
-def _named(argument: str) -> tuple[str, str]:
-    """The name to serve a model under, and where to find it."""
-    name, equals, source = argument.partition("=")
-    if equals and name and not Path(argument).exists():
-        return name, source
-    folder = Path(argument).expanduser()
-    return folder.resolve().name if folder.is_dir() else argument, argument
-
-
 def _announce(url: str, models: Registry) -> None:
-    lines = [
-        "{name}: {precision} on {instruction_set}, {threads} thread(s), context of "
-        "{context_tokens} tokens, cache of {cache_tokens}".format(name=each.name, **each.describe())
-        for each in models
-    ]
-    first = next(iter(models))
-    request: dict[str, object] = {"model": first.name, "max_tokens": 40}
-    if first.require(TextGeneration).can_chat:
-        route = "/v1/chat/completions"
-        request["messages"] = [{"role": "user", "content": "What is a ferry?"}]
-    else:
-        route = "/v1/completions"
-        request["prompt"] = "A ferry is"
+    route, request = _example(next(iter(models)))
     curl = ["curl", url + route, "-H", "Content-Type: application/json", "-d", json.dumps(request)]
+    lines = [f"{model.name}: {_summary(model)}" for model in models]
     print(*lines, f"Ready at {url}. Try:", f"  {shlex.join(curl)}", sep="\n", flush=True)
+
+
+def _summary(model: Model) -> str:
+    facts = model.describe()
+    if "precision" not in facts:
+        return ", ".join(f"{name} {value}" for name, value in facts.items())
+    return (
+        "{precision} on {instruction_set}, {threads} thread(s), "
+        "context of {context_tokens} tokens, cache of {cache_tokens}"
+    ).format_map(facts)
+
+
+def _example(model: Model) -> tuple[str, object]:
+    """A route, and what to send there."""
+    generation = model.capabilities[0]
+    if not isinstance(generation, TextGeneration):
+        return f"/predict/{urllib.parse.quote(model.name)}", "an item"
+    request = {"model": model.name, "max_tokens": 40}
+    if generation.can_chat:
+        question = {"role": "user", "content": "What is a ferry?"}
+        return "/v1/chat/completions", {**request, "messages": [question]}
+    return "/v1/completions", {**request, "prompt": "A ferry is"}

@@ -25,6 +25,22 @@ class InferryError(Exception):
 class LoadError(InferryError):
     """A model can't be found, read or run with the settings given."""
 
+    status = 503
+
+
+class WorkerError(InferryError):
+    """The worker that had the item died or hung, or its error couldn't be passed on as it was."""
+
+
+class ResultError(InferryError):
+    """A model returned something other than what it must."""
+
+
+class DeadlineError(InferryError, TimeoutError):
+    """The call's timeout has passed."""
+
+    status = 504
+
 
 class InvalidRequestError(InferryError, ValueError):
     """The request can't be answered as it stands."""

@@ -8,6 +8,7 @@ from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from inferry.core import limits
+from inferry.core.checks import check_number
 from inferry.core.errors import InvalidRequestError, quote
 
 FinishReason = Literal["stop", "length"]
@@ -84,16 +85,6 @@ OPTION_NAMES = tuple(option.name for option in fields(Sampling))
 def unknown_option(name: str) -> InvalidRequestError:
     hint = "".join(f" Did you mean {near}?" for near in get_close_matches(name, OPTION_NAMES, 1))
     return InvalidRequestError(f"{quote(name)} is not a supported parameter.{hint}", param=name)
-
-
-def check_number(name: str, value: Any, kind: type, least: float, greatest: float) -> Any:
-    """Returns the value as a plain `int` or `float`, if it is of that kind and in that range."""
-    right_kind = isinstance(value, kind) and not isinstance(value, bool)
-    if not (right_kind and least <= value <= greatest):
-        noun = "an integer" if kind is Integral else "a number"
-        span = f"of at least {least}" if greatest == math.inf else f"from {least} to {greatest}"
-        raise InvalidRequestError(f"{name} must be {noun} {span}, not {quote(value)}.", param=name)
-    return int(value) if kind is Integral else float(value)
 
 
 def _check(name: str, value: object) -> object:

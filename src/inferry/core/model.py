@@ -23,6 +23,13 @@ class Reading(NamedTuple):
     value: float
 
 
+class State(str, Enum):
+    LOADING = "loading"
+    READY = "ready"
+    FAILED = "failed"  # to load, and will try again
+    STOPPED = "stopped"
+
+
 class Capability(ABC):
     """Something that a loaded model can do. A protocol asks for the one that it needs."""
 
@@ -30,7 +37,7 @@ class Capability(ABC):
 
     @property
     @abstractmethod
-    def is_open(self) -> bool: ...
+    def state(self) -> State: ...
 
     @abstractmethod
     def describe(self) -> dict[str, str | int]:
@@ -47,12 +54,6 @@ class Capability(ABC):
 C = TypeVar("C", bound=Capability)
 
 
-class State(str, Enum):
-    LOADING = "loading"
-    READY = "ready"
-    STOPPED = "stopped"
-
-
 class Model:
     """A name, and what answers to it once it has loaded."""
 
@@ -65,14 +66,15 @@ class Model:
     def state(self) -> State:
         if not self.capabilities:
             return State.LOADING
-        return State.READY if all(each.is_open for each in self.capabilities) else State.STOPPED
+        states = (each.state for each in self.capabilities)
+        return next((state for state in states if state is not State.READY), State.READY)
 
     def describe(self) -> dict[str, str | int]:
         return {key: value for each in self.capabilities for key, value in each.describe().items()}
 
     def require(self, kind: type[C]) -> C:
-        if self.state is not State.READY:
-            raise UnavailableError(f"The model {quote(self.name)} is {self.state.value}.")
+        if not self.capabilities:
+            raise UnavailableError(f"The model {quote(self.name)} is still loading.")
         for capability in self.capabilities:
             if isinstance(capability, kind):
                 return capability

@@ -31,16 +31,16 @@ class Exchange:
         self.status: int | None = None  # once the response has begun
         self.body_bytes = 0  # once the body has been read
 
-    async def read_json(self) -> dict[str, Any]:
+    async def read_json(self) -> Any:
         try:
             body = await asyncio.wait_for(self._read_body(), limits.BODY_SECONDS)
         except asyncio.TimeoutError:
             raise TooSlowError(f"The body took over {limits.BODY_SECONDS} s to arrive.") from None
         self.body_bytes = len(body)
         try:
-            return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
+            return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"))
         except (ValueError, RecursionError) as error:
-            raise InvalidRequestError(f"The body is not a JSON object in UTF-8: {error}.") from None
+            raise InvalidRequestError(f"The body is not JSON in UTF-8: {error}.") from None
 
     async def respond(
         self, status: int, body: bytes, content_type: str, headers: Headers | None = None
@@ -66,7 +66,7 @@ class Exchange:
             raise ClientLeftError from error
 
     @contextmanager
-    def on_leaving(self, callback: Callable[[ClientLeftError], None]) -> Iterator[None]:
+    def on_leaving(self, callback: Callable[[ClientLeftError], object]) -> Iterator[None]:
         """Calls back if the client leaves during the block. The body must have been read."""
 
         async def watch() -> None:

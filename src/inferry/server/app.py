@@ -3,13 +3,17 @@
 import logging
 import time
 from collections.abc import Mapping
+from typing import Any
 
+from inferry.batching.capability import ItemBatching
+from inferry.batching.decorator import Batched
 from inferry.core.errors import InferryError, LoadError, NotFoundError, WrongMethodError, quote
-from inferry.core.model import Model, Registry
+from inferry.core.model import Capability, Model, Registry
 from inferry.protocols.http import ClientLeftError, Event, Exchange, Receive, Route, Send
 from inferry.protocols.monitoring import Monitoring
 from inferry.protocols.openai.replies import error_json
 from inferry.protocols.openai.routes import OpenAIProtocol, server_sent
+from inferry.protocols.predict import PredictProtocol
 from inferry.tasks.generator import Generator, capability_of
 
 log = logging.getLogger("inferry")
@@ -23,21 +27,27 @@ class Server:
     `asgi` runs on any ASGI server, or can be mounted in another application.
     """
 
-    def __init__(self, models: Mapping[str, Generator]) -> None:
-        for name, model in models.items():
-            if not isinstance(model, Generator):
-                raise LoadError(f"Can't serve {quote(name)}: {quote(model)} is not a Generator.")
-        self.asgi = App(Registry(Model(name, capability_of(each)) for name, each in models.items()))
-        # A generator closes when it is collected, and the app may outlive this object.
-        self.asgi.owners = list(models.values())
+    def __init__(self, models: Mapping[str, Generator | Batched[Any, Any]]) -> None:
+        registry = Registry(Model(name, _capability(name, each)) for name, each in models.items())
+        self.asgi = App(registry, owners=list(models.values()))
+
+
+def _capability(name: str, model: object) -> Capability:
+    if isinstance(model, Generator):
+        return capability_of(model)
+    if isinstance(model, Batched):
+        return ItemBatching(model)
+    raise LoadError(
+        f"Can't serve {quote(name)}: {quote(model)} is neither a Generator nor a batched function."
+    )
 
 
 class App:
-    def __init__(self, models: Registry) -> None:
-        self.owners: list[object] = []
+    def __init__(self, models: Registry, owners: object = None) -> None:
+        self._owners = owners  # a generator closes when it is collected
         self._monitoring = Monitoring(models)
         openai = OpenAIProtocol(models, self._monitoring.note_first_token)
-        self._routes = [*openai.routes, *self._monitoring.routes]
+        self._routes = [*openai.routes, *PredictProtocol(models).routes, *self._monitoring.routes]
 
     async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
@@ -59,7 +69,9 @@ class App:
     async def _answer(self, exchange: Exchange, route: Route | None) -> int:
         try:
             if route is None:
-                known = ", ".join(each.path for each in self._routes if each.path[-1] != "/")
+                known = ", ".join(
+                    each.path + "NAME" * (each.path[-1] == "/") for each in self._routes
+                )
                 raise NotFoundError(f"There is no route {quote(exchange.path)}. Try {known}.")
             if exchange.method.replace("HEAD", "GET") != route.method:
                 raise WrongMethodError(f"{route.path} takes {route.method} requests.")

@@ -8,24 +8,17 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 import uvicorn
 import uvloop
 
 from inferry.core.errors import LoadError
-from inferry.core.model import Capability, Model, Registry
+from inferry.core.model import Model, Registry
 from inferry.server.app import App
+from inferry.server.sources import Plan
 
 # After the models have been closed, the time left for clients to read their errors.
 _PARTING_SECONDS = 2
-
-
-class Plan(NamedTuple):
-    """A model that is yet to be loaded."""
-
-    name: str
-    load: Callable[[], Capability]
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -10,7 +10,7 @@ import numpy as np
 from inferry.core import limits
 from inferry.core.errors import ContextLengthError, InvalidRequestError, LoadError, quote
 from inferry.core.generation import Sampling
-from inferry.core.model import Capability, Reading
+from inferry.core.model import Capability, Reading, State
 from inferry.engine.config import read_json
 from inferry.engine.executors.base import Floats
 from inferry.engine.hub import locate
@@ -43,8 +43,8 @@ class TextGeneration(Capability):
         self.can_chat = self._template is not None
 
     @property
-    def is_open(self) -> bool:
-        return self._engine.is_open
+    def state(self) -> State:
+        return State.READY if self._engine.is_open else State.STOPPED
 
     def require_tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:

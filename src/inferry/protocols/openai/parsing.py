@@ -5,8 +5,9 @@ from numbers import Integral
 from typing import Any
 
 from inferry.core import limits
+from inferry.core.checks import check_number
 from inferry.core.errors import InvalidRequestError, quote
-from inferry.core.generation import Sampling, check_number
+from inferry.core.generation import Sampling
 from inferry.tasks.generation import TextGeneration
 
 # These label a request for OpenAI's own books, or hint at a speed-up. No answer depends on them.

@@ -58,6 +58,8 @@ class OpenAIProtocol:
         exchange: Exchange,
     ) -> None:
         body = await exchange.read_json()
+        if not isinstance(body, dict):
+            raise InvalidRequestError(f"The body must be a JSON object, not {quote(body)}.")
         arrived = time.perf_counter()
         model = self._model_named(body.get("model"))
         generation = model.require(TextGeneration)

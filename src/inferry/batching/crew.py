@@ -1,0 +1,156 @@
+"""The workers of one function: loading them, feeding them, and what follows a failure."""
+
+import logging
+import math
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from inferry.batching.dispatcher import Batch, Dispatcher
+from inferry.batching.options import Options
+from inferry.batching.process import ProcessRunner
+from inferry.batching.runner import CrashError, LocalRunner, Runner
+from inferry.batching.target import Recipe
+from inferry.batching.threads import Condition, start_thread, thread_id
+from inferry.core.errors import LoadError, ResultError, WorkerError
+from inferry.core.model import State
+
+log = logging.getLogger("inferry")
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0  # seconds between attempts to load
+
+
+class Crew:
+    """Gives each worker a thread, which runs its model or supervises its process."""
+
+    def __init__(self, name: str, recipes: list[Recipe], options: Options) -> None:
+        self.dispatcher = dispatcher = Dispatcher(name, options)
+        self._name, self._retries = name, options.retry
+        self._runners: list[Runner] = [
+            ProcessRunner(name, each.factory, each.environment, options, lambda: dispatcher.is_open)
+            if options.workers
+            else LocalRunner(name, each.factory)
+            for each in recipes
+        ]
+        self._states = dict.fromkeys(self._runners, State.LOADING)
+        self._changed = Condition(dispatcher.lock)
+        self.thread_ids: set[int] = set()
+        for runner in self._runners:
+            start_thread(f"inferry-{name}", partial(self._work, runner))
+
+    @property
+    def state(self) -> State:
+        """That of the best-placed worker."""
+        states = self._states.values() if self.dispatcher.is_open else ()
+        ranked = (State.READY, State.LOADING, State.FAILED)
+        return next((state for state in ranked if state in states), State.STOPPED)
+
+    def wait_until_loaded(self) -> None:
+        """Waits for every worker to load or fail. Raises if none has loaded."""
+        with self.dispatcher.lock:
+            while State.LOADING in self._states.values():
+                self._changed.wait(math.inf)
+            self.dispatcher.check_accepting()
+
+    def close(self, patience: float) -> None:
+        """Fails the calls in flight, and waits at most so long for the workers to end."""
+        self.dispatcher.close()
+        deadline = monotonic() + (0 if thread_id() in self.thread_ids else patience)
+        with self.dispatcher.lock:
+            self._changed.notify_all()
+            while {*self._states.values()} != {State.STOPPED} and monotonic() < deadline:
+                self._changed.wait(deadline - monotonic())
+
+    def disown(self) -> None:
+        """In a forked child, where the threads are gone and the processes are the parent's."""
+        for runner in self._runners:
+            if isinstance(runner, ProcessRunner):
+                runner.disown()
+
+    def _work(self, runner: Runner) -> None:
+        self.thread_ids.add(thread_id())
+        try:
+            while self._load(runner):
+                while self.dispatcher.is_open and runner.is_alive():
+                    self._run(runner, *self.dispatcher.take(runner.check_seconds))
+                if self.dispatcher.is_open:
+                    log.warning("A worker of %s is lost. Starting another.", self._name)
+                    self.dispatcher.count("restarts")
+                    self._set_state(runner, State.LOADING)
+                runner.stop()
+        finally:
+            runner.stop()
+            self.thread_ids.discard(thread_id())
+            self._set_state(runner, State.STOPPED)
+
+    def _load(self, runner: Runner) -> bool:
+        """Tries until it succeeds, or the function is closed."""
+        pause = _FIRST_PAUSE
+        while self.dispatcher.is_open:
+            try:
+                runner.start()
+            except BaseException as cause:
+                runner.stop()
+                self._set_state(runner, State.FAILED, cause)
+            else:
+                self._set_state(runner, State.READY)
+                return True
+            resume = monotonic() + pause
+            with self.dispatcher.lock:
+                while self.dispatcher.is_open and monotonic() < resume:
+                    self._changed.wait(resume - monotonic())
+            pause = min(2 * pause, _LONGEST_PAUSE)
+        return False
+
+    def _set_state(self, runner: Runner, state: State, cause: BaseException | None = None) -> None:
+        dispatcher = self.dispatcher
+        error = None
+        if cause and dispatcher.is_open:
+            error = LoadError(f"{self._name} failed to load: {_describe(cause)}")
+            error.__cause__ = cause
+        with dispatcher.lock:
+            self._states[runner] = state
+            self._changed.notify_all()
+            if self.state is State.READY:
+                dispatcher.refusal = None
+            stranded = dispatcher.refuse(error) if error and self.state is State.FAILED else None
+        if error and stranded:
+            dispatcher.fail(stranded, error)
+        elif error and stranded is None:  # no caller will hear of it
+            log.warning("One worker of %s", error)
+
+    def _run(self, runner: Runner, batch: Batch, items: list[Any]) -> None:
+        dispatcher = self.dispatcher
+        if not batch:
+            return
+        if not runner.is_alive():  # it died while idle, through no fault of these items
+            dispatcher.retry([batch])
+            return
+        try:
+            results = runner.run(items)
+        except CrashError as crash:
+            if self._retries and not batch[0].is_last_try:
+                for ticket in batch:
+                    ticket.is_last_try = True
+                dispatcher.retry([[ticket] for ticket in batch])
+            else:
+                dispatcher.fail(batch, WorkerError(f"The worker of {self._name} {crash}."))
+        except ResultError as error:  # the function's fault, which batches of one would only hide
+            dispatcher.fail(batch, error)
+        except Exception as error:
+            if self._retries and (half := len(batch) // 2):
+                dispatcher.retry([batch[:half], batch[half:]])
+            else:
+                dispatcher.fail(batch, error)
+        except BaseException as cause:  # such as SystemExit, which must not end a caller
+            failure = WorkerError(f"{self._name} raised {_describe(cause)}")
+            failure.__cause__ = cause
+            dispatcher.fail(batch, failure)
+        else:
+            dispatcher.complete(batch, results)
+
+
+def _describe(error: BaseException) -> str:
+    if isinstance(error, CrashError):
+        return f"its worker {error}."
+    return str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}"

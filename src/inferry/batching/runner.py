@@ -1,0 +1,81 @@
+"""Building a model and calling it, in whichever process it lives."""
+
+import asyncio
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from inferry.core.errors import ResultError, quote
+
+Factory = Callable[[], Callable[[list[Any]], Any]]
+
+
+class CrashError(Exception):
+    """The worker died or hung. The message says how, as in "was killed by SIGKILL"."""
+
+
+class Runner(Protocol):
+    """One copy of a model. One thread uses it."""
+
+    check_seconds: float  # how often to ask `is_alive` when idle
+
+    def start(self) -> None: ...
+
+    def is_alive(self) -> bool: ...
+
+    def run(self, items: list[Any]) -> list[Any]:
+        """A result for each item. Raises what the model raised, `ResultError` or `CrashError`."""
+
+    def stop(self) -> None: ...
+
+
+class LocalRunner:
+    check_seconds = math.inf
+
+    def __init__(self, name: str, factory: Factory) -> None:
+        self._name, self._factory = name, factory
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    def start(self) -> None:
+        self._model = self._factory()
+
+    def is_alive(self) -> bool:
+        return True
+
+    def run(self, items: list[Any]) -> list[Any]:
+        count = len(items)  # the model may change the list
+        result = self._model(items)
+        if inspect.isawaitable(result):
+            # A loop of its own, since its callers' loops come and go.
+            self._loop = self._loop or asyncio.new_event_loop()
+            result = self._loop.run_until_complete(_awaited(result))
+        rows = self._rows(result)
+        if len(rows) != count:
+            raise ResultError(f"{self._name} returned {len(rows)} results for {count} items.")
+        return rows
+
+    def stop(self) -> None:
+        if self._loop:
+            self._loop.close()
+            self._loop = None
+
+    def _rows(self, result: Any) -> list[Any]:
+        if isinstance(result, Sequence) and not isinstance(result, str | bytes):
+            return list(result)
+        if len(getattr(result, "shape", ())) and not hasattr(result, "columns"):
+            # A row is a view, of a buffer that the model may fill with the next callers' results.
+            return list(map(_copied, result))
+        raise ResultError(
+            f"{self._name} must return a list, array or tensor with a result for each item, "
+            f"not {quote(result)}."
+        )
+
+
+async def _awaited(awaitable: Any) -> Any:
+    return await awaitable
+
+
+def _copied(row: Any) -> Any:
+    copy = getattr(row, "clone", None) or getattr(row, "copy", None)
+    return copy() if copy else row

@@ -1,0 +1,153 @@
+"""The interface of service-streamer. `docs/service-streamer.md` lists the differences."""
+
+import concurrent.futures
+import inspect
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from numbers import Integral, Real
+from typing import Any
+
+from inferry.batching.batcher import Batcher, close_with
+from inferry.batching.options import Options
+from inferry.batching.target import Recipe
+from inferry.core.checks import check_number
+from inferry.core.errors import InvalidRequestError, quote
+
+__all__ = ["ManagedModel", "Streamer", "ThreadedStreamer"]
+
+_Predict = Callable[[list[Any]], Any]
+
+_MAX_QUEUE = 65536
+
+
+class ManagedModel:
+    """A model that each worker process builds for itself."""
+
+    def __init__(self, gpu_id: int | None = None) -> None:
+        self.gpu_id = gpu_id
+        self.set_gpu_id(gpu_id)
+
+    @staticmethod
+    def set_gpu_id(gpu_id: int | None = None) -> None:
+        os.environ.update(_showing_only(gpu_id))
+
+    def init_model(self, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError(f"{type(self).__name__} must define init_model.")
+
+    def predict(self, batch: list[Any]) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define predict.")
+
+
+class Future:
+    """The results of one `submit`."""
+
+    def __init__(self, inner: concurrent.futures.Future[list[Any]]) -> None:
+        self._inner = inner
+
+    def result(self, timeout: float | None = None) -> list[Any]:
+        # Before Python 3.11, the inner future would raise a TimeoutError of its own kind.
+        if not concurrent.futures.wait([self._inner], timeout).done:
+            raise TimeoutError(f"There was no result within {timeout} s.")
+        return self._inner.result()
+
+    def done(self) -> bool:
+        return self._inner.done()
+
+
+class _Streamer:
+    def __init__(
+        self,
+        recipes: list[Recipe],
+        batch_size: int,
+        max_latency: float,
+        timeout: float,
+        **more: Any,
+    ) -> None:
+        # An upper bound, which is always met: a batch leaves as soon as a worker is free.
+        check_number("max_latency", max_latency, Real, 0, math.inf)
+        check_number("batch_size", batch_size, Integral, 1, math.inf)
+        self._timeout = check_number("worker_timeout", timeout, Real, 0.001, math.inf)
+        options = Options(batch_size, max_queue=_MAX_QUEUE, worker_timeout=timeout, **more)
+        self._batcher = Batcher(type(self).__name__, recipes, options)
+        close_with(self, self._batcher)
+
+    def predict(self, batch: Iterable[Any]) -> list[Any]:
+        batcher = self._batcher
+        results: list[Any] = batcher.block(
+            batcher.send_many, batch, self._timeout, 0, "streamer.apredict"
+        )
+        return results
+
+    async def apredict(self, batch: Iterable[Any]) -> list[Any]:
+        batcher = self._batcher
+        results: list[Any] = await batcher.wait(batcher.send_many, batch, self._timeout, 0)
+        return results
+
+    def submit(self, batch: Iterable[Any]) -> Future:
+        return Future(self._batcher.promise(self._batcher.send_many, batch, None, 0, self))
+
+    def destroy_workers(self) -> None:
+        self._batcher.close()
+
+
+class ThreadedStreamer(_Streamer):
+    """Batches calls of a function, which runs on one thread."""
+
+    def __init__(
+        self,
+        predict_function: _Predict,
+        batch_size: int,
+        max_latency: float = 0.1,
+        worker_timeout: float = 20,
+    ) -> None:
+        recipe = _recipe(predict_function, None, (), {})
+        super().__init__([recipe], batch_size, max_latency, worker_timeout)
+
+
+class Streamer(_Streamer):
+    """Batches calls of a function or a `ManagedModel` class, which runs in worker processes."""
+
+    def __init__(
+        self,
+        predict_function_or_model: _Predict | type[ManagedModel],
+        batch_size: int,
+        max_latency: float = 0.1,
+        worker_num: int = 1,
+        cuda_devices: Sequence[int] | None = None,
+        model_init_args: Sequence[Any] | None = None,
+        model_init_kwargs: Mapping[str, Any] | None = None,
+        wait_for_worker_ready: bool = False,
+        mp_start_method: str = "spawn",
+        worker_timeout: float = 20,
+    ) -> None:
+        check_number("worker_num", worker_num, Integral, 1, 1024)
+        if mp_start_method not in ("spawn", "fork", "forkserver"):
+            raise InvalidRequestError(f"There is no mp_start_method {quote(mp_start_method)}.")
+        gpus: Sequence[int | None] = cuda_devices or [None]
+        arguments = (model_init_args or (), model_init_kwargs or {})
+        recipes = [
+            _recipe(predict_function_or_model, gpus[i % len(gpus)], *arguments)
+            for i in range(worker_num)
+        ]
+        super().__init__(recipes, batch_size, max_latency, worker_timeout, workers=worker_num)
+        self._batcher.start(wait=wait_for_worker_ready)
+
+
+def _showing_only(gpu_id: int | None) -> dict[str, str]:
+    return {} if gpu_id is None else {"CUDA_VISIBLE_DEVICES": str(gpu_id)}
+
+
+def _recipe(model: Any, gpu_id: int | None, args: Any, kwargs: Any) -> Recipe:
+    if not callable(model):
+        raise InvalidRequestError(f"Expected a function or a ManagedModel, not {quote(model)}.")
+    return Recipe(partial(_build, model, gpu_id, args, kwargs), _showing_only(gpu_id))
+
+
+def _build(model: Any, gpu_id: int | None, args: Any, kwargs: Any) -> Any:
+    if not (inspect.isclass(model) and issubclass(model, ManagedModel)):
+        return model
+    instance = model(gpu_id)
+    instance.init_model(*args, **kwargs)
+    return instance.predict

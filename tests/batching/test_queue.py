@@ -1,0 +1,71 @@
+import math
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from inferry.batching.queue import BatchQueue, Ticket
+
+SMALL = st.integers(0, 2)
+EVENTS = st.one_of(
+    st.tuples(st.just("put"), SMALL, st.integers(0, 7), SMALL, st.sampled_from([1, 4, math.inf])),
+    st.tuples(st.just("remove"), st.integers(0, 99)),
+    st.tuples(st.sampled_from(["take", "tick"])),
+)
+
+
+def expected_batch(line, now, size, cost, delay):
+    """The policy, stated the slow way. `line` is in order of arrival."""
+    ranked = sorted(line, key=lambda ticket: -ticket.priority)
+    for first in ranked:
+        alike = [ticket for ticket in ranked if ticket.key == first.key]
+        full = len(alike) >= size or sum(ticket.cost for ticket in alike) >= cost
+        if full or min(ticket.arrived for ticket in alike) + delay <= now:
+            fits = [n for n in range(size + 1) if sum(t.cost for t in alike[:n]) <= cost]
+            return alike[: max(1, *fits)]
+    return []
+
+
+@settings(max_examples=400)
+@given(st.lists(EVENTS, max_size=60), st.integers(1, 4), st.sampled_from([6, math.inf]), SMALL)
+def test_the_queue_follows_its_policy(events, size, cost, delay):
+    queue, now, line, taken = BatchQueue(size, cost, delay), 0, [], []
+    for kind, *details in events:
+        if kind == "put":
+            line.append(Ticket(None, None, *details[:3], deadline=now + details[3]))
+            queue.put(line[-1], now)
+        elif kind == "take":
+            expected = expected_batch(line, now, size, cost, delay)
+            assert (queue.next_departure() <= now) == bool(expected)
+            assert queue.take(now) == expected
+            line, taken = [each for each in line if each not in expected], taken + expected
+        else:
+            held = line + taken
+            if kind == "tick":
+                now += 1
+                gone = queue.overdue(now)
+                assert set(gone) == {ticket for ticket in held if ticket.deadline <= now}
+            else:
+                gone = held[details[0] % (len(held) or 1) :][:1]
+            assert [(queue.remove(t), queue.remove(t)) for t in gone] == [(True, False)] * len(gone)
+            line, taken = ([each for each in part if each not in gone] for part in (line, taken))
+        assert (queue.waiting, queue.taken) == (set(line), set(taken))
+
+
+def test_retries_go_first_without_those_who_have_left():
+    queue, tickets = BatchQueue(3), [Ticket(i, None) for i in range(4)]
+    for ticket in tickets:
+        queue.put(ticket, 0)
+    a, b, c = queue.take(0)
+    queue.retry([[a], [b, c]])
+    queue.remove(a)
+    assert [queue.take(0), queue.take(0)] == [[b, c], tickets[3:]]
+
+
+def test_answered_tickets_do_not_pile_up_until_their_deadlines():
+    queue = BatchQueue(1)
+    queue.put(stays := Ticket(None, None, deadline=5), 0)
+    for _ in range(10_000):
+        queue.put(ticket := Ticket(None, None, deadline=9), 0)
+        queue.remove(ticket)
+    assert len(queue._deadlines) < 300
+    assert queue.overdue(9) == [stays]
