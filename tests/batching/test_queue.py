@@ -13,6 +13,12 @@ EVENTS = st.one_of(
 )
 
 
+def ticket_with(**terms):
+    ticket = Ticket()
+    vars(ticket).update(terms)
+    return ticket
+
+
 def expected_batch(line, now, size, cost, delay):
     """The policy, stated the slow way. `line` is in order of arrival."""
     ranked = sorted(line, key=lambda ticket: -ticket.priority)
@@ -31,7 +37,8 @@ def test_the_queue_follows_its_policy(events, size, cost, delay):
     queue, now, line, taken = BatchQueue(size, cost, delay), 0, [], []
     for kind, *details in events:
         if kind == "put":
-            line.append(Ticket(None, None, *details[:3], deadline=now + details[3]))
+            terms = dict(zip(("key", "cost", "priority"), details, strict=False))
+            line.append(ticket_with(**terms, deadline=now + details[3]))
             queue.put(line[-1], now)
         elif kind == "take":
             expected = expected_batch(line, now, size, cost, delay)
@@ -46,26 +53,30 @@ def test_the_queue_follows_its_policy(events, size, cost, delay):
                 assert set(gone) == {ticket for ticket in held if ticket.deadline <= now}
             else:
                 gone = held[details[0] % (len(held) or 1) :][:1]
-            assert [(queue.remove(t), queue.remove(t)) for t in gone] == [(True, False)] * len(gone)
+            assert (queue.remove(gone), queue.remove(gone)) == (gone, [])
             line, taken = ([each for each in part if each not in gone] for part in (line, taken))
-        assert (queue.waiting, queue.taken) == (set(line), set(taken))
+        assert (queue.num_waiting, queue.taken, set(queue)) == (
+            len(line),
+            {*taken},
+            {*line, *taken},
+        )
 
 
 def test_retries_go_first_without_those_who_have_left():
-    queue, tickets = BatchQueue(3), [Ticket(i, None) for i in range(4)]
+    queue, tickets = BatchQueue(3), [Ticket() for _ in range(4)]
     for ticket in tickets:
         queue.put(ticket, 0)
     a, b, c = queue.take(0)
     queue.retry([[a], [b, c]])
-    queue.remove(a)
+    queue.remove([a])
     assert [queue.take(0), queue.take(0)] == [[b, c], tickets[3:]]
 
 
 def test_answered_tickets_do_not_pile_up_until_their_deadlines():
     queue = BatchQueue(1)
-    queue.put(stays := Ticket(None, None, deadline=5), 0)
+    queue.put(stays := ticket_with(deadline=5), 0)
     for _ in range(10_000):
-        queue.put(ticket := Ticket(None, None, deadline=9), 0)
-        queue.remove(ticket)
+        queue.put(ticket := ticket_with(deadline=9), 0)
+        queue.remove([ticket])
     assert len(queue._deadlines) < 300
     assert queue.overdue(9) == [stays]

@@ -1,4 +1,4 @@
-"""A batched function's calls, whatever face it shows: from arguments to tickets, and the wait."""
+"""A batched function's calls, whatever face it shows: from arguments to the queue, and the wait."""
 
 import asyncio
 import atexit
@@ -7,27 +7,31 @@ import os
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import Future
+from functools import partial
 from numbers import Integral, Real
 from time import monotonic
 from typing import Any
 
 from inferry.batching import target
+from inferry.batching.calls import (
+    Call,
+    FutureCall,
+    GreenletCall,
+    TaskCall,
+    ThreadCall,
+    blocking_call,
+)
 from inferry.batching.crew import Crew
+from inferry.batching.dispatcher import Dispatcher
 from inferry.batching.many import Many
 from inferry.batching.options import Options
-from inferry.batching.queue import Ticket
-from inferry.batching.replies import FutureReply, Reply, TaskReply, blocking_reply
 from inferry.batching.stats import Stats, Tally
 from inferry.batching.target import Recipe
 from inferry.batching.threads import new_reentrant_lock, thread_id
 from inferry.core.checks import check_number
-from inferry.core.errors import InvalidRequestError, LoadError, QueueFullError, quote
-
-# Queues one item or many for a reply. Returns a function that takes them back: if passed True,
-# even from the model.
-Send = Callable[[Any, Reply, float | None, int], Callable[[bool], bool]]
+from inferry.core.errors import InvalidRequestError, LoadError, quote
 
 _CLOSING_SECONDS = 5.0
 
@@ -37,6 +41,9 @@ class Batcher:
 
     def __init__(self, name: str, recipes: list[Recipe], options: Options) -> None:
         self.name, self._recipes, self.options = name, recipes, options
+        self._has_terms = any(
+            each is not None for each in (options.key, options.cost, options.timeout)
+        )
         self._crew: Crew | None = None
         self._starting = new_reentrant_lock()
         self._is_closed = self._has_warned = False
@@ -73,39 +80,56 @@ class Batcher:
     def stats(self) -> Stats:
         return self._crew.dispatcher.stats() if self._crew else Tally().read(0, 0)
 
-    def send_one(
-        self, item: Any, reply: Reply, timeout: float | None, priority: int
-    ) -> Callable[[bool], bool]:
-        dispatcher = (self._crew or self.crew()).dispatcher
-        tickets = (self._ticket(item, reply, self._deadline(timeout), priority),)
+    def call(self, item: Any, timeout: float | None, priority: int) -> Any:
+        call = self._blocking_call("{}.aio")
+        dispatcher = self._send(call, item, timeout, priority)
         try:
-            dispatcher.put(tickets)
-        except QueueFullError:
-            dispatcher.count("rejected")
+            call.wait()
+        except BaseException:  # Ctrl-C, or a greenlet was killed
+            dispatcher.cancel([call])
             raise
-        return lambda even_taken: dispatcher.cancel(tickets, even_taken=even_taken)
+        return call.outcome()
 
-    def send_many(
-        self, items: Iterable[Any], reply: Reply, timeout: float | None, priority: int
-    ) -> Callable[[bool], bool]:
-        if isinstance(items, str | bytes):
-            raise InvalidRequestError(f"Expected a list of items, not the text {quote(items)}.")
-        dispatcher, options = self.crew().dispatcher, self.options
-        deadline = self._deadline(timeout)
-        tickets = [self._ticket(item, reply, deadline, priority) for item in items]
-        # Enough to keep every worker's batches full, even if the items have several keys.
-        window = options.max_batch_size * len(self._recipes) * (16 if options.key else 4)
-        many = Many(dispatcher, tickets, min(window, options.max_queue), reply)
+    async def acall(self, item: Any, timeout: float | None, priority: int) -> Any:
+        call = TaskCall()
+        dispatcher = self._send(call, item, timeout, priority)
         try:
-            many.start()
-        except QueueFullError:
-            dispatcher.count("rejected")
+            await call.done
+        except BaseException:
+            dispatcher.cancel([call])
             raise
-        return lambda _: many.cancel()
+        return call.outcome()
 
-    def block(
-        self, send: Send, what: Any, timeout: float | None, priority: int, instead: str
-    ) -> Any:
+    def submit(self, item: Any, timeout: float | None, priority: int, owner: object) -> Future[Any]:
+        call = FutureCall()
+        dispatcher = self._send(call, item, timeout, priority)
+        call.follow(partial(dispatcher.cancel, [call], even_taken=False), owner)
+        return call
+
+    def map(self, items: Iterable[Any], timeout: float | None, priority: int, instead: str) -> Any:
+        call = self._blocking_call(instead)
+        many = self._send_many(call, items, timeout, priority)
+        try:
+            call.wait()
+        finally:
+            many.cancel()
+        return call.outcome()
+
+    async def amap(self, items: Iterable[Any], timeout: float | None, priority: int) -> Any:
+        call = TaskCall()
+        many = self._send_many(call, items, timeout, priority)
+        try:
+            await call.done
+        finally:
+            many.cancel()
+        return call.outcome()
+
+    def submit_many(self, items: Iterable[Any], owner: object) -> Future[Any]:
+        call = FutureCall()
+        call.follow(self._send_many(call, items, None, 0).cancel, owner)
+        return call
+
+    def _blocking_call(self, instead: str) -> ThreadCall | GreenletCall:
         """`instead` names the awaitable way to make the same call."""
         if self._crew and thread_id() in self._crew.thread_ids:
             raise InvalidRequestError(f"{self.name} calls itself, and would wait for ever.")
@@ -113,53 +137,54 @@ class Batcher:
             self._has_warned = True
             warnings.warn(
                 f"This call of {self.name} blocks the running event loop, so no batch can gather. "
-                f"Write `await {instead}(...)`.",
+                f"Write `await {instead.format(self.name)}(...)`.",
                 RuntimeWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
-        reply = blocking_reply()
-        withdraw = send(what, reply, timeout, priority)
-        try:
-            reply.wait()
-        except BaseException:  # Ctrl-C, or a greenlet was killed
-            withdraw(True)
-            raise
-        return reply.outcome()
+        return blocking_call()
 
-    async def wait(self, send: Send, what: Any, timeout: float | None, priority: int) -> Any:
-        reply = TaskReply()
-        withdraw = send(what, reply, timeout, priority)
-        try:
-            await reply.done
-        except BaseException:
-            withdraw(True)
-            raise
-        return reply.outcome()
+    def _send(self, call: Call, item: Any, timeout: float | None, priority: int) -> Dispatcher:
+        call.item = item
+        if self._has_terms or timeout is not None or priority:
+            self._set_terms(call, self._deadline(timeout), priority)
+        dispatcher = (self._crew or self.crew()).dispatcher
+        dispatcher.put(call)
+        return dispatcher
 
-    def promise(
-        self, send: Send, what: Any, timeout: float | None, priority: int, owner: object
-    ) -> Future[Any]:
-        reply = FutureReply()
-        reply.follow(send(what, reply, timeout, priority), owner)
-        return reply
+    def _send_many(
+        self, whole: Call, items: Iterable[Any], timeout: float | None, priority: int
+    ) -> Many:
+        if isinstance(items, str | bytes):
+            raise InvalidRequestError(f"Expected a list of items, not the text {quote(items)}.")
+        options, deadline = self.options, self._deadline(timeout)
+        # Enough to keep every worker's batches full, even if the items have several keys.
+        window = options.max_batch_size * len(self._recipes) * (16 if options.key else 4)
+        many = Many(self.crew().dispatcher, whole, window)
+        for item in items:
+            part = many.new_part()
+            part.item = item
+            self._set_terms(part, deadline, priority)
+        many.start()
+        return many
 
     def _deadline(self, timeout: float | None) -> float:
         if timeout is None:
             timeout = self.options.timeout
-        elif type(timeout) is not float or not timeout >= 0:
+        elif type(timeout) not in (int, float) or not timeout >= 0:
             timeout = check_number("timeout", timeout, Real, 0, math.inf)
         return math.inf if timeout is None else monotonic() + timeout
 
-    def _ticket(self, item: Any, reply: Reply, deadline: float, priority: int) -> Ticket[Reply]:
+    def _set_terms(self, call: Call, deadline: float, priority: int) -> None:
         """The user's functions run here, on the caller's thread, so their errors stay there."""
-        options, key, cost = self.options, None, 0.0
+        options = self.options
         if options.key:
-            hash(key := options.key(item))
+            call.key = options.key(call.item)
+            hash(call.key)
         if options.cost:
-            cost = check_number("cost", options.cost(item), Real, 0, sys.float_info.max)
+            call.cost = check_number("cost", options.cost(call.item), Real, 0, sys.float_info.max)
         if type(priority) is not int:
             priority = check_number("priority", priority, Integral, -(2**63), 2**63)
-        return Ticket(item, reply, key, cost, priority, deadline)
+        call.deadline, call.priority = deadline, priority
 
     def _after_fork(self) -> None:
         crew, self._crew, self._starting = self._crew, None, new_reentrant_lock()

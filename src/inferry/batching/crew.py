@@ -4,9 +4,9 @@ import logging
 import math
 from functools import partial
 from time import monotonic
-from typing import Any
 
-from inferry.batching.dispatcher import Batch, Dispatcher
+from inferry.batching.calls import Call
+from inferry.batching.dispatcher import Dispatcher
 from inferry.batching.options import Options
 from inferry.batching.process import ProcessRunner
 from inferry.batching.runner import CrashError, LocalRunner, Runner
@@ -72,10 +72,10 @@ class Crew:
         try:
             while self._load(runner):
                 while self.dispatcher.is_open and runner.is_alive():
-                    self._run(runner, *self.dispatcher.take(runner.check_seconds))
+                    self._run(runner, self.dispatcher.take(runner.check_seconds))
                 if self.dispatcher.is_open:
                     log.warning("A worker of %s is lost. Starting another.", self._name)
-                    self.dispatcher.count("restarts")
+                    self.dispatcher.count_restart()
                     self._set_state(runner, State.LOADING)
                 runner.stop()
         finally:
@@ -119,7 +119,7 @@ class Crew:
         elif error and stranded is None:  # no caller will hear of it
             log.warning("One worker of %s", error)
 
-    def _run(self, runner: Runner, batch: Batch, items: list[Any]) -> None:
+    def _run(self, runner: Runner, batch: list[Call]) -> None:
         dispatcher = self.dispatcher
         if not batch:
             return
@@ -127,12 +127,12 @@ class Crew:
             dispatcher.retry([batch])
             return
         try:
-            results = runner.run(items)
+            results = runner.run([call.item for call in batch])
         except CrashError as crash:
             if self._retries and not batch[0].is_last_try:
-                for ticket in batch:
-                    ticket.is_last_try = True
-                dispatcher.retry([[ticket] for ticket in batch])
+                for call in batch:
+                    call.is_last_try = True
+                dispatcher.retry([[call] for call in batch])
             else:
                 dispatcher.fail(batch, WorkerError(f"The worker of {self._name} {crash}."))
         except ResultError as error:  # the function's fault, which batches of one would only hide

@@ -35,39 +35,32 @@ class Batched(Generic[Item, Result]):
 
     def __call__(self, item: Item, *, timeout: float | None = None, priority: int = 0) -> Result:
         """Waits for the item's result, in a thread or a greenlet."""
-        batcher = self._batcher
-        result: Result = batcher.block(
-            batcher.send_one, item, timeout, priority, f"{batcher.name}.aio"
-        )
+        result: Result = self._batcher.call(item, timeout, priority)
         return result
 
     async def aio(self, item: Item, *, timeout: float | None = None, priority: int = 0) -> Result:
         """Awaits the item's result, on any asyncio loop. Cancelling the task withdraws the item."""
-        result: Result = await self._batcher.wait(self._batcher.send_one, item, timeout, priority)
+        result: Result = await self._batcher.acall(item, timeout, priority)
         return result
 
     def submit(
         self, item: Item, *, timeout: float | None = None, priority: int = 0
     ) -> Future[Result]:
         """Queues the item. The future can be cancelled until the item has reached the model."""
-        return self._batcher.promise(self._batcher.send_one, item, timeout, priority, self)
+        return self._batcher.submit(item, timeout, priority, self)
 
     def map(
         self, items: Iterable[Item], *, timeout: float | None = None, priority: int = 0
     ) -> list[Result]:
         """The results of any number of items, in order. The first error ends the call."""
-        batcher = self._batcher
-        results: list[Result] = batcher.block(
-            batcher.send_many, items, timeout, priority, f"{batcher.name}.amap"
-        )
+        results: list[Result] = self._batcher.map(items, timeout, priority, "{}.amap")
         return results
 
     async def amap(
         self, items: Iterable[Item], *, timeout: float | None = None, priority: int = 0
     ) -> list[Result]:
         """`map`, for asyncio."""
-        batcher = self._batcher
-        results: list[Result] = await batcher.wait(batcher.send_many, items, timeout, priority)
+        results: list[Result] = await self._batcher.amap(items, timeout, priority)
         return results
 
     def start(self) -> None:

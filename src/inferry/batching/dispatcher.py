@@ -1,161 +1,162 @@
-"""The queue between threads. Callers put, workers take and answer, and a timer keeps deadlines.
+"""The queue between threads. Callers put, workers take and answer, and a clerk keeps deadlines.
 
-Whoever removes a ticket from the queue, under the lock, owns its one answer.
+Whoever removes a call from the queue, under the lock, owns its one answer.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from time import monotonic
-from typing import Any
 
+from inferry.batching.calls import Call, deliver
 from inferry.batching.options import Options
-from inferry.batching.queue import BatchQueue, Ticket
-from inferry.batching.replies import Reply, deliver
+from inferry.batching.queue import BatchQueue
 from inferry.batching.stats import Stats, Tally
 from inferry.batching.threads import Condition, new_reentrant_lock, start_thread
 from inferry.core.errors import DeadlineError, QueueFullError, UnavailableError
-
-Batch = list[Ticket[Reply]]
-
-_ANSWERED = Reply()  # stands in once a ticket is answered, so that it keeps nothing alive
 
 
 class Dispatcher:
     def __init__(self, name: str, options: Options) -> None:
         self.name, self._max_queue = name, options.max_queue
         max_cost = math.inf if options.max_batch_cost is None else options.max_batch_cost
-        self._queue = BatchQueue[Reply](options.max_batch_size, max_cost, options.max_delay)
-        self.tally = Tally()
+        self._queue = BatchQueue[Call](options.max_batch_size, max_cost, options.max_delay)
+        self._tally = Tally()
         self.is_open = True
         self.refusal: Exception | None = None  # what every call gets, while there is one
         self.lock = new_reentrant_lock()
-        self._work, self._timer = Condition(self.lock), Condition(self.lock)
-        self._timer_due: float | None = None  # None while there is no timer thread
+        self._workers, self._clerk = Condition(self.lock), Condition(self.lock)
+        self._clerk_due: float | None = None  # None until its thread is needed
+        self._outbox: list[Call] = []  # settled calls, for the clerk to deliver
 
     def check_accepting(self) -> None:
         if self.refusal:  # a new error for each caller, to carry that caller's traceback
             raise type(self.refusal)(*self.refusal.args) from self.refusal.__cause__
 
-    def put(self, tickets: Sequence[Ticket[Reply]]) -> int:
-        """Queues as many as there is room for, and at least one. They share a deadline."""
+    def put(self, call: Call) -> None:
         with self.lock:
-            self.check_accepting()
-            room = self._max_queue - len(self._queue.waiting)
-            if room <= 0:
+            if self.refusal or self._queue.num_waiting >= self._max_queue:
+                self.check_accepting()
+                self._tally.counts["rejected"] += 1
                 raise QueueFullError(
                     f"The queue of {self.name} is full, at {self._max_queue} items (max_queue)."
                 )
-            now = monotonic()
-            for ticket in tickets[:room]:
-                self._queue.put(ticket, now)
-            if (deadline := tickets[0].deadline) < math.inf:
-                self._set_timer(deadline)
-            self._work.notify()
-        return min(room, len(tickets))
+            self._queue.put(call, monotonic())
+            if call.deadline < math.inf:
+                self._call_clerk(call.deadline)
+            if self._workers.sleepers:
+                self._workers.notify()
 
-    def cancel(self, tickets: Iterable[Ticket[Reply]], *, even_taken: bool = True) -> bool:
-        """Drops tickets without an answer. Returns whether there were any to drop."""
+    def room(self) -> int:
+        return self._max_queue - self._queue.num_waiting
+
+    def cancel(self, calls: Iterable[Call], *, even_taken: bool = True) -> bool:
+        """Drops calls without an answer. Returns whether there were any to drop."""
         with self.lock:
-            chosen = [each for each in tickets if even_taken or each in self._queue.waiting]
+            chosen = [call for call in calls if even_taken or call not in self._queue.taken]
             return bool(self._claim(chosen, "cancelled"))
 
-    def take(self, patience: float) -> tuple[Batch, list[Any]]:
-        """The next batch and its items. They are empty if none has come after one wait."""
+    def take(self, patience: float) -> list[Call]:
+        """The next batch, which is empty if none has come after one wait."""
         with self.lock:
-            expired, batch = self._next()
-            if not (batch or expired) and self.is_open:
-                self._work.wait(min(patience, self._queue.next_departure() - monotonic()))
-                expired, batch = self._next()
-            items = [ticket.item for ticket in batch]
-        self._deliver_expired(expired)
-        return batch, items
+            if (departure := self._queue.next_departure()) > -math.inf and self.is_open:
+                self._workers.wait(min(patience, departure - monotonic()))
+            now = monotonic()
+            if self._queue.next_deadline() <= now and (expired := self._expire(now)):
+                self._outbox += expired
+                self._call_clerk(now)
+            batch = self._queue.take(now)
+            if abandoned := [call for call in batch if call.is_abandoned()]:
+                self._claim(abandoned, "cancelled")
+                batch = [call for call in batch if call in self._queue.taken]
+            if batch:
+                self._tally.batch_sizes[len(batch)] += 1
+                self._tally.waits.extend([now - call.arrived for call in batch])
+            if self._workers.sleepers and self._queue.next_departure() < math.inf:
+                self._workers.notify()
+        return batch
 
-    def complete(self, batch: Batch, results: list[Any]) -> None:
+    def complete(self, batch: list[Call], results: list[object]) -> None:
         with self.lock:
-            for ticket, result in zip(batch, results, strict=True):
-                if ticket.reply is not _ANSWERED:
-                    ticket.reply.value = result
-            replies = self._claim(batch, "completed")
-        deliver(replies)
+            for call, result in zip(batch, results, strict=True):
+                call.value = result  # harmless to a call that has failed already
+            calls = self._claim(batch, "completed")
+            # Waking an event loop hands it the GIL, and a busy loop is slow to hand it back. If
+            # there is more work, the worker had better get on with that.
+            if self._queue.num_waiting and all(call.home for call in calls):
+                self._outbox += calls
+                self._call_clerk(-math.inf)
+                return
+        deliver(calls)
 
-    def fail(self, batch: Iterable[Ticket[Reply]], error: BaseException) -> None:
+    def fail(self, batch: Iterable[Call], error: BaseException) -> None:
         with self.lock:
-            replies = self._claim(batch, "failed")
-        for reply in replies:
-            reply.fail(error, error.__traceback__)
-        deliver(replies)
+            calls = self._claim(batch, "failed")
+        for call in calls:
+            call.fail(error, error.__traceback__)
+        deliver(calls)
 
-    def retry(self, batches: list[Batch]) -> None:
+    def retry(self, batches: list[list[Call]]) -> None:
         with self.lock:
             self._queue.retry(batches)
-            self._work.notify()
+            self._workers.notify()
 
-    def refuse(self, error: Exception) -> Batch:
-        """Turns calls away until `refusal` is cleared. Returns the tickets held, to be failed."""
+    def refuse(self, error: Exception) -> list[Call]:
+        """Turns calls away until `refusal` is cleared. Returns those held, to be failed."""
         with self.lock:
             self.refusal = error
-            return [*self._queue.taken, *self._queue.waiting]
+            return list(self._queue)
 
     def close(self) -> None:
         error = UnavailableError(f"{self.name} has been closed.")
         with self.lock:
             self.is_open = False
             held = self.refuse(error)
-            self._work.notify_all()
-            self._timer.notify()
+            self._workers.notify_all()
+            self._clerk.notify()
         self.fail(held, error)
 
-    def count(self, name: str) -> None:
+    def count_restart(self) -> None:
         with self.lock:
-            self.tally.counts[name] += 1
+            self._tally.counts["restarts"] += 1
 
     def stats(self) -> Stats:
         with self.lock:
-            return self.tally.read(len(self._queue.waiting), len(self._queue.taken))
+            return self._tally.read(self._queue.num_waiting, len(self._queue.taken))
 
-    def _claim(self, tickets: Iterable[Ticket[Reply]], outcome: str) -> list[Reply]:
-        replies = []
-        for ticket in tickets:
-            if self._queue.remove(ticket):
-                replies.append(ticket.reply)
-                ticket.item, ticket.reply = None, _ANSWERED
-        self.tally.counts[outcome] += len(replies)
-        return replies
+    def _claim(self, calls: Iterable[Call], outcome: str) -> list[Call]:
+        held = self._queue.remove(calls)
+        self._tally.counts[outcome] += len(held)
+        return held
 
-    def _next(self) -> tuple[list[Reply], Batch]:
-        now = monotonic()
-        if expired := self._claim(self._queue.overdue(now), "timed_out"):
-            return expired, []  # telling them may cancel others, who then must not run
-        while batch := self._queue.take(now):
-            if self._claim([each for each in batch if each.reply.is_abandoned()], "cancelled"):
-                batch = [each for each in batch if each.reply is not _ANSWERED]
-            if batch:
-                self.tally.batch_sizes[len(batch)] += 1
-                self.tally.waits.extend([now - ticket.arrived for ticket in batch])
-                self._work.notify()  # there may be more
-                break
-        return [], batch
+    def _expire(self, now: float) -> list[Call]:
+        calls = self._claim(self._queue.overdue(now), "timed_out")
+        for call in calls:
+            call.fail(DeadlineError(f"{self.name} gave no answer within the timeout."))
+        return calls
 
-    def _deliver_expired(self, replies: list[Reply]) -> None:
-        for reply in replies:
-            reply.fail(DeadlineError(f"{self.name} gave no answer within the timeout."))
-        deliver(replies)
-
-    def _set_timer(self, deadline: float) -> None:
-        if self._timer_due is None:
-            start_thread(f"inferry-timer-{self.name}", self._keep_time)
-        elif deadline < self._timer_due:
-            self._timer.notify()
+    def _call_clerk(self, when: float) -> None:
+        if self._clerk_due is None:
+            start_thread(f"inferry-clerk-{self.name}", self._run_clerk)
+        elif when < self._clerk_due:
+            self._clerk.notify()
         else:
             return
-        self._timer_due = deadline
+        self._clerk_due = when
 
-    def _keep_time(self) -> None:
-        while self.is_open:
-            with self.lock:
-                self._timer_due = self._queue.next_deadline()
-                if self.is_open:
-                    self._timer.wait(self._timer_due - monotonic())
-                expired = self._claim(self._queue.overdue(monotonic()), "timed_out")
-            self._deliver_expired(expired)
-            del expired
+    def _run_clerk(self) -> None:
+        while calls := self._await_deliveries():
+            deliver(calls)
+            del calls
+
+    def _await_deliveries(self) -> list[Call]:
+        """Returns none once the function is closed, and there are none."""
+        with self.lock:
+            while True:
+                calls, self._outbox = self._outbox + self._expire(monotonic()), []
+                if calls:
+                    return calls
+                if not self.is_open:
+                    self._clerk_due = None
+                    return []
+                self._clerk_due = self._queue.next_deadline()
+                self._clerk.wait(self._clerk_due - monotonic())

@@ -2,82 +2,83 @@
 
 from typing import Any
 
-from inferry.batching.dispatcher import Batch, Dispatcher
-from inferry.batching.replies import Reply, deliver
-from inferry.batching.threads import new_reentrant_lock
-from inferry.core.errors import InferryError, QueueFullError
+from inferry.batching.calls import Call, deliver
+from inferry.batching.dispatcher import Dispatcher
+from inferry.core.errors import InferryError
 
 
 class Many:
-    """Feeds tickets to the queue a window at a time, so that other callers get their turns.
+    """Feeds its parts to the queue a window at a time, so that other callers get their turns.
 
-    Answers with all the results, in order, or else with the first error.
+    Answers the whole with all the results, in order, or else with the first error. The queue's
+    lock guards its state.
     """
 
-    def __init__(self, dispatcher: Dispatcher, tickets: Batch, window: int, reply: Reply) -> None:
-        self._dispatcher, self._tickets = dispatcher, tickets
-        self._window, self._reply = window, reply
-        self._lock = new_reentrant_lock()
-        self._results: list[Any] = [None] * len(tickets)
+    def __init__(self, dispatcher: Dispatcher, whole: Call, window: int) -> None:
+        self._dispatcher, self.whole, self._window = dispatcher, whole, window
+        self._parts: list[Call] = []
         self._num_fed = self._num_answered = 0
         self._is_over = False
 
+    def new_part(self) -> Call:
+        self._parts.append(part := _Part(self))
+        return part
+
     def start(self) -> None:
-        if not self._tickets:
-            self._reply.value = []
-            deliver([self._reply])
-        with self._lock:
+        with self._dispatcher.lock:
             self._feed()
+            is_empty = not self._parts and self._end([])
+        if is_empty:
+            deliver([self.whole])
 
     def cancel(self) -> bool:
         """Drops what is left. Returns whether the call was still unanswered."""
-        with self._lock:
+        with self._dispatcher.lock:
+            self._dispatcher.cancel(self._parts[: self._num_fed])
+            return self._end(None)
+
+    def record(self, part: Call) -> None:
+        with self._dispatcher.lock:
             if self._is_over:
-                return False
-            self._is_over = True
-            self._dispatcher.cancel(self._tickets[: self._num_fed])
-        return True
+                return
+            self._num_answered += 1
+            if part.error is None:
+                try:
+                    self._feed()
+                except InferryError as error:
+                    part.fail(error)
+            if part.error is not None:
+                self.cancel()
+                self.whole.fail(part.error, part.traceback)
+            elif self._num_answered == len(self._parts):
+                self._end([each.value for each in self._parts])
+            else:
+                return
+        deliver([self.whole])
 
     def _feed(self) -> None:
         in_flight = self._num_fed - self._num_answered
-        if in_flight > self._window // 2:
-            return
-        tickets = self._tickets[self._num_fed : self._num_answered + self._window]
-        for index, ticket in enumerate(tickets, self._num_fed):
-            ticket.reply = _Part(self, index)
-        try:
-            self._num_fed += self._dispatcher.put(tickets) if tickets else 0
-        except QueueFullError:
-            if not in_flight:  # or else the next answer brings another try
-                raise
+        if in_flight <= self._window // 2:
+            # A full queue is an error only when no answer is to come, and bring another try.
+            count = max(min(self._window - in_flight, self._dispatcher.room()), not in_flight)
+            for part in self._parts[self._num_fed : self._num_fed + count]:
+                self._dispatcher.put(part)
+                self._num_fed += 1
 
-    def _record(self, index: int, part: Reply) -> None:
-        with self._lock:
-            if self._is_over:
-                return
-            self._results[index] = part.value
-            self._num_answered += 1
-            try:
-                if part.error is None:
-                    self._feed()
-            except InferryError as error:
-                part.fail(error)
-            if part.error is not None:
-                self.cancel()
-                self._reply.fail(part.error, part.traceback)
-            elif self._num_answered == len(self._results):
-                self._is_over, self._reply.value = True, self._results
-            else:
-                return
-        deliver([self._reply])
+    def _end(self, results: list[Any] | None) -> bool:
+        if self._is_over:
+            return False
+        self._is_over, self.whole.value = True, results
+        self._parts = []  # they point back here, and would wait for the cycle collector
+        return True
 
 
-class _Part(Reply):
-    def __init__(self, whole: Many, index: int) -> None:
-        self._whole, self._index = whole, index
+class _Part(Call):
+    def __init__(self, many: Many) -> None:
+        self._many = many
 
     def is_abandoned(self) -> bool:
-        return self._whole._reply.is_abandoned()
+        return self._many.whole.is_abandoned()
 
     def wake(self) -> None:
-        self._whole._record(self._index, self)
+        self._many.record(self)

@@ -28,6 +28,10 @@ new_reentrant_lock: Callable[[], threading.RLock] = unpatched("_thread", "RLock"
 thread_id: Callable[[], int] = unpatched("_thread", "get_ident")
 
 
+def is_main_thread() -> bool:
+    return thread_id() == threading.main_thread().ident or is_patched()  # gevent hides which it is
+
+
 def start_thread(name: str, target: Callable[[], object]) -> None:
     if is_patched():
         unpatched("_thread", "start_new_thread")(target, ())
@@ -40,24 +44,24 @@ class Condition:
 
     def __init__(self, lock: threading.RLock) -> None:
         self._lock = lock
-        self._sleepers: list[LockType] = []
+        self.sleepers: list[LockType] = []
 
     def wait(self, seconds: float) -> None:
         gate = new_lock()
         gate.acquire()
-        self._sleepers.append(gate)
+        self.sleepers.append(gate)
         self._lock.release()
         try:
             gate.acquire(timeout=min(max(seconds, 0), 86400))
         finally:
             self._lock.acquire()
-            if gate in self._sleepers:
-                self._sleepers.remove(gate)
+            if gate in self.sleepers:
+                self.sleepers.remove(gate)
 
     def notify(self) -> None:
-        if self._sleepers:
-            self._sleepers.pop().release()
+        if self.sleepers:
+            self.sleepers.pop().release()
 
     def notify_all(self) -> None:
-        while self._sleepers:
+        while self.sleepers:
             self.notify()

@@ -74,19 +74,15 @@ class _Streamer:
         close_with(self, self._batcher)
 
     def predict(self, batch: Iterable[Any]) -> list[Any]:
-        batcher = self._batcher
-        results: list[Any] = batcher.block(
-            batcher.send_many, batch, self._timeout, 0, "streamer.apredict"
-        )
+        results: list[Any] = self._batcher.map(batch, self._timeout, 0, "streamer.apredict")
         return results
 
     async def apredict(self, batch: Iterable[Any]) -> list[Any]:
-        batcher = self._batcher
-        results: list[Any] = await batcher.wait(batcher.send_many, batch, self._timeout, 0)
+        results: list[Any] = await self._batcher.amap(batch, self._timeout, 0)
         return results
 
     def submit(self, batch: Iterable[Any]) -> Future:
-        return Future(self._batcher.promise(self._batcher.send_many, batch, None, 0, self))
+        return Future(self._batcher.submit_many(batch, self))
 
     def destroy_workers(self) -> None:
         self._batcher.close()

@@ -1,24 +1,27 @@
-"""Getting an answer to whoever waits for it: a thread, a task, a greenlet or a future."""
+"""A call, and getting its answer to whoever waits: a thread, a task, a greenlet or a future."""
 
 import asyncio
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from types import TracebackType
 from typing import Any
 
-from inferry.batching.threads import is_patched, new_lock
+from inferry.batching.queue import Ticket
+from inferry.batching.threads import is_main_thread, is_patched, new_lock
 
 
-class Reply:
-    """The outcome of one call. Whoever settles it then passes it to `deliver`, once."""
+class Call(Ticket):
+    """An item and its outcome. Whoever settles it then passes it to `deliver`, once."""
 
+    item: Any = None
+    is_last_try = False
     value: Any = None
     error: BaseException | None = None
     traceback: TracebackType | None = None
-    # Runs a function on the waiter's own thread, where `wake` must run there.
-    post: Callable[..., object] | None = None
+    # Where `wake` must run, if not on just any thread. It has `call_soon_threadsafe`.
+    home: Any = None
 
     def fail(self, error: BaseException, traceback: TracebackType | None = None) -> None:
         self.error, self.traceback = error, traceback
@@ -39,26 +42,38 @@ class Reply:
             self.error = None  # it now leads back here, through the traceback
 
 
-def deliver(replies: Iterable[Reply]) -> None:
+def deliver(calls: list[Call]) -> None:
     """Wakes the waiters. An event loop is woken once, however many of them it has."""
-    by_post: dict[Callable[..., object], list[Reply]] = {}
-    for reply in replies:
-        if reply.post is None:
-            reply.wake()
+    by_home: dict[Any, list[Call]] = {}
+    relay: list[ThreadCall] = []
+    for call in calls:
+        if call.home is not None:
+            by_home.setdefault(call.home, []).append(call)
+        elif type(call) is ThreadCall and call.can_relay:
+            if relay:
+                relay[-1].successor = call
+            relay.append(call)
         else:
-            by_post.setdefault(reply.post, []).append(reply)
-    for post, group in by_post.items():
+            call.wake()
+    if relay:
+        relay[0].wake()
+    for home, group in by_home.items():
         with suppress(RuntimeError):  # the loop has closed, so no one is waiting
-            post(_wake_all, group)
+            home.call_soon_threadsafe(_wake_all, group)
 
 
-def _wake_all(replies: list[Reply]) -> None:
-    for reply in replies:
-        reply.wake()
+def _wake_all(calls: list[Call]) -> None:
+    for call in calls:
+        call.wake()
 
 
-class ThreadReply(Reply):
+class ThreadCall(Call):
+    """The threads of a batch wake each other in turn. All at once, they would fight for the GIL."""
+
+    successor: Call | None = None
+
     def __init__(self) -> None:
+        self.can_relay = not is_main_thread()  # where a signal could end the wait at any moment
         self._gate = new_lock()
         self._gate.acquire()
 
@@ -67,6 +82,8 @@ class ThreadReply(Reply):
 
     def wait(self) -> None:
         self._gate.acquire()
+        if self.successor:
+            self.successor.wake()
 
 
 class _Hub:
@@ -76,7 +93,7 @@ class _Hub:
         from gevent import get_hub
 
         loop = get_hub().loop
-        self.post = loop.run_callback_threadsafe
+        self.call_soon_threadsafe = loop.run_callback_threadsafe
         self._watcher = loop.async_()
 
     def hold(self) -> None:
@@ -87,12 +104,12 @@ class _Hub:
         self._watcher.close()
 
 
-class GreenletReply(Reply):
+class GreenletCall(Call):
     def __init__(self) -> None:
         from gevent.event import Event
 
         self._hub, self._event = _Hub(), Event()
-        self.post = self._hub.post
+        self.home = self._hub
 
     def wake(self) -> None:
         self._event.set()
@@ -105,18 +122,17 @@ class GreenletReply(Reply):
             self._hub.release()
 
 
-def blocking_reply() -> ThreadReply | GreenletReply:
+def blocking_call() -> ThreadCall | GreenletCall:
     gevent = sys.modules.get("gevent")
     if gevent and (is_patched() or isinstance(gevent.getcurrent(), gevent.Greenlet)):
-        return GreenletReply()
-    return ThreadReply()
+        return GreenletCall()
+    return ThreadCall()
 
 
-class TaskReply(Reply):
+class TaskCall(Call):
     def __init__(self) -> None:
-        loop = asyncio.get_running_loop()
+        self.home = loop = asyncio.get_running_loop()
         self.done: asyncio.Future[None] = loop.create_future()
-        self.post = loop.call_soon_threadsafe
 
     def is_abandoned(self) -> bool:
         return self.done.cancelled()  # true at once, while the task hears of it a moment later
@@ -126,18 +142,18 @@ class TaskReply(Reply):
             self.done.set_result(None)
 
 
-class FutureReply(Reply, Future[Any]):
+class FutureCall(Call, Future[Any]):
     def __init__(self) -> None:
         Future.__init__(self)
         self._hub = _Hub() if is_patched() else None  # then the future's own locks are gevent's
-        self.post = self._hub.post if self._hub else None
+        self.home = self._hub
 
-    def follow(self, withdraw: Callable[[bool], bool], owner: object) -> None:
-        """The call has been queued. `owner` is kept alive until it is over."""
+    def follow(self, withdraw: Callable[[], bool], owner: object) -> None:
+        """The call has been queued. `withdraw` may undo that. `owner` must outlive it."""
         self._pending = [(withdraw, owner)]
         if self._hub:
             self._hub.hold()
-        self.add_done_callback(FutureReply._let_go)  # type: ignore[arg-type]
+        self.add_done_callback(FutureCall._let_go)  # type: ignore[arg-type]
 
     def wake(self) -> None:
         if self.error is None:
@@ -146,7 +162,7 @@ class FutureReply(Reply, Future[Any]):
             self.set_exception(self.error)
 
     def cancel(self) -> bool:
-        if any(withdraw(False) for withdraw, _ in self._pending):
+        if any(withdraw() for withdraw, _ in self._pending):
             super().cancel()
             self.set_running_or_notify_cancel()  # which `wait` and `as_completed` listen for
         return self.cancelled()
