@@ -46,11 +46,7 @@ class LocalRunner:
     def run(self, items: list[Any]) -> list[Any]:
         count = len(items)  # the model may change the list
         result = self._model(items)
-        if inspect.isawaitable(result):
-            # A loop of its own, since its callers' loops come and go.
-            self._loop = self._loop or asyncio.new_event_loop()
-            result = self._loop.run_until_complete(_awaited(result))
-        rows = self._rows(result)
+        rows = result if type(result) is list else self._rows(result)
         if len(rows) != count:
             raise ResultError(f"{self._name} returned {len(rows)} results for {count} items.")
         return rows
@@ -61,6 +57,10 @@ class LocalRunner:
             self._loop = None
 
     def _rows(self, result: Any) -> list[Any]:
+        if inspect.isawaitable(result):
+            # A loop of its own, since its callers' loops come and go.
+            self._loop = self._loop or asyncio.new_event_loop()
+            result = self._loop.run_until_complete(_awaited(result))
         if isinstance(result, Sequence) and not isinstance(result, str | bytes):
             return list(result)
         if len(getattr(result, "shape", ())) and not hasattr(result, "columns"):
