@@ -22,7 +22,7 @@ LLAMA3 = {
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 YARN_TUNED = {**YARN, "beta_fast": 4.0, "mscale": 1.0, "mscale_all_dim": 0.5, "truncate": False}
 VARIANTS = {
-    "llama": {},
+    "llama": {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 0},
     "llama biased": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
     "llama wide heads": {"head_dim": 40, "num_key_value_heads": 6, "hidden_act": "gelu"},
     "llama linear": {"rope_parameters": {"rope_type": "linear", "factor": 3.0}},

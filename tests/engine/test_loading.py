@@ -46,6 +46,25 @@ def test_storage_formats(form, dtype, tmp_path):
     assert_matches(tmp_path, model)
 
 
+def test_a_tied_embedding_saved_as_the_head(tmp_path):
+    model = tiny.model(tie_word_embeddings=True)
+    model.config.save_pretrained(tmp_path)
+    tensors = {k: v for k, v in model.state_dict().items() if "embed_tokens" not in k}
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert_matches(tmp_path, model)
+
+
+def test_yarn_lengthens_the_context(folder):
+    edit_json(folder / "config.json", rope_scaling={"type": "yarn", "factor": 4})
+    assert "context_tokens=1024" in repr(inferry.Generator(folder))
+
+
+def test_a_null_in_the_generation_config_erases_nothing(folder):
+    edit_json(folder / "config.json", eos_token_id=[0, 5])
+    edit_json(folder / "generation_config.json", eos_token_id=None)
+    assert inferry.Generator(folder).generate(IDS, logit_bias={5: 100}).token_ids == [5]
+
+
 def test_a_pickle_runs_no_code(folder):
     class Trap:
         def __reduce__(self):
@@ -74,6 +93,7 @@ def test_a_pickle_without_torch_names_the_extra(folder, monkeypatch):
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "rope_type = 'dynamic'"),
         ({"rope_scaling": {"type": "longrope"}}, "longrope"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"is_causal": False}, "is_causal"),
         ({"hidden_act": "mish"}, "hidden_act = 'mish'"),
         ({"layer_types": ["full_attention", "linear_attention"]}, "layer_types"),
         ({"hidden_size": "72"}, "hidden_size = '72'"),

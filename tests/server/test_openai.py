@@ -157,6 +157,13 @@ def test_a_body_that_is_not_a_json_object(server, body):
     assert "JSON" in response.json()["error"]["message"]
 
 
+def test_an_offer_of_http_2_is_declined_and_its_body_kept(server):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
+    for _ in range(2):
+        body = {"model": "tiny", "prompt": "a"}
+        assert server.http.post("/v1/completions", json=body, headers=offer).status_code == 200
+
+
 def test_other_mistakes_in_http(server):
     assert server.http.get("/v2").status_code == 404
     wrong = server.http.get("/v1/completions")

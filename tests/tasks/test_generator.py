@@ -53,6 +53,8 @@ def test_endings(generator):
     assert (ended.text, ended.token_ids, ended.finish_reason) == ("", [0], "stop")
     to_the_end = generator.generate([1] * 250, logit_bias={0: 100}, ignore_eos=True)
     assert (to_the_end.token_ids, to_the_end.finish_reason) == ([0] * 6, "length")
+    by_name = generator.generate("Hi", logit_bias={0: 100}, ignore_eos=True, stop="<end>")
+    assert by_name == ended
     assert generator.generate("Hi", max_tokens=0).token_ids == []
     [letter] = tiny.tokenizer()("x").input_ids
     stopped = generator.generate("Hi", logit_bias={letter: 100}, stop="xxx")
@@ -94,7 +96,8 @@ def test_a_bad_request_is_refused_with_its_cause(generator, prompts, options, me
 def test_a_model_without_a_tokenizer_takes_ids_only(tmp_path):
     tiny.model().save_pretrained(tmp_path)
     bare = inferry.Generator(tmp_path)
-    assert len(bare.generate([1], **SHORT).token_ids) == 6
+    answer = bare.generate([1], **SHORT)
+    assert answer.text.split() == list(map(str, answer.token_ids)) != []
     with pytest.raises(inferry.InvalidRequestError, match=r"no tokenizer\.json"):
         bare.generate("text")
     with pytest.raises(inferry.InvalidRequestError, match="no chat template"):
@@ -109,6 +112,14 @@ def test_threads_share_a_generator_and_a_list_may_outgrow_the_queue(llama, gener
     assert small.generate(prompts, **SHORT) == separately
 
 
+def test_long_lists_from_several_threads_do_not_fill_the_queue(generator):
+    def run(_):
+        return len(generator.generate([[1]] * 600, **SHORT))
+
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(run, range(4))) == [600] * 4
+
+
 def test_leaving_frees_the_slot(endless):
     single = inferry.Generator(endless, max_batch_size=1, max_queue=0)
     stream = single.stream("Hi", ignore_eos=True)
@@ -119,6 +130,9 @@ def test_leaving_frees_the_slot(endless):
     steps = reading(single, "steps_total")
     wait_until(lambda: not reading(single, "sequences_running"))
     assert reading(single, "steps_total") <= steps + 2
+
+    for _ in range(20):  # each finds the slot that the one before has only just left
+        next(single.stream("Hi", ignore_eos=True))
 
     with pytest.raises(asyncio.TimeoutError):
         asyncio.run(asyncio.wait_for(single.agenerate("Hi", ignore_eos=True), 0.1))
@@ -133,6 +147,7 @@ def test_closing_fails_what_is_in_flight(endless):
         list(stream)
     with pytest.raises(inferry.InferryError, match="has been closed"):
         closing.generate("Hi")
+    assert not hasattr(closing._model._loaded.executor, "_program")
 
 
 def test_a_failed_step_fails_its_requests_and_leaves_no_false_prefix(llama, generator, monkeypatch):

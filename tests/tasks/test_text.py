@@ -7,15 +7,21 @@ import pytest
 import tiny
 import tokenizers
 import transformers
+from huggingface_hub import hf_hub_download
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import decoders, normalizers
+from tokenizers import decoders, normalizers, processors
 
 import inferry
+from inferry.core.generation import Sampling, TokenLogprob
 from inferry.engine.hub import locate
+from inferry.protocols.openai.parsing import Call
+from inferry.protocols.openai.replies import CompletionReply
 from inferry.tasks.chat_template import ChatTemplate
+from inferry.tasks.job import Delta
 from inferry.tasks.text_stream import TextStream
 from inferry.tasks.tokenizer import Tokenizer
+from inferry.tasks.tokenizer_files import read_tokenizer
 
 AWKWARD = "  It's 12345 cafe\u0301s,\r\n\n\t渡し船 ⛴️🙂 <|endoftext|> don't . "
 LETTERS = "ab é船🙂"
@@ -48,7 +54,7 @@ def test_a_stream_holds_back_no_more_than_it_must():
 
 @pytest.fixture(scope="module")
 def gpt2():
-    return Tokenizer.load(locate(tiny.GPT2, print), "gpt2")
+    return read_tokenizer(locate(tiny.GPT2, print), "gpt2")
 
 
 @given(st.lists(st.integers(0, 50255), max_size=12))
@@ -56,8 +62,9 @@ def test_pieces_add_up_to_the_librarys_text(gpt2, ids):
     assert b"".join(map(gpt2.piece, ids)).decode(errors="replace") == gpt2.decode(ids)
 
 
-def test_sentencepiece_spaces_and_byte_tokens():
-    names = ["▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+def sentencepiece():
+    """In the style of Llama 2."""
+    names = ["<unk>", "<s>", "</s>", "▁", "a", "b", "▁a", *(f"<0x{i:02X}>" for i in range(256))]
     vocabulary = {name: i for i, name in enumerate(names)}
     inner = tokenizers.Tokenizer(
         tokenizers.models.BPE(vocabulary, [("▁", "a")], byte_fallback=True)
@@ -67,9 +74,54 @@ def test_sentencepiece_spaces_and_byte_tokens():
     )
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     inner.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    inner.add_special_tokens(names[:3])
+    inner.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    return inner
+
+
+@pytest.mark.parametrize(
+    ("kind", "config"),
+    [
+        ("LlamaTokenizer", {"legacy": False}),
+        ("LlamaTokenizer", {"legacy": True}),
+        ("LlamaTokenizer", {"add_prefix_space": False}),
+        ("GPT2Tokenizer", {"add_prefix_space": True}),
+        ("GPT2Tokenizer", {"added_tokens_decoder": {"331": {"content": "</s>", "special": True}}}),
+        ("GPT2Tokenizer", {"eos_token": "</s>"}),
+    ],
+)
+def test_tokenizer_config_applies_as_in_transformers(kind, config, tmp_path):
+    inner = sentencepiece() if "Llama" in kind else tiny.tokenizer().backend_tokenizer
+    inner.save(str(tmp_path / "tokenizer.json"))
+    named = (
+        {} if "Llama" in kind else dict.fromkeys(["bos_token", "eos_token", "unk_token"], "<end>")
+    )
+    config = {"tokenizer_class": kind, **named, **config}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    theirs, ours = (
+        transformers.AutoTokenizer.from_pretrained(tmp_path),
+        read_tokenizer(tmp_path, ""),
+    )
+    for text in ("a</s>\n[a]", " a", "the ab</s> a"):
+        assert ours.encode(text, add_specials=True) == theirs(text).input_ids
+
+
+def test_echoed_offsets_skip_what_the_tokenizer_added():
+    tokenizer, text = Tokenizer(sentencepiece(), {}), "a b船"
+    prompt = tokenizer.encode(text, add_specials=True)
+    reply = CompletionReply(
+        "m", Call([prompt], Sampling(logprobs=0), True, False, [text]), tokenizer
+    )
+    scores = [TokenLogprob(token, 0, {}) for token in (*prompt[1:], 6, 2)]
+    [choice] = reply.chunk(Delta(0, " a", scores, "stop"))["choices"]
+    assert choice["logprobs"]["text_offset"] == [0, 0, 1, 2, 3, 3, 3, 4, 6]
+
+
+def test_sentencepiece_spaces_and_byte_tokens():
+    inner = sentencepiece()
     inner.enable_truncation(2)
     tokenizer = Tokenizer(inner, {})
-    first, *rest = tokenizer.encode("ab  a船\n", add_specials=True)
+    first, *rest = tokenizer.encode("ab  a船\n", add_specials=False)
     tail = b"".join(map(tokenizer.piece, rest))
     assert (tokenizer.piece(first) + tail).decode() == " ab  a船\n"
     assert (tokenizer.opening_piece(first) + tail).decode() == "ab  a船\n"
@@ -78,15 +130,13 @@ def test_sentencepiece_spaces_and_byte_tokens():
 @pytest.mark.parametrize("kind", ["GPT2Tokenizer", "Qwen2Tokenizer"])
 @pytest.mark.parametrize("name", [tiny.GPT2, tiny.SMOLLM])
 def test_a_vocabulary_with_merges_matches_transformers(name, kind, tmp_path):
-    from huggingface_hub import hf_hub_download
-
     for file in ("vocab.json", "merges.txt", "tokenizer_config.json"):
         shutil.copyfile(hf_hub_download(name, file), tmp_path / file)
     config = tmp_path / "tokenizer_config.json"
     config.write_text(json.dumps({**json.loads(config.read_text()), "tokenizer_class": kind}))
     text = AWKWARD + "<|im_start|>user<repo_name>" + tiny.PROSE
     expected = getattr(transformers, kind).from_pretrained(tmp_path)(text).input_ids
-    assert Tokenizer.load(tmp_path, "llama").encode(text, add_specials=True) == expected
+    assert read_tokenizer(tmp_path, "llama").encode(text, add_specials=True) == expected
 
 
 @pytest.mark.parametrize(
@@ -105,12 +155,14 @@ def test_chat_templates_match_transformers(source, tmp_path):
         theirs.save_pretrained(folder)
     roles = ("user", "assistant", "user")
     messages = [{"role": role, "content": AWKWARD + "{{ 1 }}"} for role in roles]
-    ours = ChatTemplate.load(folder, Tokenizer.load(folder, "llama").specials)
+    ours = ChatTemplate.load(folder, read_tokenizer(folder, "llama").specials)
     expected = theirs.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     assert ours.render(messages) == expected
 
 
-def test_a_template_is_sandboxed_and_may_refuse():
+def test_a_template_is_sandboxed_and_may_refuse_or_be_broken(caplog):
+    ChatTemplate("{% if %}", {})
+    assert "chat template is broken" in caplog.text
     hello = [{"role": "user", "content": "hello"}]
     with pytest.raises(inferry.InferryError, match="unsafe"):
         ChatTemplate("{{ messages.__class__.__mro__ }}", {}).render(hello)

@@ -47,7 +47,6 @@ def run(
     options |= {"top_k": top_k, "top_p": top_p, "min_p": min_p}
 
     with closing(TextGeneration(model, Settings(precision, threads, device))) as generation:
-        generation.require_tokenizer()
         sampling = generation.sampling(options)
         is_chat = system is not None or (generation.can_chat and not raw)
         if is_chat:

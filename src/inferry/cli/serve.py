@@ -36,8 +36,8 @@ def serve(
         int, flag("max-queue", "How many more may wait, before a 429.")
     ] = Settings.max_queue,
     step_tokens: Annotated[
-        int, flag("step-tokens", "The most tokens in a step.")
-    ] = Settings.step_tokens,
+        int | None, flag("step-tokens", "The most tokens in a step.", show_default="256")
+    ] = None,
     drain_seconds: Annotated[
         int, flag("drain-seconds", "How long requests may go on after SIGTERM.", min=0)
     ] = 30,
@@ -81,7 +81,7 @@ def _example(model: Model) -> tuple[str, object]:
     generation = model.capabilities[0]
     if not isinstance(generation, TextGeneration):
         return f"/predict/{urllib.parse.quote(model.name)}", "an item"
-    request = {"model": model.name, "max_tokens": 40}
+    request = {"model": model.name, "max_tokens": 40, "temperature": 0}
     if generation.can_chat:
         question = {"role": "user", "content": "What is a ferry?"}
         return "/v1/chat/completions", {**request, "messages": [question]}

@@ -31,7 +31,7 @@ class Settings:
     cache_tokens: int | None = None
     max_batch_size: int = 64
     max_queue: int = 1024
-    step_tokens: int = 256
+    step_tokens: int | None = None
 
     def __post_init__(self) -> None:
         if self.precision not in _WEIGHT_BYTES:
@@ -46,7 +46,7 @@ class Settings:
             ("step_tokens", 1, 2**16),
         ):
             value = getattr(self, name)
-            optional = name in ("threads", "cache_tokens") and value is None
+            optional = value is None and getattr(Settings, name) is None
             if not optional and not (type(value) is int and least <= value <= greatest):
                 raise LoadError(
                     f"{name} must be an integer from {least} to {greatest}, not {quote(value)}."
@@ -83,8 +83,9 @@ def load(folder: Path, settings: Settings) -> Loaded:
 
     budget = thread_budget()
     threads = min(settings.threads or budget, budget)
+    step_tokens = settings.step_tokens or max(256, settings.max_batch_size)
     try:
-        executor = NativeExecutor(graph, settings.precision, threads, settings.step_tokens)
+        executor = NativeExecutor(graph, settings.precision, threads, step_tokens)
         pages = _count_pages(settings, executor, graph.context)
         executor.reserve_cache(pages)
     except MemoryError as error:
@@ -94,8 +95,8 @@ def load(folder: Path, settings: Settings) -> Loaded:
     executor.run([Feed([0], 0, [0], 1)])  # touches the scratch memory before a request has to
 
     pool = PagePool(pages, PAGE_TOKENS)
-    scheduler = Scheduler[Request](pool, settings.max_batch_size, settings.step_tokens)
-    engine = Engine(executor, scheduler, settings.max_queue)
+    scheduler = Scheduler[Request](pool, settings.max_batch_size, step_tokens)
+    engine = Engine(executor, scheduler, settings.max_batch_size + settings.max_queue)
     cache_tokens = pages * PAGE_TOKENS
     context = min(graph.context, cache_tokens)
     return Loaded(engine, executor, graph.output.width, context, cache_tokens)

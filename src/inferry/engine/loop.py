@@ -39,10 +39,10 @@ class Request(Sequence, ABC):
 class Engine:
     """Takes requests from any thread. Its own thread exists only while it has work."""
 
-    def __init__(self, executor: Executor, scheduler: Scheduler[Request], max_queue: int) -> None:
+    def __init__(self, executor: Executor, scheduler: Scheduler[Request], capacity: int) -> None:
         self._executor = executor
         self._scheduler = scheduler
-        self.capacity = scheduler.max_running + max_queue
+        self.capacity = capacity
         self.is_open = True
         self._num_steps = self._num_prompt_tokens = self._num_new_tokens = 0
         self._start_afresh()
@@ -63,9 +63,10 @@ class Engine:
         with self._lock:
             if not self.is_open:
                 raise UnavailableError("The model has been closed.")
-            if len(self._live) + len(requests) > self.capacity:
+            held = len(self._live) - len(self._live.intersection(self._cancelled))
+            if held + len(requests) > self.capacity:
                 raise QueueFullError(
-                    f"The queue is full: it holds {len(self._live)} of {self.capacity} sequences, "
+                    f"The queue is full: it holds {held} of {self.capacity} sequences, "
                     f"and this request has {len(requests)}. Try again shortly."
                 )
             if self._thread is None:
@@ -81,13 +82,14 @@ class Engine:
             self._cancelled += self._live.intersection(requests)
 
     def close(self) -> None:
-        """Fails what is in flight, and waits for the step under way."""
+        """Fails what is in flight, waits for the step under way, and frees the model."""
         self.is_open = False
         if self._pid == os.getpid():
             with self._lock:
                 thread = self._thread
             if thread and thread is not threading.current_thread():
                 thread.join()
+        self._executor.close()
 
     def readings(self) -> list[Reading]:
         scheduler, pool = self._scheduler, self._scheduler.pool

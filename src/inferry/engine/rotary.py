@@ -1,6 +1,7 @@
 """The frequencies of rotary position embeddings, with their fixed scalings."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +15,14 @@ def plain_frequencies(width: int, base: float = 10000.0) -> _Array:
     return np.power(base, -np.arange(0, width, 2) / width, dtype=np.float64)
 
 
-def scaled_frequencies(config: Config, width: int, context: int) -> tuple[list[float], float]:
-    """The frequencies that a config describes, and the factor on their cosines and sines."""
+class RotarySettings(NamedTuple):
+    frequencies: list[float]
+    scale: float  # on their cosines and sines
+    context: int
+
+
+def read_rotary(config: Config, width: int) -> RotarySettings:
+    context = config.size("max_position_embeddings")
     # The settings lie in `rope_parameters` from transformers 5 on, and in several places before.
     nested = config.get("rope_scaling", dict, {}) or config.get("rope_parameters", dict, {})
     rope = Config({**config.fields, "rope_type": nested.get("type"), **nested})
@@ -26,7 +33,7 @@ def scaled_frequencies(config: Config, width: int, context: int) -> tuple[list[f
     base = rope.positive("rope_theta", 10000.0)
     frequencies = plain_frequencies(width, base)
     if kind == "default":
-        return frequencies.tolist(), 1.0
+        return RotarySettings(frequencies.tolist(), 1.0, context)
 
     # Each scaling slows the frequencies by a factor. They differ in how far they spare fast ones.
     trained = rope.size("original_max_position_embeddings", context)
@@ -38,7 +45,10 @@ def scaled_frequencies(config: Config, width: int, context: int) -> tuple[list[f
         spared = _ramp(turns, few, many)
     elif kind == "yarn":
         spared, scale = _yarn_spared(rope, width, base, trained), _yarn_scale(rope, factor)
-    return (frequencies * (spared + (1 - spared) / factor)).tolist(), scale
+        # Qwen's recipe for a long context adds the scaling, and leaves the stated length alone.
+        context = max(context, int(min(factor * trained, 2**24)))
+    frequencies *= spared + (1 - spared) / factor
+    return RotarySettings(frequencies.tolist(), scale, context)
 
 
 def _ramp(x: _Array, low: float, high: float) -> _Array:

@@ -85,6 +85,12 @@ class Weights:
             weight = self.tensor(f"{name}.weight", *shape)
         return Affine(weight, self.tensor(f"{name}.bias", shape[0]) if bias else None)
 
+    def embedding(self, name: str, *shape: int, tied: bool) -> Stored:
+        """A tied embedding may have been saved under the output layer's name alone."""
+        if tied and f"{name}.weight" not in self._tensors and "lm_head.weight" in self._tensors:
+            name = "lm_head"
+        return self.tensor(f"{name}.weight", *shape)
+
     def head(self, embedding: Stored, *, tied: bool, bias: bool = False) -> Affine:
         """The output layer. A tied one is the embedding, unless the checkpoint has its own."""
         own = not tied or "lm_head.weight" in self._tensors

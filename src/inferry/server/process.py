@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 import socket
 import sys
@@ -11,6 +12,7 @@ from contextlib import contextmanager
 
 import uvicorn
 import uvloop
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from inferry.core.errors import LoadError
 from inferry.core.model import Model, Registry
@@ -19,6 +21,18 @@ from inferry.server.sources import Plan
 
 # After the models have been closed, the time left for clients to read their errors.
 _PARTING_SECONDS = 2
+
+
+class _Http(HttpToolsProtocol):
+    """Declines offers of HTTP/2, as from Java's client. The parser would drop their bodies."""
+
+    _OFFER = re.compile(rb"\r\nupgrade: *h2c(?=\r\n)", re.IGNORECASE)
+
+    def data_received(self, data: bytes) -> None:
+        if self.cycle is None or self.cycle.response_complete:  # so this is no body that matters
+            head, gap, rest = data.partition(b"\r\n\r\n")
+            data = self._OFFER.sub(b"", head) + gap + rest
+        super().data_received(data)
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -51,7 +65,7 @@ class Process(uvicorn.Server):
         self._failure: Exception | None = None
         config = uvicorn.Config(
             App(self._models),
-            http="httptools",
+            http=_Http,
             ws="none",
             lifespan="off",
             log_level="warning",

@@ -1,6 +1,7 @@
 """A conversation as the text that its model was trained on."""
 
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
@@ -16,6 +17,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from inferry.core.errors import InferryError, InvalidRequestError, LoadError, quote
 from inferry.engine.config import read_json
 
+log = logging.getLogger("inferry")
+
 Message = Mapping[str, Any]
 
 # Templates tend to skip a role that they don't know, and the text would be lost without a word.
@@ -26,6 +29,10 @@ class ChatTemplate:
     def __init__(self, source: str, specials: Mapping[str, str]) -> None:
         self._source = source
         self._specials = specials
+        try:
+            _ = self._template
+        except jinja2.TemplateError as error:  # the model can still take plain prompts
+            log.warning("The model's chat template is broken, so chat will fail: %s", error)
 
     @classmethod
     def load(cls, folder: Path, specials: Mapping[str, str]) -> "ChatTemplate | None":

@@ -20,6 +20,7 @@ from inferry.tasks.chat_template import ChatTemplate, Message
 from inferry.tasks.job import Job
 from inferry.tasks.requests import Choice, Logits
 from inferry.tasks.tokenizer import Tokenizer
+from inferry.tasks.tokenizer_files import read_tokenizer
 
 _SUGGESTED_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -30,12 +31,12 @@ class TextGeneration(Capability):
     def __init__(self, model: str | os.PathLike[str], settings: Settings) -> None:
         folder = locate(model, vet=read_config)
         config = read_config(folder)
-        self._tokenizer = Tokenizer.load(folder, config.get("model_type", str))
-        specials = self._tokenizer.specials if self._tokenizer else {}
-        self._template = ChatTemplate.load(folder, specials)
-        suggested = {**config.fields, **read_json(folder / "generation_config.json", optional=True)}
+        self.tokenizer = read_tokenizer(folder, config.get("model_type", str))
+        self._template = ChatTemplate.load(folder, self.tokenizer.specials)
+        own = read_json(folder / "generation_config.json", optional=True)
+        suggested = {**config.fields, **{k: v for k, v in own.items() if v is not None}}
         self._defaults = _suggested_options(suggested, folder)
-        self._end_tokens = _end_tokens(suggested, self._tokenizer, folder)
+        self._end_tokens = _end_tokens(suggested, self.tokenizer, folder)
         self._loaded = load(folder, settings)
         self._engine = self._loaded.engine
         self.context = self._loaded.context
@@ -45,14 +46,6 @@ class TextGeneration(Capability):
     @property
     def state(self) -> State:
         return State.READY if self._engine.is_open else State.STOPPED
-
-    def require_tokenizer(self) -> Tokenizer:
-        if self._tokenizer is None:
-            raise InvalidRequestError(
-                "This model takes and gives token ids only: its folder has no tokenizer.json, "
-                "nor vocab.json with merges.txt."
-            )
-        return self._tokenizer
 
     def describe(self) -> dict[str, str | int]:
         executor = self._loaded.executor
@@ -76,8 +69,6 @@ class TextGeneration(Capability):
         defaults = {key: value for key, value in self._defaults.items() if options.get(key) is None}
         sampling = Sampling.parse({**options, **defaults})
         self._check_ids(list(sampling.logit_bias), "logit_bias")
-        if sampling.stop:
-            self.require_tokenizer()
         return sampling
 
     def encode(self, prompt: object, sampling: Sampling, name: str = "prompt") -> list[int]:
@@ -97,8 +88,9 @@ class TextGeneration(Capability):
     def encode_chat(self, messages: Sequence[Message], sampling: Sampling) -> list[int]:
         if self._template is None:
             raise InvalidRequestError(
-                "This model has no chat template. Send it a plain prompt: /v1/completions, or "
-                "`generate` in Python.",
+                "This model's files have no chat template. Send it a plain prompt: "
+                "/v1/completions, or `generate` in Python. If it should have one, its download "
+                "is incomplete: run `hf download` with its name.",
                 param="messages",
             )
         tokens = self._tokenize(self._template.render(messages), "messages", add_specials=False)
@@ -131,7 +123,7 @@ class TextGeneration(Capability):
                     sampling,
                     max_tokens=room if sampling.max_tokens is None else sampling.max_tokens,
                     end_tokens=self._end_tokens,
-                    tokenizer=self._tokenizer,
+                    tokenizer=self.tokenizer,
                     opens_text=is_chat,
                     scores_prompt=scores_prompt,
                 )
@@ -173,7 +165,7 @@ class TextGeneration(Capability):
                 f"context is {self.context} tokens.",
                 param=name,
             )
-        return self.require_tokenizer().encode(text, add_specials=add_specials)
+        return self.tokenizer.encode(text, add_specials=add_specials)
 
     def _check_prompt(self, tokens: list[int], sampling: Sampling, name: str) -> list[int]:
         if not tokens:
@@ -209,12 +201,10 @@ def _suggested_options(fields: Mapping[str, object], folder: Path) -> dict[str, 
     return options
 
 
-def _end_tokens(
-    fields: Mapping[str, object], tokenizer: Tokenizer | None, folder: Path
-) -> frozenset[int]:
+def _end_tokens(fields: Mapping[str, object], tokenizer: Tokenizer, folder: Path) -> frozenset[int]:
     named = fields.get("eos_token_id")
     tokens: list[Any] = [*named] if isinstance(named, list) else [named]
-    tokens.append(tokenizer.id_of("eos_token") if tokenizer else None)
+    tokens.append(tokenizer.id_of("eos_token"))
     if not all(token is None or type(token) is int for token in tokens):
         raise LoadError(f"{folder} has eos_token_id = {quote(named)}, which is no token id.")
     return frozenset(token for token in tokens if token is not None)

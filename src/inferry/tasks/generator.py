@@ -4,25 +4,31 @@ from __future__ import annotations
 
 import asyncio
 import os
+import time
 import weakref
+from collections import abc, deque
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
-from inferry.core.errors import InvalidRequestError, quote
+from inferry.core.errors import InvalidRequestError, QueueFullError, quote
 from inferry.core.generation import Completion, Options, Sampling
 from inferry.engine.executors.base import Floats
 from inferry.engine.loading import Settings
 from inferry.tasks.chat_template import Message
 from inferry.tasks.generation import TextGeneration
+from inferry.tasks.job import Job
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 Prompt = str | list[int]
 Prompts = list[str] | list[list[int]] | list[Prompt]
+
+_ROOM_SECONDS = 0.02  # how often a list that is part-way through asks a full queue for room
 
 
 class Generator:
@@ -51,11 +57,12 @@ class Generator:
         cache_tokens: int | None = None,
         max_batch_size: int = Settings.max_batch_size,
         max_queue: int = Settings.max_queue,
-        step_tokens: int = Settings.step_tokens,
+        step_tokens: int | None = None,
     ) -> None:
         settings = Settings(
             precision, threads, device, cache_tokens, max_batch_size, max_queue, step_tokens
         )
+        self._slice = max_batch_size
         self._name = os.fspath(model)
         self._model = TextGeneration(model, settings)
         # This also runs at exit, which must not find the engine's thread in native code.
@@ -81,9 +88,12 @@ class Generator:
         """
         sampling = self._model.sampling({**options, "n": n})
         completions = []
-        for batch in self._batches(prompts, sampling):
-            with self._model.start(batch, sampling) as job:
-                completions += job.result()
+        with closing(self._jobs(self._encode(prompts, sampling), sampling)) as jobs:
+            for job in jobs:
+                if job:
+                    completions += job.result()
+                else:
+                    time.sleep(_ROOM_SECONDS)
         return completions[0] if n is None and _is_one_prompt(prompts) else completions
 
     @overload
@@ -102,9 +112,13 @@ class Generator:
         """`generate`, for asyncio. Cancelling the task ends its requests."""
         sampling = self._model.sampling({**options, "n": n})
         completions = []
-        for batch in await asyncio.to_thread(self._batches, prompts, sampling):
-            with self._model.start(batch, sampling) as job:
-                completions += await job.aresult()
+        encoded = await asyncio.to_thread(self._encode, prompts, sampling)
+        with closing(self._jobs(encoded, sampling)) as jobs:
+            for job in jobs:
+                if job:
+                    completions += await job.aresult()
+                else:
+                    await asyncio.sleep(_ROOM_SECONDS)
         return completions[0] if n is None and _is_one_prompt(prompts) else completions
 
     @overload
@@ -169,7 +183,7 @@ class Generator:
         return self._model.logits(token_ids)
 
     def close(self) -> None:
-        """Fails the requests in flight, and takes no more."""
+        """Fails the requests in flight, takes no more, and frees the model's memory."""
         self._finalizer()
 
     def __enter__(self) -> Generator:
@@ -182,13 +196,33 @@ class Generator:
         details = ", ".join(f"{key}={value!r}" for key, value in self._model.describe().items())
         return f"<Generator {self._name!r}: {details}>"
 
-    def _batches(self, prompts: Any, sampling: Sampling) -> list[list[list[int]]]:
-        """Encodes and checks every prompt, then cuts them into batches that suit the queue."""
+    def _encode(self, prompts: Any, sampling: Sampling) -> list[list[int]]:
         if _is_one_prompt(prompts):
-            return [[self._model.encode(prompts, sampling)]]
-        encoded = [self._model.encode(p, sampling, f"prompts[{i}]") for i, p in enumerate(prompts)]
-        size = max(1, self._model.capacity // 2 // sampling.n)
-        return [encoded[start : start + size] for start in range(0, len(encoded), size)]
+            return [self._model.encode(prompts, sampling)]
+        return [self._model.encode(p, sampling, f"prompts[{i}]") for i, p in enumerate(prompts)]
+
+    def _jobs(
+        self, prompts: list[list[int]], sampling: Sampling
+    ) -> abc.Generator[Job | None, None, None]:
+        """Feeds a long list to the queue in slices, a few ahead, so that the batch stays full.
+
+        Yields the job to wait for next, or None to wait for room. Only the first slice can be
+        refused, so no finished work is ever thrown away.
+        """
+        size = max(1, self._slice // sampling.n)
+        begun = 0
+        started: deque[Job] = deque()
+        with ExitStack() as stack:
+            while begun < len(prompts) or started:
+                try:
+                    while begun < len(prompts) and len(started) < 3:
+                        job = self._model.start(prompts[begun : begun + size], sampling)
+                        started.append(stack.enter_context(job))
+                        begun += size
+                except QueueFullError:
+                    if not begun:
+                        raise
+                yield started.popleft() if started else None
 
     def _prepare_stream(
         self, prompt: Any, options: Mapping[str, object]
@@ -196,7 +230,6 @@ class Generator:
         sampling = self._model.sampling(options)
         if sampling.n != 1 or sampling.logprobs is not None:
             raise InvalidRequestError("A stream is plain text: n and logprobs need `generate`.")
-        self._model.require_tokenizer()
         encode = self._model.encode_chat if _is_chat(prompt) else self._model.encode
         return encode(prompt, sampling), sampling
 

@@ -25,7 +25,7 @@ class Choice(Request):
         *,
         max_tokens: int,
         end_tokens: frozenset[int],
-        tokenizer: Tokenizer | None,
+        tokenizer: Tokenizer,
         opens_text: bool,
         scores_prompt: bool,
     ) -> None:
@@ -37,6 +37,7 @@ class Choice(Request):
         self._end_tokens = frozenset() if options.ignore_eos else end_tokens
         self._tokenizer = tokenizer
         self._opens_text = opens_text
+        self._stop = options.stop
         self._stream = TextStream(options.stop)
         self._texts: list[str] = []
         self._logprobs: list[TokenLogprob] = []
@@ -50,7 +51,7 @@ class Choice(Request):
 
     def on_token(self, token: int, logits: Floats) -> bool:
         self._score(token, logits)
-        ends = token in self._end_tokens
+        ends = token in self._end_tokens or self._is_special_stop(token)
         last = ends or len(self.tokens) == self._last_position
         self._texts.append(self._stream.push(b"" if ends else self._piece(token), last=last))
         if ends or self._stream.stopped:
@@ -78,8 +79,13 @@ class Choice(Request):
         if self._alternatives is not None:
             self._logprobs.append(logprob_of(token, logits, self._alternatives))
 
+    def _is_special_stop(self, token: int) -> bool:
+        """A special token is left out of the text, where the stream would look for it."""
+        tokenizer = self._tokenizer
+        return tokenizer.is_special(token) and tokenizer.piece(token).decode() in self._stop
+
     def _piece(self, token: int) -> bytes:
-        if self._tokenizer is None or self._tokenizer.is_special(token):
+        if self._tokenizer.is_special(token):
             return b""
         opens, self._opens_text = self._opens_text, False
         return self._tokenizer.opening_piece(token) if opens else self._tokenizer.piece(token)

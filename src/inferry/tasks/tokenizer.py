@@ -2,21 +2,12 @@
 
 import re
 from functools import cache
-from pathlib import Path
-from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers, processors
 
-from inferry.core.errors import InvalidRequestError, LoadError, quote
-from inferry.engine.config import read_json
+from inferry.core.errors import InvalidRequestError
 
-_SPECIAL_NAMES = ("bos_token", "eos_token", "unk_token", "pad_token")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-_QWEN_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 
 
 class Tokenizer:
@@ -30,27 +21,6 @@ class Tokenizer:
         # Any word will do: it stands before a token to show how that reads in mid-text.
         self._anchor = inner.encode("a", add_special_tokens=False).ids
         self._pieces: dict[int, bytes] = {}
-
-    @classmethod
-    def load(cls, folder: Path, model_type: str) -> "Tokenizer | None":
-        """The folder's tokenizer, if it has one."""
-        settings = read_json(folder / "special_tokens_map.json", optional=True)
-        settings |= read_json(folder / "tokenizer_config.json", optional=True)
-        try:
-            specials = {
-                name: _text(settings[name]) for name in _SPECIAL_NAMES if settings.get(name)
-            }
-            if (file := folder / "tokenizer.json").exists():
-                inner = tokenizers.Tokenizer.from_str(file.read_text("utf-8-sig"))
-            elif (folder / "vocab.json").exists() or (folder / "merges.txt").exists():
-                inner = _from_vocabulary(folder, model_type, settings, specials)
-            else:
-                return None
-            return cls(inner, specials)
-        except LoadError:
-            raise
-        except Exception as error:  # the library raises plain Exception
-            raise LoadError(f"Can't read the tokenizer in {folder}: {error}") from error
 
     def encode(self, text: str, *, add_specials: bool) -> list[int]:
         try:
@@ -104,13 +74,28 @@ class Tokenizer:
         return text.removeprefix(self._inner.decode(self._anchor)).encode()
 
 
+class NumberTokenizer(Tokenizer):
+    """For a model with no tokenizer: prompts are token ids, and text is their numbers."""
+
+    def __init__(self) -> None:
+        super().__init__(tokenizers.Tokenizer(tokenizers.models.BPE()), {})
+
+    def encode(self, text: str, *, add_specials: bool) -> list[int]:
+        raise InvalidRequestError(
+            "This model takes token ids only: its folder has no tokenizer.json, nor vocab.json "
+            "with merges.txt."
+        )
+
+    def decode(self, tokens: list[int]) -> str:
+        return b"".join(map(self.piece, tokens)).decode()
+
+    def piece(self, token: int) -> bytes:
+        return b" %d" % token
+
+
 def _ids_of(inner: tokenizers.Tokenizer, name: str) -> list[int]:
     token = inner.token_to_id(name)
     return [] if token is None else [token]
-
-
-def _text(token: str | dict[str, str]) -> str:
-    return token if isinstance(token, str) else token["content"]
 
 
 @cache
@@ -119,43 +104,3 @@ def _byte_alphabet() -> dict[str, int]:
     hidden = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
     letters = {byte: chr(256 + i) for i, byte in enumerate(hidden)}
     return {letters.get(byte, chr(byte)): byte for byte in range(256)}
-
-
-def _from_vocabulary(
-    folder: Path, model_type: str, settings: dict[str, Any], specials: dict[str, str]
-) -> tokenizers.Tokenizer:
-    """Assembles the tokenizer that `vocab.json` and `merges.txt` imply. Completes `specials`."""
-    kind = settings.get("tokenizer_class") or ("Qwen2" if "qwen" in model_type else "GPT2")
-    if not kind.startswith(("GPT2", "Qwen2")):
-        raise LoadError(f"The tokenizer_class {quote(kind)} needs a tokenizer.json in {folder}.")
-    lines = (folder / "merges.txt").read_text("utf-8-sig").split("\n")
-    pairs = (line.split(" ") for line in lines if line and not line.startswith("#version"))
-    merges = [(left, right) for left, right in pairs]
-    inner = tokenizers.Tokenizer(tokenizers.models.BPE(read_json(folder / "vocab.json"), merges))
-    inner.decoder = decoders.ByteLevel()
-    prefix_space = bool(settings.get("add_prefix_space"))
-    if kind.startswith("Qwen2"):
-        inner.normalizer = normalizers.NFC()
-        words = pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated")
-        letters = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space, use_regex=False)
-        inner.pre_tokenizer = pre_tokenizers.Sequence([words, letters])
-    else:
-        inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space)
-        specials.setdefault("bos_token", "<|endoftext|>")
-    specials.setdefault("eos_token", "<|endoftext|>")
-
-    listed = read_json(folder / "added_tokens.json", optional=True)
-    added = {token: {"content": text} for text, token in listed.items()}
-    added |= {
-        int(token): entry for token, entry in settings.get("added_tokens_decoder", {}).items()
-    }
-    inner.add_tokens([AddedToken(**added[token]) for token in sorted(added)])
-    inner.add_special_tokens(
-        [*specials.values(), *map(_text, settings.get("additional_special_tokens") or [])]
-    )
-    if settings.get("add_bos_token"):
-        bos = specials["bos_token"]
-        inner.post_processor = processors.TemplateProcessing(
-            single=[bos, "$A"], special_tokens=[(bos, inner.token_to_id(bos))]
-        )
-    return inner

@@ -36,5 +36,8 @@ class Executor(Protocol):
         A feed may attend to pages that an earlier feed of the same call fills.
         """
 
+    def close(self) -> None:
+        """Frees the weights and the cache."""
+
     def draw(self, logits: Floats, draws: Sequence[Draw]) -> list[int]:
         """A token for each draw, or -1 where the logits aren't numbers."""

@@ -48,6 +48,9 @@ class NativeExecutor:
     def draw(self, logits: Floats, draws: Sequence[Draw]) -> list[int]:
         return _native.draw(self.isa, self.threads, logits, draws)
 
+    def close(self) -> None:
+        vars(self).pop("_program", None)
+
     def _plan_buffers(self, operations: list[graph.Operation]) -> Iterator[tuple[int, int]]:
         """Gives each result a buffer, reusing those whose contents have had their last reader."""
         last_reader = {x.result: op for op in operations for x in op.operands().values()}

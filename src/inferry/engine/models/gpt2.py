@@ -8,7 +8,7 @@ from inferry.engine.weights import Weights
 
 
 def record(config: Config, weights: Weights) -> Graph:
-    config.expect(add_cross_attention=False, pruned_heads={})
+    config.expect(add_cross_attention=False, is_causal=True, pruned_heads={})
     hidden = config.size("n_embd", 768)
     inner = config.size("n_inner", 4 * hidden)
     head_width = config.share(hidden, "n_head", 12)
@@ -16,9 +16,10 @@ def record(config: Config, weights: Weights) -> Graph:
     activation = config.choice("activation_function", ACTIVATIONS, "gelu_new")
     scale = head_width**-0.5 if config.get("scale_attn_weights", bool, True) else 1.0
     scales_by_layer = config.get("scale_attn_by_inverse_layer_idx", bool, False)
+    tied = config.get("tie_word_embeddings", bool, True)
 
     g = Graph(context=config.size("n_positions", 1024))
-    embedding = weights.tensor("wte.weight", config.size("vocab_size", 50257), hidden)
+    embedding = weights.embedding("wte", config.size("vocab_size", 50257), hidden, tied=tied)
     h = g.embed(embedding)
     h = g.embed(weights.tensor("wpe.weight", g.context, hidden), by_position=True, added=h)
 
@@ -35,5 +36,5 @@ def record(config: Config, weights: Weights) -> Graph:
         h = g.linear(x, dense("mlp.c_proj", hidden, inner), residual=h)
 
     x = g.layer_norm(h, weights.affine("ln_f", hidden, bias=True), epsilon)
-    g.head(x, weights.head(embedding, tied=config.get("tie_word_embeddings", bool, True)))
+    g.head(x, weights.head(embedding, tied=tied))
     return g

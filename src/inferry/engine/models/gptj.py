@@ -7,17 +7,19 @@ from inferry.engine.weights import Weights
 
 
 def record(config: Config, weights: Weights) -> Graph:
+    config.expect(is_causal=True)
     hidden = config.size("n_embd", 4096)
     inner = config.size("n_inner", 4 * hidden)
     head_width = config.share(hidden, "n_head", 16)
     epsilon = config.positive("layer_norm_epsilon", 1e-5)
     activation = config.choice("activation_function", ACTIVATIONS, "gelu_new")
+    tied = config.get("tie_word_embeddings", bool, False)
     rotated = config.size("rotary_dim", 64)
     if rotated % 2 or rotated > head_width:
         config.refuse("rotary_dim", f"It must be even, and at most a head's {head_width} values.")
 
     g = Graph(context=config.size("n_positions", 2048))
-    embedding = weights.tensor("wte.weight", config.size("vocab_size", 50400), hidden)
+    embedding = weights.embedding("wte", config.size("vocab_size", 50400), hidden, tied=tied)
     h = g.embed(embedding)
     angles = g.angles(plain_frequencies(rotated).tolist())
 
@@ -36,6 +38,5 @@ def record(config: Config, weights: Weights) -> Graph:
         h = g.linear(y, layer.affine("mlp.fc_out", hidden, inner, bias=True), residual=h)
 
     x = g.layer_norm(h, weights.affine("ln_f", hidden, bias=True), epsilon)
-    tied = config.get("tie_word_embeddings", bool, False)
     g.head(x, weights.head(embedding, tied=tied, bias=True))
     return g

@@ -2,12 +2,12 @@
 
 from inferry.engine.config import Config
 from inferry.engine.graph import ACTIVATIONS, Graph
-from inferry.engine.rotary import scaled_frequencies
+from inferry.engine.rotary import read_rotary
 from inferry.engine.weights import Weights
 
 
 def record(config: Config, weights: Weights) -> Graph:
-    config.expect(rope_interleaved=False)
+    config.expect(rope_interleaved=False, is_causal=True)
     family = config.get("model_type", str)
     hidden, inner = config.size("hidden_size"), config.size("intermediate_size")
     heads = config.size("num_attention_heads")
@@ -20,11 +20,13 @@ def record(config: Config, weights: Weights) -> Graph:
     out_bias = family in ("llama", "qwen3") and config.get("attention_bias", bool, False)
     qkv_bias = out_bias or family == "qwen2"
     mlp_bias = family == "llama" and config.get("mlp_bias", bool, False)
+    tied = config.get("tie_word_embeddings", bool, False)
+    rotary = read_rotary(config, head_width)
 
-    g = Graph(context=config.size("max_position_embeddings"))
-    embedding = weights.tensor("embed_tokens.weight", config.size("vocab_size"), hidden)
+    g = Graph(rotary.context)
+    embedding = weights.embedding("embed_tokens", config.size("vocab_size"), hidden, tied=tied)
     h = g.embed(embedding)
-    angles = g.angles(*scaled_frequencies(config, head_width, g.context))
+    angles = g.angles(rotary.frequencies, rotary.scale)
 
     for i, window in enumerate(_windows(config, family)):
         layer = weights.under(f"layers.{i}")
@@ -54,14 +56,15 @@ def record(config: Config, weights: Weights) -> Graph:
         h = g.linear(x, layer.affine("mlp.down_proj", hidden, inner, bias=mlp_bias), residual=h)
 
     x = g.rms_norm(h, weights.affine("norm", hidden), epsilon)
-    g.head(x, weights.head(embedding, tied=config.get("tie_word_embeddings", bool, False)))
+    g.head(x, weights.head(embedding, tied=tied))
     return g
 
 
 def _windows(config: Config, family: str) -> list[int | None]:
     """Each layer's sliding window."""
     layers = config.size("num_hidden_layers")
-    slides = family == "mistral" or config.get("use_sliding_window", bool, False)
+    is_asked = family.startswith("qwen") and config.get("use_sliding_window", bool, False)
+    slides = is_asked or family == "mistral"
     # Here null means no window, while a missing field means the default one.
     has_window = slides and config.fields.get("sliding_window", True) is not None
     window = config.size("sliding_window", 4096) if has_window else None

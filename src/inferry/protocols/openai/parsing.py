@@ -47,7 +47,7 @@ def parse_completion(body: dict[str, Any], model: TextGeneration) -> Call:
         prompts = [model.encode(each, sampling, f"prompt[{i}]") for i, each in enumerate(given)]
     else:
         given, prompts = [given], [model.encode(given, sampling)]
-    decode = model.require_tokenizer().decode
+    decode = model.tokenizer.decode
     texts = (each if isinstance(each, str) else decode(each) for each in given)
     return Call(prompts, sampling, streams, streams_usage, list(texts) if echo else None)
 

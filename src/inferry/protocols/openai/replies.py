@@ -149,20 +149,34 @@ class CompletionReply(Reply):
         return {"text": self._echo(delta)[0] + delta.text}
 
     def _logprobs(self, delta: Delta) -> Json:
-        unscored = self._echo(delta)[1][:1]  # nothing predicts a prompt's first token
+        echo, prompt = self._echo(delta)
+        unscored = prompt[:1]  # nothing predicts a prompt's first token
         tokens = unscored + [each.token_id for each in delta.logprobs]
         blank = [None] * len(unscored)
-        offset = self._offsets[delta.choice]
+        tokenizer, offset = self._tokenizer, self._offsets[delta.choice]
+        pieces = list(_as_written(list(map(tokenizer.piece, prompt)), echo.encode()))
+        pieces += [
+            b"" if tokenizer.is_special(t) else tokenizer.piece(t) for t in tokens[len(prompt) :]
+        ]
         return {
             "tokens": [self._spell(token) for token in tokens],
             "token_logprobs": [*blank, *(each.logprob for each in delta.logprobs)],
             "top_logprobs": [*blank, *map(self._alternatives, delta.logprobs)],
-            "text_offset": [offset.advance(self._tokenizer.piece(token)) for token in tokens],
+            "text_offset": list(map(offset.advance, pieces)),
         }
 
     def _alternatives(self, scored: TokenLogprob) -> dict[str, float]:
         listed = {**scored.top, scored.token_id: scored.logprob}
         return {self._spell(token): logprob for token, logprob in listed.items()}
+
+
+def _as_written(pieces: list[bytes], text: bytes) -> Iterator[bytes]:
+    """Each piece's part of the text. A tokenizer may have added a token, or a space before one."""
+    at = 0
+    for count, piece in enumerate(pieces, 1):
+        part = next(each for each in (piece, piece.lstrip(b" "), b"") if text.startswith(each, at))
+        yield part if count < len(pieces) else text[at:]
+        at += len(part)
 
 
 class _Offset:

@@ -67,7 +67,7 @@ class OpenAIProtocol:
             call = parse(body, generation)
         else:
             call = await asyncio.to_thread(parse, body, generation)
-        reply = reply_type(model.name, call, generation.require_tokenizer())
+        reply = reply_type(model.name, call, generation.tokenizer)
         scores = call.sampling.logprobs is not None
         job = generation.start(
             call.prompts,

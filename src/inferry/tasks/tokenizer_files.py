@@ -1,0 +1,116 @@
+"""Reading a folder's tokenizer, so that it gives the ids that transformers gives."""
+
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers, processors
+
+from inferry.core.errors import LoadError, quote
+from inferry.engine.config import read_json
+from inferry.tasks.tokenizer import NumberTokenizer, Tokenizer
+
+_SPECIAL_NAMES = ("bos_token", "eos_token", "unk_token", "pad_token")
+_TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def read_tokenizer(folder: Path, model_type: str) -> Tokenizer:
+    settings = read_json(folder / "special_tokens_map.json", optional=True)
+    settings |= read_json(folder / "tokenizer_config.json", optional=True)
+    try:
+        specials = {name: _text(settings[name]) for name in _SPECIAL_NAMES if settings.get(name)}
+        if (file := folder / "tokenizer.json").exists():
+            inner = tokenizers.Tokenizer.from_str(file.read_text("utf-8-sig"))
+            _set_spacing(inner, settings)
+            _add_tokens(inner, folder, settings, specials)
+        elif (folder / "vocab.json").exists() or (folder / "merges.txt").exists():
+            inner = _from_vocabulary(folder, model_type, settings, specials)
+        elif (folder / "tokenizer.model").exists():
+            raise LoadError(
+                f"{folder} has only a SentencePiece tokenizer.model. Load that with transformers' "
+                "AutoTokenizer and save it again, which writes a tokenizer.json."
+            )
+        else:
+            return NumberTokenizer()
+        return Tokenizer(inner, specials)
+    except LoadError:
+        raise
+    except Exception as error:  # the library raises plain Exception
+        raise LoadError(f"Can't read the tokenizer in {folder}: {error}") from error
+
+
+def _text(token: str | dict[str, str]) -> str:
+    return token if isinstance(token, str) else token["content"]
+
+
+def _set_spacing(inner: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
+    """Where the two files disagree on leading spaces, `tokenizer_config.json` wins."""
+    kind, prefix_space = settings.get("tokenizer_class") or "", settings.get("add_prefix_space")
+    first = inner.pre_tokenizer
+    if kind.startswith("GPT2") and isinstance(first, pre_tokenizers.ByteLevel):
+        if prefix_space is not None:
+            first.add_prefix_space = prefix_space
+    elif kind.startswith("Llama") and (
+        first is None or isinstance(first, pre_tokenizers.Metaspace)
+    ):
+        # Only "legacy" tokenizers put a space after each special token, as well as at the start.
+        scheme = "always" if settings.get("legacy") else "first"
+        inner.normalizer = normalizers.Sequence([])
+        inner.pre_tokenizer = pre_tokenizers.Metaspace(
+            prepend_scheme="never" if prefix_space is False else scheme, split=False
+        )
+
+
+def _add_tokens(
+    inner: tokenizers.Tokenizer, folder: Path, settings: dict[str, Any], specials: dict[str, str]
+) -> None:
+    """Adds the tokens that only the smaller files list."""
+    listed = read_json(folder / "added_tokens.json", optional=True)
+    entries = {token: {"content": text} for text, token in listed.items()}
+    entries |= {int(key): entry for key, entry in settings.get("added_tokens_decoder", {}).items()}
+    known = {token.content for token in inner.get_added_tokens_decoder().values()}
+    inner.add_tokens(
+        [
+            AddedToken(**{field: entry[field] for field in _TOKEN_FIELDS if field in entry})
+            for _, entry in sorted(entries.items())
+            if entry["content"] not in known
+        ]
+    )
+    known = {token.content for token in inner.get_added_tokens_decoder().values() if token.special}
+    named = [*specials.values(), *map(_text, settings.get("additional_special_tokens") or [])]
+    inner.add_special_tokens([text for text in named if text not in known])
+
+
+def _from_vocabulary(
+    folder: Path, model_type: str, settings: dict[str, Any], specials: dict[str, str]
+) -> tokenizers.Tokenizer:
+    """Assembles the tokenizer that `vocab.json` and `merges.txt` imply. Completes `specials`."""
+    kind = settings.get("tokenizer_class") or ("Qwen2" if "qwen" in model_type else "GPT2")
+    if not kind.startswith(("GPT2", "Qwen2")):
+        raise LoadError(f"The tokenizer_class {quote(kind)} needs a tokenizer.json in {folder}.")
+    lines = (folder / "merges.txt").read_text("utf-8-sig").split("\n")
+    pairs = (line.split(" ") for line in lines if line and not line.startswith("#version"))
+    merges = [(left, right) for left, right in pairs]
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE(read_json(folder / "vocab.json"), merges))
+    inner.decoder = decoders.ByteLevel()
+    prefix_space = bool(settings.get("add_prefix_space"))
+    if kind.startswith("Qwen2"):
+        inner.normalizer = normalizers.NFC()
+        words = pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated")
+        letters = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space, use_regex=False)
+        inner.pre_tokenizer = pre_tokenizers.Sequence([words, letters])
+    else:
+        inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space)
+        specials.setdefault("bos_token", "<|endoftext|>")
+    specials.setdefault("eos_token", "<|endoftext|>")
+    _add_tokens(inner, folder, settings, specials)
+    if settings.get("add_bos_token"):
+        bos = specials["bos_token"]
+        inner.post_processor = processors.TemplateProcessing(
+            single=[bos, "$A"], special_tokens=[(bos, inner.token_to_id(bos))]
+        )
+    return inner
