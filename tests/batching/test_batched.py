@@ -1,6 +1,7 @@
 import asyncio
 import concurrent.futures
 import copy
+import ctypes
 import gc
 import multiprocessing
 import random
@@ -160,7 +161,9 @@ def test_without_retries_an_item_runs_once():
     assert all(isinstance(future.exception(), ValueError) for future in futures)
 
 
-@pytest.mark.parametrize("result", [[1], [1, 2, 3], None, "ab", {0: 0, 1: 1}, np.float32(1)])
+@pytest.mark.parametrize(
+    "result", [[1], [1, 2, 3], None, "ab", {0: 0, 1: 1}, np.float32(1), torch.ones(2, 3).max(dim=1)]
+)
 def test_a_result_that_is_not_one_for_each_item_is_an_error(result):
     with pytest.raises(inferry.InferryError, match=r"for 2 items|for each item"):
         inferry.batched(lambda items: result).map([1, 2])
@@ -221,7 +224,7 @@ async def _step(coroutine):
 
 
 class Scaler:
-    shared = inferry.batched(lambda items: items)
+    shared = inferry.batched(sorted)
 
     def __init__(self, factor):
         self.factor = factor
@@ -230,11 +233,17 @@ class Scaler:
     def scale(self, items):
         return [item * self.factor for item in items]
 
+    def add_many(self, items):
+        return [item + self.factor for item in items]
+
+    add = inferry.batched(add_many)
+
 
 def test_each_instance_has_its_own_queue_and_takes_its_threads_with_it():
     two, three = Scaler(2), Scaler(3)
     assert (two.scale(5), three.scale(5), copy.deepcopy(three).scale(1)) == (10, 15, 3)
     assert (Scaler(4).scale.submit(1).result(), two.shared(7)) == (4, 7)
+    assert two.add(1) == 3
     assert two.scale.stats().completed == 1
     reference = weakref.ref(two)
     del two, three
@@ -256,6 +265,65 @@ def test_blocking_a_loop_warns_once_and_a_function_cannot_wait_for_itself():
     assert [("await echo.aio" in str(w.message), w.filename) for w in caught] == [(True, __file__)]
     with pytest.raises(inferry.InvalidRequestError, match="calls itself"):
         echo("again")
+
+
+def test_a_callback_that_would_stop_the_clock_is_refused():
+    model, errors = Gated(), []
+
+    def try_again(_):
+        with pytest.raises(inferry.InvalidRequestError, match="callback") as caught:
+            model.call(1)
+        errors.append(caught.value)
+
+    model.call.submit(1, timeout=0.2).add_done_callback(try_again)
+    wait_until(lambda: errors)
+    with pytest.raises(TimeoutError):
+        model.call(2, timeout=0.01)
+    model.release()
+
+
+def test_a_thread_that_is_interrupted_strands_no_other():
+    model, ids = Gated(), {}
+
+    def call(item):
+        ids[item] = threading.get_ident()
+        return model.call(item)
+
+    with concurrent.futures.ThreadPoolExecutor(4) as threads:
+        futures = []
+        for item in range(1, 5):
+            futures.append(threads.submit(call, item))
+            wait_until(lambda: model.call.stats().waiting == len(futures))
+        time.sleep(0.05)
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(
+            ctypes.c_ulong(ids[2]), ctypes.py_object(OSError)
+        )
+        model.release(*futures)
+    assert [type(future.exception() or future.result()) for future in futures] == [
+        int,
+        OSError,
+        int,
+        int,
+    ]
+
+
+def test_a_failed_load_lets_go_of_its_half_built_model():
+    copies, alive = weakref.WeakSet(), []
+
+    @inferry.batched
+    class Greedy:
+        def __init__(self):
+            alive.append(len(copies))
+            copies.add(self)
+            raise MemoryError
+
+        def predict(self, items): ...
+
+    with pytest.raises(inferry.LoadError):
+        Greedy.start()
+    wait_until(lambda: len(alive) > 1)
+    Greedy.close()
+    assert not any(alive)
 
 
 def test_closing_answers_everyone():

@@ -1,11 +1,12 @@
 import asyncio
+import os
 import subprocess
 import sys
 import threading
 import time
 
 import pytest
-from worker_models import Managed
+from worker_models import Managed, Obedient, hang, pid
 
 import inferry
 from inferry.compat.service_streamer import Streamer, ThreadedStreamer
@@ -54,6 +55,37 @@ def test_timeouts():
     assert future.result() == [1]
 
 
+def test_worker_timeout_ends_only_a_batch_that_no_one_waits_for():
+    streamer = Streamer(Obedient().predict, 1, wait_for_worker_ready=True, worker_timeout=0.3)
+    [first] = streamer.submit([lambda _: time.sleep(0.8) or os.getpid()]).result(30)
+    with pytest.raises(TimeoutError):
+        streamer.predict([hang])
+    assert streamer.submit([pid]).result(30) != [first]
+    assert ThreadedStreamer(upper, 1, worker_timeout=None).predict(["a"]) == ["A"]
+
+
+GUARDED = """
+import threading
+from inferry.compat.service_streamer import Streamer
+
+LOCK = threading.Lock()
+
+class Item: ...
+
+def predict(batch):
+    with LOCK:
+        return [Item() if isinstance(item, Item) else None for item in batch]
+
+if __name__ == "__main__":
+    assert type(Streamer(predict, 4).predict([Item()])[0]) is Item
+"""
+
+
+def test_a_script_whose_globals_cannot_be_sent_is_run_again_in_the_worker(tmp_path):
+    (tmp_path / "script.py").write_text(GUARDED)
+    assert subprocess.run([sys.executable, tmp_path / "script.py"], timeout=60).returncode == 0
+
+
 def test_blocking_a_loop_names_apredict():
     async def handler():
         return ThreadedStreamer(upper, 4).predict(["a"])
@@ -67,7 +99,7 @@ def test_a_streamer_made_at_import_beside_its_model_starts_no_workers_in_its_wor
         "import psutil\n"
         "from inferry.compat.service_streamer import Streamer\n"
         "def children(batch): return [len(psutil.Process().children())]\n"
-        "streamer = Streamer(children, 1)\n"
+        "streamer = Streamer(children, 1, wait_for_worker_ready=True)\n"
     )
     command = [sys.executable, "-c", "import app; print(app.streamer.predict([0]))"]
     assert subprocess.check_output(command, cwd=tmp_path, timeout=60) == b"[0]\n"

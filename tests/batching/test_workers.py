@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -12,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import torch
 from support import wait_until
 from worker_models import Decorated, Obedient, crash, hang, pid
 
@@ -67,6 +69,45 @@ def test_arrays_cross_in_shared_memory_and_stay_their_callers_own():
     for result, array in zip(results, arrays, strict=True):
         np.testing.assert_array_equal(result, array)
     assert results[0].flags.writeable
+
+
+def test_tensors_cross_without_the_rest_of_their_storage():
+    whole = torch.rand(1000, 1000)
+    tensors = [
+        whole[3],
+        whole[:1, 5],
+        whole[0, 0],
+        whole[:0],
+        whole[:2].T.bfloat16(),
+        whole[0] > 0.5,
+    ]
+    with started() as model:
+        for result, tensor in zip(model.map(tensors), tensors, strict=True):
+            torch.testing.assert_close(result, tensor, rtol=0, atol=0)
+            assert result.untyped_storage().nbytes() <= 4000
+
+
+def test_a_class_that_travels_whole_does_not_come_back_over_its_original():
+    class Note:
+        count = 0
+
+    with started() as model:
+        assert type(model(Note())) is Note
+        Note.count = 2
+        assert type(model(lambda _: setattr(Note, "count", -1) or Note())) is Note
+    assert Note.count == 2
+
+
+def test_a_models_own_children_can_be_terminated():
+    def use_a_pool(_):
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            pool.apply(int)
+            pool.apply_async(time.sleep, [600])
+            time.sleep(0.1)
+        return "done"
+
+    with started() as model:
+        assert model(use_a_pool, timeout=30) == "done"
 
 
 def test_errors_cross_with_their_tracebacks():

@@ -131,8 +131,11 @@ class Batcher:
 
     def _blocking_call(self, instead: str) -> ThreadCall | GreenletCall:
         """`instead` names the awaitable way to make the same call."""
-        if self._crew and thread_id() in self._crew.thread_ids:
-            raise InvalidRequestError(f"{self.name} calls itself, and would wait for ever.")
+        if self._crew and thread_id() in self._crew.dispatcher.thread_ids:
+            raise InvalidRequestError(
+                f"{self.name} calls itself, from its model or a future's callback, and would wait "
+                "for ever. Use `submit`."
+            )
         if asyncio._get_running_loop() and not self._has_warned:
             self._has_warned = True
             warnings.warn(

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -45,21 +46,23 @@ class Call(Ticket):
 def deliver(calls: list[Call]) -> None:
     """Wakes the waiters. An event loop is woken once, however many of them it has."""
     by_home: dict[Any, list[Call]] = {}
-    relay: list[ThreadCall] = []
+    relay: deque[ThreadCall] = deque()
+    others = []
     for call in calls:
         if call.home is not None:
             by_home.setdefault(call.home, []).append(call)
         elif type(call) is ThreadCall and call.can_relay:
-            if relay:
-                relay[-1].successor = call
             relay.append(call)
         else:
-            call.wake()
+            others.append(call)
     if relay:
-        relay[0].wake()
+        for waiter in list(relay):
+            waiter.relay = relay
+        _wake_next(relay)
     for home, group in by_home.items():
         with suppress(RuntimeError):  # the loop has closed, so no one is waiting
             home.call_soon_threadsafe(_wake_all, group)
+    _wake_all(others)  # last, since futures run their callbacks here
 
 
 def _wake_all(calls: list[Call]) -> None:
@@ -70,10 +73,11 @@ def _wake_all(calls: list[Call]) -> None:
 class ThreadCall(Call):
     """The threads of a batch wake each other in turn. All at once, they would fight for the GIL."""
 
-    successor: Call | None = None
+    relay: "deque[ThreadCall] | None" = None
+    has_left = False
 
     def __init__(self) -> None:
-        self.can_relay = not is_main_thread()  # where a signal could end the wait at any moment
+        self.can_relay = not is_main_thread()  # where a signal's handler could hold the relay up
         self._gate = new_lock()
         self._gate.acquire()
 
@@ -81,9 +85,25 @@ class ThreadCall(Call):
         self._gate.release()
 
     def wait(self) -> None:
-        self._gate.acquire()
-        if self.successor:
-            self.successor.wake()
+        try:
+            self._gate.acquire()
+        finally:
+            self.has_left = True
+            if self.relay:
+                _wake_next(self.relay)
+
+
+def _wake_next(relay: deque[ThreadCall]) -> None:
+    """Wakes threads until one is sure to carry on. Doing so twice does no harm."""
+    try:
+        while True:
+            call = relay.popleft()
+            has_left = call.has_left
+            call.wake()
+            if not has_left:
+                return
+    except IndexError:
+        return
 
 
 class _Hub:

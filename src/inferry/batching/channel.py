@@ -10,7 +10,7 @@ import tempfile
 from array import array
 from typing import Any, NamedTuple
 
-from inferry.batching.pickling import dumps
+from inferry.batching.pickling import Classes, Codec
 
 _KEPT_BYTES = 64 << 20  # a file that has grown past this is emptied after use
 
@@ -27,10 +27,11 @@ class Channel(NamedTuple):
     writing: int
     memory: int
 
-    def send(self, message: object) -> None:
+    def send(self, message: object, codec: Codec) -> Classes:
+        """Returns the classes that went with it."""
         # Arrays are written from where they lie, without passing through the pickle.
         buffers: list[pickle.PickleBuffer] = []
-        pickled = dumps(message, buffers.append)
+        pickled, classes = codec.dumps(message, buffers.append)
         parts = [memoryview(pickled), *(buffer.raw() for buffer in buffers)]
         offset = 0
         for part in (memoryview(array("q", map(len, parts))).cast("B"), *parts):
@@ -38,8 +39,9 @@ class Channel(NamedTuple):
                 written = os.pwrite(self.memory, part, offset)
                 part, offset = part[written:], offset + written
         os.write(self.writing, len(parts).to_bytes(8, "little"))
+        return classes
 
-    def receive(self) -> Any:
+    def receive(self, codec: Codec) -> Any:
         """Raises `HangUpError` if the other side has gone."""
         count = int.from_bytes(os.read(self.reading, 8), "little")
         if not count:
@@ -52,7 +54,7 @@ class Channel(NamedTuple):
                 part, offset = part[read:], offset + read
         if offset > _KEPT_BYTES:
             os.ftruncate(self.memory, 0)
-        return pickle.loads(parts[0], buffers=parts[1:])
+        return codec.loads(parts[0], parts[1:])
 
     def close(self) -> None:
         for descriptor in self:

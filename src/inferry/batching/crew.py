@@ -2,6 +2,7 @@
 
 import logging
 import math
+import traceback
 from functools import partial
 from time import monotonic
 
@@ -27,14 +28,14 @@ class Crew:
         self.dispatcher = dispatcher = Dispatcher(name, options)
         self._name, self._retries = name, options.retry
         self._runners: list[Runner] = [
-            ProcessRunner(name, each.factory, each.environment, options, lambda: dispatcher.is_open)
+            ProcessRunner(name, each, options)
             if options.workers
             else LocalRunner(name, each.factory)
             for each in recipes
         ]
         self._states = dict.fromkeys(self._runners, State.LOADING)
         self._changed = Condition(dispatcher.lock)
-        self.thread_ids: set[int] = set()
+        self._orphan_seconds = min((each.orphan_seconds for each in recipes), default=math.inf)
         for runner in self._runners:
             start_thread(f"inferry-{name}", partial(self._work, runner))
 
@@ -55,7 +56,7 @@ class Crew:
     def close(self, patience: float) -> None:
         """Fails the calls in flight, and waits at most so long for the workers to end."""
         self.dispatcher.close()
-        deadline = monotonic() + (0 if thread_id() in self.thread_ids else patience)
+        deadline = monotonic() + (0 if thread_id() in self.dispatcher.thread_ids else patience)
         with self.dispatcher.lock:
             self._changed.notify_all()
             while {*self._states.values()} != {State.STOPPED} and monotonic() < deadline:
@@ -68,7 +69,7 @@ class Crew:
                 runner.disown()
 
     def _work(self, runner: Runner) -> None:
-        self.thread_ids.add(thread_id())
+        self.dispatcher.thread_ids.add(thread_id())
         try:
             while self._load(runner):
                 while self.dispatcher.is_open and runner.is_alive():
@@ -80,7 +81,7 @@ class Crew:
                 runner.stop()
         finally:
             runner.stop()
-            self.thread_ids.discard(thread_id())
+            self.dispatcher.thread_ids.discard(thread_id())
             self._set_state(runner, State.STOPPED)
 
     def _load(self, runner: Runner) -> bool:
@@ -88,9 +89,10 @@ class Crew:
         pause = _FIRST_PAUSE
         while self.dispatcher.is_open:
             try:
-                runner.start()
+                runner.start(lambda: self.dispatcher.is_open)
             except BaseException as cause:
                 runner.stop()
+                _clear_frames(cause)
                 self._set_state(runner, State.FAILED, cause)
             else:
                 self._set_state(runner, State.READY)
@@ -126,8 +128,13 @@ class Crew:
         if not runner.is_alive():  # it died while idle, through no fault of these items
             dispatcher.retry([batch])
             return
+        orphaned_at = monotonic() + self._orphan_seconds
+
+        def is_wanted() -> bool:
+            return dispatcher.is_open and (monotonic() < orphaned_at or dispatcher.holds_any(batch))
+
         try:
-            results = runner.run([call.item for call in batch])
+            results = runner.run([call.item for call in batch], is_wanted)
         except CrashError as crash:
             if self._retries and not batch[0].is_last_try:
                 for call in batch:
@@ -148,6 +155,13 @@ class Crew:
             dispatcher.fail(batch, failure)
         else:
             dispatcher.complete(batch, results)
+
+
+def _clear_frames(error: BaseException | None) -> None:
+    """A traceback holds the half-built model, whose memory the next attempt may need."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def _describe(error: BaseException) -> str:

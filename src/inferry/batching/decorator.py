@@ -92,7 +92,7 @@ class _Decorated(Batched[Item, Result]):
 
     def __set_name__(self, owner: type, name: str) -> None:
         # Defined in that class, rather than defined elsewhere and only kept there.
-        self._is_method = getattr(self, "__qualname__", "") == f"{owner.__qualname__}.{name}"
+        self._is_method = getattr(self, "__qualname__", "").rpartition(".")[0] == owner.__qualname__
 
     def __get__(self, instance: object, owner: type | None = None) -> Batched[Item, Result]:
         if instance is None or not self._is_method or isinstance(self._target, type | staticmethod):

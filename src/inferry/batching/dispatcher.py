@@ -11,7 +11,7 @@ from inferry.batching.calls import Call, deliver
 from inferry.batching.options import Options
 from inferry.batching.queue import BatchQueue
 from inferry.batching.stats import Stats, Tally
-from inferry.batching.threads import Condition, new_reentrant_lock, start_thread
+from inferry.batching.threads import Condition, new_reentrant_lock, start_thread, thread_id
 from inferry.core.errors import DeadlineError, QueueFullError, UnavailableError
 
 
@@ -23,6 +23,7 @@ class Dispatcher:
         self._tally = Tally()
         self.is_open = True
         self.refusal: Exception | None = None  # what every call gets, while there is one
+        self.thread_ids: set[int] = set()  # its own threads, which must never wait for it
         self.lock = new_reentrant_lock()
         self._workers, self._clerk = Condition(self.lock), Condition(self.lock)
         self._clerk_due: float | None = None  # None until its thread is needed
@@ -45,6 +46,10 @@ class Dispatcher:
                 self._call_clerk(call.deadline)
             if self._workers.sleepers:
                 self._workers.notify()
+
+    def holds_any(self, batch: list[Call]) -> bool:
+        with self.lock:
+            return not self._queue.taken.isdisjoint(batch)
 
     def room(self) -> int:
         return self._max_queue - self._queue.num_waiting
@@ -144,9 +149,11 @@ class Dispatcher:
         self._clerk_due = when
 
     def _run_clerk(self) -> None:
+        self.thread_ids.add(thread_id())  # futures' callbacks run here
         while calls := self._await_deliveries():
             deliver(calls)
             del calls
+        self.thread_ids.discard(thread_id())
 
     def _await_deliveries(self) -> list[Call]:
         """Returns none once the function is closed, and there are none."""

@@ -1,35 +1,137 @@
-"""Pickling for a worker, which can import only what its parent could import again."""
+"""Pickling between a parent and a worker, which can import only what the parent could again."""
 
 import io
+import pickle
 import sys
-from collections.abc import Callable
-from functools import cache
-from pickle import PickleBuffer
+from collections.abc import Callable, Iterable
+from functools import cache, reduce
+from importlib import import_module
 from types import FunctionType
 from typing import Any
 
 import cloudpickle
 
-
-def dumps(value: object, on_buffer: Callable[[PickleBuffer], object] | None = None) -> bytes:
-    """Code from a script, a notebook or a file loaded by its path travels whole, not by name."""
-    file = io.BytesIO()
-    _Pickler(file, 5, on_buffer).dump(value)
-    return file.getvalue()
+Classes = dict[int, type]  # by their ids in the parent
 
 
-@cache
-def is_importable(module: str) -> bool:
-    package = module.partition(".")[0]
-    return package != "__main__" and any(each.find_spec(package, None) for each in sys.meta_path)
+class Codec:
+    """One end of a conversation.
+
+    Code from a script, a notebook or a file loaded by its path travels whole. Such a class does so
+    once, and after that by number: coming back whole, it would overwrite the parent's original.
+    """
+
+    def __init__(self, *, is_parent: bool) -> None:
+        self.is_parent = is_parent
+        self.shares_main = False  # whether the worker has run the parent's script itself
+        self._classes: Classes = {}
+        self.numbers: dict[
+            int, int
+        ] = {}  # of the classes that the other end has, by their ids here
+
+    def dumps(
+        self, value: object, on_buffer: Callable[[pickle.PickleBuffer], object] | None = None
+    ) -> tuple[bytes, Classes]:
+        """Also returns the classes sent whole, to be confirmed when they have arrived."""
+        file = io.BytesIO()
+        pickler = _Pickler(self, file, on_buffer)
+        pickler.dump((value, pickler.lent))  # which fills as the value is pickled
+        self._classes |= pickler.lent
+        return file.getvalue(), pickler.lent
+
+    def loads(self, pickled: bytes | bytearray, buffers: Iterable[bytearray] = ()) -> Any:
+        value, lent = _Unpickler(self._classes, pickled, buffers).load()
+        self._classes |= lent
+        self.confirm(lent)
+        return value
+
+    def confirm(self, classes: Classes) -> None:
+        self.numbers |= {id(each): number for number, each in classes.items()}
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, value: object) -> Any:
-        if isinstance(value, type | FunctionType):
-            module = sys.modules.get(value.__module__)
-            # Extension modules may go by names that only their packages know.
-            is_python = str(getattr(module, "__file__", "")).endswith(".py")
-            if module and is_python and not is_importable(module.__name__):
-                cloudpickle.register_pickle_by_value(module)
-        return super().reducer_override(value)
+    def __init__(self, codec: Codec, file: io.BytesIO, on_buffer: object) -> None:
+        super().__init__(file, 5, on_buffer)
+        self._codec = codec
+        self.lent: Classes = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, type | FunctionType):
+            torch = sys.modules.get("torch")
+            if torch and type(value) is torch.Tensor:
+                return _reduce_tensor(torch, value)
+            return NotImplemented
+        if id(value) in self._codec.numbers:
+            return _class_numbered, (self._codec.numbers[id(value)],)
+
+        name, path = value.__module__, value.__qualname__
+        module, is_main = sys.modules.get(name), name in ("__main__", "__mp_main__")
+        if module and (self._codec.shares_main if is_main else _is_importable(name)):
+            # What was decorated has lost its name to the decorator.
+            if getattr(_lookup(module, path), "__wrapped__", None) is value:
+                return _unwrap, (name, path)
+            if is_main and _lookup(module, path) is value:
+                return _find_in_main, (path,)
+        elif module and not is_main and str(getattr(module, "__file__", "")).endswith(".py"):
+            cloudpickle.register_pickle_by_value(module)
+
+        reduced = super().reducer_override(value)
+        if reduced is not NotImplemented and isinstance(value, type) and self._codec.is_parent:
+            self.lent[id(value)] = value
+        return reduced
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(
+        self, classes: Classes, pickled: bytes | bytearray, buffers: Iterable[bytearray]
+    ) -> None:
+        super().__init__(io.BytesIO(pickled), buffers=buffers)
+        self._classes = classes
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self._classes.__getitem__ if found is _class_numbered else found
+
+
+def _class_numbered(number: int) -> type:
+    raise pickle.UnpicklingError("only a Codec knows its classes")
+
+
+@cache
+def _is_importable(module: str) -> bool:
+    package = module.partition(".")[0]
+    return any(finder.find_spec(package, None) for finder in sys.meta_path)
+
+
+def _lookup(module: object, name: str) -> Any:
+    return reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
+
+
+def _unwrap(module: str, name: str) -> Any:
+    return _lookup(import_module(module), name).__wrapped__
+
+
+def _find_in_main(name: str) -> Any:
+    return _lookup(sys.modules["__main__"], name)
+
+
+def _reduce_tensor(torch: Any, tensor: Any) -> Any:
+    """As an array of bytes. Left to itself, a row of a tensor takes the whole tensor along."""
+    if (
+        not tensor.is_cpu
+        or tensor.layout != torch.strided
+        or tensor.is_quantized
+        or tensor.is_nested
+    ):
+        return NotImplemented
+    flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1)
+    if flat.stride(0) != 1:
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    return _rebuild_tensor, (flat.view(torch.uint8).numpy(), tensor.dtype, tuple(tensor.shape))
+
+
+def _rebuild_tensor(array: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
+    import torch
+
+    flat = torch.from_numpy(array).view(dtype) if array.size else torch.empty(0, dtype=dtype)
+    return flat.reshape(shape)

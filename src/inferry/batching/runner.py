@@ -20,11 +20,12 @@ class Runner(Protocol):
 
     check_seconds: float  # how often to ask `is_alive` when idle
 
-    def start(self) -> None: ...
+    def start(self, is_wanted: Callable[[], bool]) -> None:
+        """A runner that can, gives up when its work is no longer wanted."""
 
     def is_alive(self) -> bool: ...
 
-    def run(self, items: list[Any]) -> list[Any]:
+    def run(self, items: list[Any], is_wanted: Callable[[], bool]) -> list[Any]:
         """A result for each item. Raises what the model raised, `ResultError` or `CrashError`."""
 
     def stop(self) -> None: ...
@@ -37,13 +38,13 @@ class LocalRunner:
         self._name, self._factory = name, factory
         self._loop: asyncio.AbstractEventLoop | None = None
 
-    def start(self) -> None:
+    def start(self, is_wanted: Callable[[], bool] = bool) -> None:
         self._model = self._factory()
 
     def is_alive(self) -> bool:
         return True
 
-    def run(self, items: list[Any]) -> list[Any]:
+    def run(self, items: list[Any], is_wanted: Callable[[], bool] = bool) -> list[Any]:
         count = len(items)  # the model may change the list
         result = self._model(items)
         rows = result if type(result) is list else self._rows(result)
@@ -61,7 +62,9 @@ class LocalRunner:
             # A loop of its own, since its callers' loops come and go.
             self._loop = self._loop or asyncio.new_event_loop()
             result = self._loop.run_until_complete(_awaited(result))
-        if isinstance(result, Sequence) and not isinstance(result, str | bytes):
+        # A named tuple holds several outputs, each of them for all the items.
+        is_record = hasattr(result, "_fields") or hasattr(result, "n_fields")
+        if isinstance(result, Sequence) and not isinstance(result, str | bytes) and not is_record:
             return list(result)
         if len(getattr(result, "shape", ())) and not hasattr(result, "columns"):
             # A row is a view, of a buffer that the model may fill with the next callers' results.

@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import pickle
 import signal
 import sys
 import threading
@@ -10,10 +9,13 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from multiprocessing.spawn import import_main_path
+from typing import Any
 
 from inferry.batching import target
 from inferry.batching.channel import WORKER_CHANNEL, HangUpError
-from inferry.batching.pickling import dumps
+from inferry.batching.pickling import Codec
 from inferry.batching.runner import LocalRunner
 
 _PR_SET_PDEATHSIG = 1
@@ -25,23 +27,27 @@ def main(parent: int) -> None:
         os.set_inheritable(descriptor, False)
     # A service manager may signal every process. The parent drains first, and then ends this one.
     signal.signal(signal.SIGTERM, lambda *_: None)
+    os.register_at_fork(after_in_child=partial(_after_fork, os.getpid()))
     _die_with(parent)
 
-    name, sys.path[:], sys.argv[:], pickled = WORKER_CHANNEL.receive()
+    codec = Codec(is_parent=False)
+    name, sys.path[:], sys.argv[:], script, pickled = WORKER_CHANNEL.receive(codec)
 
-    def build() -> Callable[[list[object]], object]:
+    def build() -> Any:
         with target.importing():
-            factory = pickle.loads(pickled)
-        model: Callable[[list[object]], object] = factory()
-        return model
+            if script:
+                codec.shares_main = True
+                import_main_path(script)
+            factory = codec.loads(pickled)
+        return factory()
 
     runner = LocalRunner(name, build)
-    _answer(runner.start)
+    _answer(runner.start, codec)
     while True:
-        _answer(lambda: runner.run(WORKER_CHANNEL.receive()))
+        _answer(lambda: runner.run(WORKER_CHANNEL.receive(codec)), codec)
 
 
-def _answer(work: Callable[[], object]) -> None:
+def _answer(work: Callable[[], object], codec: Codec) -> None:
     try:
         try:
             value = work()
@@ -49,15 +55,23 @@ def _answer(work: Callable[[], object]) -> None:
             for stream in (sys.stdout, sys.stderr):
                 with suppress(Exception):
                     stream.flush()
-        WORKER_CHANNEL.send((value, None))
+        WORKER_CHANNEL.send((value, None), codec)
     except HangUpError:
         os._exit(0)
     except Exception as error:
         pickled = b""
         with suppress(Exception):
-            pickled = dumps(error)
+            pickled, _ = codec.dumps(error)
         summary = f"{type(error).__name__}: {error}"
-        WORKER_CHANNEL.send((None, (pickled, summary, traceback.format_exc())))
+        where = f"in a worker process\n{traceback.format_exc()}"
+        WORKER_CHANNEL.send((None, (pickled, summary, where)), codec)
+
+
+def _after_fork(worker: int) -> None:
+    """A child of the model's is an ordinary process, with no hold on the shared memory."""
+    if os.getppid() == worker:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        WORKER_CHANNEL.close()
 
 
 def _die_with(parent: int) -> None:

@@ -5,6 +5,7 @@ import inspect
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from numbers import Integral, Real
 from typing import Any
@@ -62,14 +63,17 @@ class _Streamer:
         recipes: list[Recipe],
         batch_size: int,
         max_latency: float,
-        timeout: float,
+        timeout: float | None,
         **more: Any,
     ) -> None:
         # An upper bound, which is always met: a batch leaves as soon as a worker is free.
         check_number("max_latency", max_latency, Real, 0, math.inf)
         check_number("batch_size", batch_size, Integral, 1, math.inf)
-        self._timeout = check_number("worker_timeout", timeout, Real, 0.001, math.inf)
-        options = Options(batch_size, max_queue=_MAX_QUEUE, worker_timeout=timeout, **more)
+        limit = math.inf if timeout is None else timeout
+        self._timeout = check_number("worker_timeout", limit, Real, 0.001, math.inf)
+        # `submit` has no timeout, so a batch that someone still waits for is given far longer.
+        recipes = [replace(each, may_run_main=True, orphan_seconds=limit) for each in recipes]
+        options = Options(batch_size, max_queue=_MAX_QUEUE, worker_timeout=max(limit, 600), **more)
         self._batcher = Batcher(type(self).__name__, recipes, options)
         close_with(self, self._batcher)
 
@@ -96,7 +100,7 @@ class ThreadedStreamer(_Streamer):
         predict_function: _Predict,
         batch_size: int,
         max_latency: float = 0.1,
-        worker_timeout: float = 20,
+        worker_timeout: float | None = 20,
     ) -> None:
         recipe = _recipe(predict_function, None, (), {})
         super().__init__([recipe], batch_size, max_latency, worker_timeout)
@@ -116,7 +120,7 @@ class Streamer(_Streamer):
         model_init_kwargs: Mapping[str, Any] | None = None,
         wait_for_worker_ready: bool = False,
         mp_start_method: str = "spawn",
-        worker_timeout: float = 20,
+        worker_timeout: float | None = 20,
     ) -> None:
         check_number("worker_num", worker_num, Integral, 1, 1024)
         if mp_start_method not in ("spawn", "fork", "forkserver"):

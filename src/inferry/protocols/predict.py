@@ -45,7 +45,8 @@ class PredictProtocol:
 
 
 def _plain(value: Any) -> Any:
-    """Arrays, tensors and their scalars."""
-    if not hasattr(value, "tolist"):
+    """Arrays, tensors and their scalars, and pydantic's models."""
+    convert = getattr(value, "tolist", None) or getattr(value, "model_dump", None)
+    if convert is None:
         raise TypeError(f"it holds a value of type {type(value).__name__}")
-    return value.tolist()
+    return convert()
