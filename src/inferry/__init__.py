@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from inferry.backends.runtime import Runtime as Runtime
     from inferry.batching.decorator import Batched as Batched
     from inferry.batching.decorator import batched as batched
     from inferry.core.errors import DeadlineError as DeadlineError
@@ -26,6 +27,7 @@ _HOMES = {
     "InvalidRequestError": "core.errors",
     "LoadError": "core.errors",
     "QueueFullError": "core.errors",
+    "Runtime": "backends.runtime",
     "Server": "server.app",
     "WorkerError": "core.errors",
     "batched": "batching.decorator",

@@ -3,7 +3,6 @@
 import fcntl
 import os
 import select
-import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,6 +15,7 @@ from inferry.batching.pickling import Classes, Codec
 from inferry.batching.runner import CrashError
 from inferry.batching.target import Recipe
 from inferry.batching.threads import unpatched
+from inferry.core.child import describe_exit, kill_group
 from inferry.core.errors import LoadError, WorkerError
 
 _posix_spawn, _wait = unpatched("os", "posix_spawn"), unpatched("os", "waitpid")
@@ -77,7 +77,7 @@ class ProcessRunner:
 
     def stop(self) -> None:
         if self._pid is not None:
-            _kill_group(self._pid)
+            kill_group(self._pid)
             self._reap(self._pid, 0)
         self.disown()
 
@@ -152,14 +152,6 @@ class ProcessRunner:
             reaped, status = _wait(pid, flags)
             if not reaped:
                 return
-            code = os.waitstatus_to_exitcode(status)
-            signals = {each.value: each.name for each in signal.Signals}
-            killed = f"was killed by {signals.get(-code, 'a signal')}"
-            self._ending = f"exited with status {code}" if code >= 0 else killed
+            self._ending = describe_exit(os.waitstatus_to_exitcode(status))
         self._pid = None
-        _kill_group(pid)
-
-
-def _kill_group(pid: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, signal.SIGKILL)
+        kill_group(pid)

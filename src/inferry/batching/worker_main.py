@@ -1,11 +1,7 @@
 """A worker process. `process.py` starts it, with its parent's id as the argument."""
 
-import ctypes
 import os
-import signal
 import sys
-import threading
-import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,18 +13,15 @@ from inferry.batching import target
 from inferry.batching.channel import WORKER_CHANNEL, HangUpError
 from inferry.batching.pickling import Codec
 from inferry.batching.runner import LocalRunner
-
-_PR_SET_PDEATHSIG = 1
+from inferry.core.child import die_with
 
 
 def main(parent: int) -> None:
     os.closerange(max(WORKER_CHANNEL) + 1, 4096)  # a web server's listening socket, for one
     for descriptor in WORKER_CHANNEL:
         os.set_inheritable(descriptor, False)
-    # A service manager may signal every process. The parent drains first, and then ends this one.
-    signal.signal(signal.SIGTERM, lambda *_: None)
     os.register_at_fork(after_in_child=partial(_after_fork, os.getpid()))
-    _die_with(parent)
+    die_with(parent)
 
     codec = Codec(is_parent=False)
     name, sys.path[:], sys.argv[:], script, pickled = WORKER_CHANNEL.receive(codec)
@@ -68,21 +61,9 @@ def _answer(work: Callable[[], object], codec: Codec) -> None:
 
 
 def _after_fork(worker: int) -> None:
-    """A child of the model's is an ordinary process, with no hold on the shared memory."""
+    """A child of the model's has no hold on the shared memory."""
     if os.getppid() == worker:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         WORKER_CHANNEL.close()
-
-
-def _die_with(parent: int) -> None:
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os.killpg(0, signal.SIGKILL)
-
-    if sys.platform == "linux":  # the kernel does it, even if the model never lets go of the GIL
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    threading.Thread(target=watch, daemon=True).start()
 
 
 if __name__ == "__main__":

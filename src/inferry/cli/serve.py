@@ -11,7 +11,6 @@ import typer
 from inferry.cli.flags import Device, Precision, Threads, flag
 from inferry.core.model import Model, Registry
 from inferry.engine.loading import Settings
-from inferry.tasks.generation import TextGeneration
 
 
 def serve(
@@ -78,11 +77,7 @@ def _summary(model: Model) -> str:
 
 def _example(model: Model) -> tuple[str, object]:
     """A route, and what to send there."""
-    generation = model.capabilities[0]
-    if not isinstance(generation, TextGeneration):
-        return f"/predict/{urllib.parse.quote(model.name)}", "an item"
-    request = {"model": model.name, "max_tokens": 40, "temperature": 0}
-    if generation.can_chat:
-        question = {"role": "user", "content": "What is a ferry?"}
-        return "/v1/chat/completions", {**request, "messages": [question]}
-    return "/v1/completions", {**request, "prompt": "A ferry is"}
+    from inferry.protocols.openai.routes import OpenAIProtocol
+
+    predict = f"/predict/{urllib.parse.quote(model.name)}", "an item"
+    return OpenAIProtocol.example(model) or predict

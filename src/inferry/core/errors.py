@@ -83,3 +83,27 @@ class UnavailableError(InferryError):
     """The model is still loading, or is stopping."""
 
     status = 503
+
+
+class UnsupportedError(InferryError):
+    status = 501
+
+
+class ModelError(InferryError):
+    """An error that a model gave as its answer, of one of the kinds that Triton tells apart."""
+
+    def __init__(self, message: str, kind: str = "INTERNAL") -> None:
+        super().__init__(message)
+        self.kind, self.status = kind, _STATUSES.get(kind, 400)
+
+
+_STATUSES = {"INTERNAL": 500, "NOT_FOUND": 404, "UNAVAILABLE": 503, "UNSUPPORTED": 501}
+_KINDS = {status: kind for kind, status in _STATUSES.items()} | {
+    429: "UNAVAILABLE",
+    504: "UNAVAILABLE",
+}
+
+
+def kind_of(error: InferryError) -> str:
+    """Triton's name for an error of this kind."""
+    return error.kind if isinstance(error, ModelError) else _KINDS.get(error.status, "INVALID_ARG")

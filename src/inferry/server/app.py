@@ -3,7 +3,6 @@
 import logging
 import time
 from collections.abc import Mapping
-from typing import Any
 
 from inferry.batching.capability import ItemBatching
 from inferry.batching.decorator import Batched
@@ -14,7 +13,7 @@ from inferry.protocols.monitoring import Monitoring
 from inferry.protocols.openai.replies import error_json
 from inferry.protocols.openai.routes import OpenAIProtocol, server_sent
 from inferry.protocols.predict import PredictProtocol
-from inferry.tasks.generator import Generator, capability_of
+from inferry.tasks.loading import capability_of
 
 log = logging.getLogger("inferry")
 
@@ -27,14 +26,14 @@ class Server:
     `asgi` runs on any ASGI server, or can be mounted in another application.
     """
 
-    def __init__(self, models: Mapping[str, Generator | Batched[Any, Any]]) -> None:
+    def __init__(self, models: Mapping[str, object]) -> None:
         registry = Registry(Model(name, _capability(name, each)) for name, each in models.items())
         self.asgi = App(registry, owners=list(models.values()))
 
 
 def _capability(name: str, model: object) -> Capability:
-    if isinstance(model, Generator):
-        return capability_of(model)
+    if task := capability_of(model):
+        return task
     if isinstance(model, Batched):
         return ItemBatching(model)
     raise LoadError(

@@ -12,7 +12,7 @@ from inferry.batching.decorator import Batched, batched
 from inferry.core.errors import LoadError, quote
 from inferry.core.model import Capability
 from inferry.engine.loading import Settings
-from inferry.tasks.generation import TextGeneration
+from inferry.tasks.loading import load_task
 
 
 class Plan(NamedTuple):
@@ -33,7 +33,7 @@ def plan(argument: str, settings: Settings) -> Plan:
     if path.suffix == ".py" and path.is_file():
         raise LoadError(f"Name the function to serve, as in {source}:predict.")
     own_name = path.resolve().name if path.is_dir() else source
-    return Plan(name or own_name, partial(TextGeneration, source, settings))
+    return Plan(name or own_name, partial(load_task, source, settings))
 
 
 def _load_function(file: Path, name: str) -> Capability:

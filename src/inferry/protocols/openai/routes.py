@@ -44,6 +44,18 @@ class OpenAIProtocol:
             Route("GET", "/v1/models/", self._show_model),
         ]
 
+    @staticmethod
+    def example(model: Model) -> tuple[str, Json] | None:
+        """A route that the model answers, and what to send there."""
+        task = model.capabilities[0]
+        if not isinstance(task, TextGeneration):
+            return None
+        request = {"model": model.name, "max_tokens": 40, "temperature": 0}
+        if task.can_chat:
+            question = {"role": "user", "content": "What is a ferry?"}
+            return "/v1/chat/completions", {**request, "messages": [question]}
+        return "/v1/completions", {**request, "prompt": "A ferry is"}
+
     async def _list_models(self, exchange: Exchange) -> None:
         await exchange.respond_json({"object": "list", "data": list(map(_card, self._models))})
 

@@ -1,0 +1,1 @@
+"""Other runtimes, a file each, behind one interface."""

@@ -1,0 +1,111 @@
+"""Processes and threads that work for this one, and end with it."""
+
+import asyncio
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_PR_SET_PDEATHSIG = 1
+_SOCKET_BYTES = 4 << 20  # the system grants what it will of this
+
+
+def in_thread(work: Callable[[], T], name: str = "inferry-loader") -> "asyncio.Future[T]":
+    """Like `asyncio.to_thread`, for work that may be long, and that no exit should wait for."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return asyncio.wrap_future(outcome)
+
+
+class Child:
+    """Runs a module that calls `join_parent`. Start it from a thread that will outlive it."""
+
+    def __init__(self, module: str, sockets: int, environment: Mapping[str, str] = {}) -> None:
+        pairs = [socket.socketpair() for _ in range(sockets)]
+        for end in (end for pair in pairs for end in pair):
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
+        self.sockets = [ours for ours, _ in pairs]
+        theirs = [end.detach() for _, end in pairs]
+        try:
+            # A session of its own keeps Ctrl-C from it, and lets its children be ended with it.
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", module, *map(str, (os.getpid(), *theirs))],
+                stdin=subprocess.DEVNULL,
+                pass_fds=theirs,
+                env={**os.environ, **environment},
+                start_new_session=True,
+            )
+        finally:
+            for descriptor in theirs:
+                os.close(descriptor)
+
+    def kill(self) -> None:
+        if self._process.returncode is None:
+            kill_group(self._process.pid)
+
+    def wait(self) -> str:
+        """Says how it ended."""
+        code = self._process.wait()
+        kill_group(self._process.pid)
+        return describe_exit(code)
+
+
+def join_parent() -> list[socket.socket]:
+    """A `Child`'s ends of its sockets."""
+    parent, *descriptors = map(int, sys.argv[1:])
+    del sys.argv[1:]
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    die_with(parent)
+    return [socket.socket(fileno=descriptor) for descriptor in descriptors]
+
+
+def die_with(parent: int) -> None:
+    """Makes this process end when its parent does, and not before."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os.killpg(0, signal.SIGKILL)
+
+    def after_fork() -> None:
+        if os.getppid() == own:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    own = os.getpid()
+    # A service manager may signal every process. The parent drains first, and then ends this one.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    os.register_at_fork(after_in_child=after_fork)
+    if sys.platform == "linux":  # the kernel does it, even if a model never lets go of the GIL
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def kill_group(pid: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    names = {each.value: each.name for each in signal.Signals}
+    return f"was killed by {names.get(-code, 'a signal')}"

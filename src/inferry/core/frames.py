@@ -1,0 +1,80 @@
+"""Messages between processes over a socket: each is its length, then MessagePack."""
+
+import asyncio
+import socket
+import struct
+import threading
+from collections.abc import Callable
+from typing import Any, cast
+
+import msgspec
+
+_LENGTH = struct.Struct("<Q")
+_ENCODER = msgspec.msgpack.Encoder()
+
+
+def _frame(message: object) -> bytearray:
+    frame = bytearray(_LENGTH.size)
+    _ENCODER.encode_into(message, frame, _LENGTH.size)
+    _LENGTH.pack_into(frame, 0, len(frame) - _LENGTH.size)
+    return frame
+
+
+class Link(asyncio.Protocol):
+    """An end of the socket on an event loop. Once it is lost, what is sent is dropped."""
+
+    def __init__(self, kinds: Any, on_message: Callable[[Any], object]) -> None:
+        self._decode = msgspec.msgpack.Decoder(kinds).decode
+        self._on_message = on_message
+        self._buffer = bytearray()
+        self.lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    async def open(self, end: socket.socket) -> "Link":
+        await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=end)
+        return self
+
+    def send(self, message: object) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(_frame(message))
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, _: Exception | None) -> None:
+        if not self.lost.done():
+            self.lost.set_result(None)
+
+    def data_received(self, data: bytes) -> None:
+        buffer = self._buffer
+        buffer += data
+        while len(buffer) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
+            if len(buffer) < end:
+                return
+            message = self._decode(memoryview(buffer)[_LENGTH.size : end])
+            del buffer[:end]
+            self._on_message(message)
+
+
+class BlockingLink:
+    """An end of the socket for threads: one may receive, and any may send."""
+
+    def __init__(self, kinds: Any, end: socket.socket) -> None:
+        self._decode = msgspec.msgpack.Decoder(kinds).decode
+        self._socket, self._read = end, end.makefile("rb", 1 << 16).read
+        self._sending = threading.Lock()
+
+    def send(self, message: object) -> None:
+        frame = _frame(message)
+        with self._sending:
+            self._socket.sendall(frame)
+
+    def receive(self) -> Any:
+        """`None` once the other side has gone."""
+        try:
+            return self._decode(self._read(_LENGTH.unpack(self._read(_LENGTH.size))[0]))
+        except (OSError, struct.error, msgspec.DecodeError):
+            return None
