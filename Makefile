@@ -12,7 +12,7 @@ export PATH := $(BIN):$(PATH)
 serve: $(VENV)/built
 	exec $(BIN)/inferry serve $(MODEL) $(ARGS)
 
-test: lint
+test: lint $(VENV)/triton
 	$(BIN)/pytest $(ARGS)
 
 lint: $(VENV)/built $(VENV)/tools
@@ -48,6 +48,11 @@ $(VENV)/pip:
 $(VENV)/built: pyproject.toml CMakeLists.txt $(NATIVE) | $(VENV)/pip
 	$(BIN)/python -m pip install --editable .
 	touch $@
+
+# A real Triton, to compare with. It exists only for Linux, and needs a numpy of its own.
+$(VENV)/triton: | $(VENV)/pip
+	$(BIN)/python -m pip install --quiet --no-deps --only-binary :all: --target $@ \
+	    nvidia-pytriton==0.7.0 'numpy<2' || echo "The tests that need Triton will be skipped."
 
 $(VENV)/tools: pyproject.toml | $(VENV)/pip
 	$(BIN)/python -m pip install --quiet --group dev

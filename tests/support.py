@@ -41,6 +41,9 @@ class Served:
             assert line, "the server ended"
             self.banner += line
 
+    def address(self, name):
+        return re.search(rf"{name} at (?:http://)?(\S+)", self.banner)[1]
+
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         samples = (sample for family in families for sample in family.samples)
@@ -50,9 +53,10 @@ class Served:
 
 
 @contextmanager
-def serving(*arguments, ready=True, env=None):
+def serving(*arguments, ready=True, env=None, stderr=None):
     command = [*INFERRY, "serve", *map(str, arguments), "--http-port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env) as process:
+    pipes = {"stdout": subprocess.PIPE, "stderr": stderr}
+    with subprocess.Popen(command, text=True, env=env, **pipes) as process:
         try:
             served = Served(process)
             with served.http, served.client:

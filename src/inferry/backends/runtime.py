@@ -54,6 +54,11 @@ class Runtime:
         return self._backend.run(arrays, outputs or self._outputs)
 
 
+def is_model_file(path: Path) -> bool:
+    """Whether a `Runtime` is what it is meant for, even if it is missing or broken."""
+    return path.suffix == ".onnx" or path.is_file()
+
+
 def _load(path: Path, backend: str, options: Options) -> Backend:
     if backend != "onnxruntime":
         raise LoadError(f"There is no backend {quote(backend)}. There is onnxruntime.")

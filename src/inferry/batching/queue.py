@@ -4,6 +4,7 @@ import heapq
 import math
 from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterable, Iterator
+from itertools import accumulate
 from typing import Generic, TypeVar
 
 
@@ -46,11 +47,19 @@ class BatchQueue(Generic[T]):
     """Higher priorities leave first, and equal ones in order of arrival.
 
     The first in line takes along the next tickets of its key, as far as the limits allow. One that
-    is over the cost limit by itself leaves alone. A ticket is held from `put` until `remove`.
+    is over the cost limit by itself leaves alone. A batch that can be cut to one of the `preferred`
+    costs is cut to the highest, and needn't wait. A ticket is held from `put` until `remove`.
     """
 
-    def __init__(self, max_size: int, max_cost: float = math.inf, max_delay: float = 0.0) -> None:
+    def __init__(
+        self,
+        max_size: int,
+        max_cost: float = math.inf,
+        max_delay: float = 0.0,
+        preferred: Iterable[float] = (),
+    ) -> None:
         self._max_size, self._max_cost, self._max_delay = max_size, max_cost, max_delay
+        self._preferred = frozenset(preferred) - {max_cost}
         self._lanes: dict[Hashable, _Lane[T]] = {}
         self._retries: deque[list[T]] = deque()
         self._timed: dict[int, T] = {}  # the tickets that have deadlines, by turn
@@ -102,12 +111,15 @@ class BatchQueue(Generic[T]):
         if not due:
             return []
         lane = due[0] if len(due) == 1 else min(due, key=_Lane.rank)
-        if len(lane.levels) == 1 and lane.size <= self._max_size and lane.cost <= self._max_cost:
+        fits = lane.size <= self._max_size and lane.cost <= self._max_cost
+        if fits and len(lane.levels) == 1 and not self._preferred:
             batch = list(lane.levels.popitem()[1])  # the usual case: all of it
             del self._lanes[batch[0].key]
             self.num_waiting -= len(batch)
         else:
             batch = self._front_of(lane)
+            if not self._max_delay or lane.oldest_arrival() + self._max_delay > now:
+                batch = self._preferred_part(batch) or batch
             for ticket in batch:
                 self._leave_lane(ticket)
         self.taken.update(batch)
@@ -136,7 +148,14 @@ class BatchQueue(Generic[T]):
     def _departure(self, lane: _Lane[T]) -> float:
         if not self._max_delay or lane.size >= self._max_size or lane.cost >= self._max_cost:
             return -math.inf
+        if self._preferred and self._preferred_part(self._front_of(lane)):
+            return -math.inf
         return lane.oldest_arrival() + self._max_delay
+
+    def _preferred_part(self, batch: list[T]) -> list[T]:
+        costs = enumerate(accumulate(ticket.cost for ticket in batch), 1)
+        sizes = (size for size, cost in costs if cost in self._preferred or cost == self._max_cost)
+        return batch[: max(sizes, default=0)] if self._preferred else []
 
     def _front_of(self, lane: _Lane[T]) -> list[T]:
         batch: list[T] = []

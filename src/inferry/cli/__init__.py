@@ -5,13 +5,16 @@ from typing import Annotated
 
 import typer
 
+from inferry.cli.check import check
 from inferry.cli.run import run
 from inferry.cli.serve import serve
-from inferry.core.errors import InferryError
+from inferry.cli.triton_flags import TritonCommand
+from inferry.core.errors import InferryError, printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(serve)
+app.command(cls=TritonCommand)(serve)
 app.command()(run)
+app.command()(check)
 
 
 def _print_version(asked: bool) -> None:
@@ -28,11 +31,11 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Serve and run language models, fast, on a CPU."""
+    """Serve any model, and run transformers fast on a CPU."""
 
 
 def main() -> None:
     try:
         app(prog_name="inferry")
     except InferryError as error:
-        sys.exit(f"Error: {error}")
+        sys.exit(printable(f"Error: {error}"))

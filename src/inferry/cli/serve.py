@@ -1,38 +1,59 @@
 """`inferry serve`."""
 
-import json
-import shlex
-import urllib.parse
+import logging
+from enum import Enum
 from functools import partial
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
+from inferry.cli import triton_flags
 from inferry.cli.flags import Device, Precision, Threads, flag
-from inferry.core.model import Model, Registry
+from inferry.cli.triton_flags import is_on, switch, triton_flag
+from inferry.core import limits
 from inferry.engine.loading import Settings
 
 
+class Mode(str, Enum):
+    none = "none"
+    poll = "poll"
+    explicit = "explicit"
+
+
+def _port(name: str, usual: int) -> Any:
+    return flag(f"{name}-port", "0 takes a free port.", min=0, max=65535, show_default=str(usual))
+
+
+def _address(name: str) -> Any:
+    return triton_flag(f"{name}-address", "In place of --host, for this port.")
+
+
 def serve(
+    context: typer.Context,
     models: Annotated[
-        list[str],
+        list[str] | None,
         typer.Argument(
-            metavar="[NAME=]MODEL...", help="Hub names, folders, or functions as FILE.py:NAME."
+            metavar="[NAME=]MODEL...",
+            help="Hub names, folders, model files, or functions as FILE.py:NAME.",
         ),
-    ],
+    ] = None,
     host: Annotated[str, flag("host", "The address to listen on.")] = "127.0.0.1",
-    http_port: Annotated[int, flag("http-port", "0 takes a free port.", min=0, max=65535)] = 8000,
+    http_port: Annotated[int | None, _port("http", 8000)] = None,
+    grpc_port: Annotated[int | None, _port("grpc", 8001)] = None,
+    metrics_port: Annotated[int | None, _port("metrics", 8002)] = None,
     precision: Precision = Settings.precision,
+    backend: Annotated[str | None, flag("backend", "What runs a model file.")] = None,
     threads: Threads = None,
     device: Device = Settings.device,
     cache_tokens: Annotated[
         int | None, flag("cache-tokens", "The size of each model's cache.", show_default="to suit")
     ] = None,
     max_batch_size: Annotated[
-        int, flag("max-batch-size", "How many sequences may run together.")
+        int, flag("max-batch-size", "The sequences, or a model file's rows, in a batch.", min=0)
     ] = Settings.max_batch_size,
     max_queue: Annotated[
-        int, flag("max-queue", "How many more may wait, before a 429.")
+        int, flag("max-queue", "How many more sequences may wait, before a 429.")
     ] = Settings.max_queue,
     step_tokens: Annotated[
         int | None, flag("step-tokens", "The most tokens in a step.", show_default="256")
@@ -40,44 +61,117 @@ def serve(
     drain_seconds: Annotated[
         int, flag("drain-seconds", "How long requests may go on after SIGTERM.", min=0)
     ] = 30,
+    model_repository: Annotated[
+        list[Path] | None, triton_flag("model-repository", "A folder of models. Repeatable.")
+    ] = None,
+    model_control_mode: Annotated[
+        Mode, triton_flag("model-control-mode", "Load once, on a change, or on request.")
+    ] = Mode.none,
+    load_model: Annotated[
+        list[str] | None, triton_flag("load-model", "What explicit mode starts with, or *.")
+    ] = None,
+    repository_poll_secs: Annotated[
+        float, triton_flag("repository-poll-secs", "The time between polls.", min=0.01)
+    ] = 15,
+    model_config_name: Annotated[
+        str, triton_flag("model-config-name", "Prefer configs/NAME.pbtxt.")
+    ] = "",
+    disable_auto_complete_config: Annotated[
+        bool, triton_flag("disable-auto-complete-config", "Take configs as they stand.")
+    ] = False,
+    strict_model_config: Annotated[str, switch("strict-model-config", "The same.")] = "false",
+    backend_config: Annotated[
+        list[str] | None, triton_flag("backend-config", "default-max-batch-size=N.")
+    ] = None,
+    cache_config: Annotated[
+        list[str] | None, triton_flag("cache-config", "local,size=BYTES, for responses.")
+    ] = None,
+    exit_on_error: Annotated[str, switch("exit-on-error", "If a model fails at first.")] = "true",
+    exit_timeout_secs: Annotated[
+        int | None, triton_flag("exit-timeout-secs", "As --drain-seconds.", min=0)
+    ] = None,
+    strict_readiness: Annotated[str, switch("strict-readiness", "Need every model.")] = "true",
+    allow_http: Annotated[str, switch("allow-http", "Open the HTTP port.")] = "true",
+    allow_grpc: Annotated[str | None, switch("allow-grpc", "Open the gRPC port.")] = None,
+    allow_metrics: Annotated[str | None, switch("allow-metrics", "Open the metrics port.")] = None,
+    allow_client_shm: Annotated[str, switch("allow-client-shm", "Use shared memory.")] = "false",
+    http_address: Annotated[str | None, _address("http")] = None,
+    grpc_address: Annotated[str | None, _address("grpc")] = None,
+    metrics_address: Annotated[str | None, _address("metrics")] = None,
+    http_max_input_size: Annotated[
+        int, triton_flag("http-max-input-size", "The largest body under /v2.", min=1)
+    ] = limits.TENSOR_BODY_BYTES,
+    log_verbose: Annotated[str, triton_flag("log-verbose", "Above 0, log details.")] = "0",
+    log_info: Annotated[str, switch("log-info", "Log loads and the like.")] = "true",
+    log_warning: Annotated[str, switch("log-warning", "Log warnings.")] = "true",
+    log_error: Annotated[str, switch("log-error", "Log errors.")] = "true",
+    log_file: Annotated[Path | None, triton_flag("log-file", "In place of standard error.")] = None,
 ) -> None:
-    """Serve language models to OpenAI clients, and batched functions as JSON."""
+    """Serve models to Triton's and OpenAI's clients, and batched functions as JSON."""
+    if not (models or model_repository):
+        raise typer.BadParameter("Name a model, or a --model-repository.")
+    if load_model and model_control_mode is not Mode.explicit:
+        raise typer.BadParameter("--load-model needs --model-control-mode=explicit.")
+    if model_repository and (device != Settings.device or backend) and not models:
+        raise typer.BadParameter("A repository's configs say which backend and device to use.")
     # Imported here, so that the other commands start sooner.
-    from inferry.server.process import Process, listen
+    from inferry.backends.runtime import Runtime
+    from inferry.cli.banner import announce
+    from inferry.protocols.kserve.service import Rules
+    from inferry.repository.building import Options
+    from inferry.server.fleet import Fleet, Repositories
+    from inferry.server.logs import start_logging
+    from inferry.server.ports import Wish, open_ports
+    from inferry.server.process import Process
     from inferry.server.sources import plan
 
+    switches = {logging.INFO: log_info, logging.WARNING: log_warning, logging.ERROR: log_error}
+    levels = [level for level, value in switches.items() if is_on(value)]
+    start_logging(levels + [logging.DEBUG] * (log_verbose not in ("0", "false")), log_file)
+
+    ignored: list[str] = context.meta[triton_flags.IGNORED]
     settings = Settings(
-        precision, threads, device, cache_tokens, max_batch_size, max_queue, step_tokens
+        precision, threads, device, cache_tokens, max_batch_size or 1, max_queue, step_tokens
     )
-    plans = [plan(argument, settings) for argument in models]
-    listener = listen(host, http_port)
-    address, port = listener.getsockname()[:2]
-    url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-    process = Process(plans, listener, drain_seconds, on_ready=partial(_announce, url))
-    print(f"Listening on {url}, and loading {', '.join(each.name for each in plans)}", flush=True)
+    options = Options(
+        settings,
+        auto_complete=not (disable_auto_complete_config or is_on(strict_model_config)),
+        default_batch_size=triton_flags.read_default_batch_size(backend_config or [], ignored),
+        cache_bytes=triton_flags.read_cache_bytes(cache_config or []),
+        config_name=model_config_name,
+    )
+    for name in dict.fromkeys(ignored):
+        logging.getLogger("inferry").warning("%s is accepted, and has no effect.", name)
+    repositories = Repositories(
+        [root.expanduser() for root in model_repository or ()],
+        options,
+        model_control_mode.value,
+        load_model or (),
+        repository_poll_secs,
+        is_on(exit_on_error),
+    )
+    open_file = partial(Runtime, backend=backend, device=device, threads=threads)
+    plans = [plan(argument, settings, open_file, max_batch_size) for argument in models or ()]
+    fleet = Fleet(plans, repositories)
+
+    # Those who serve no tensors have no use for Triton's other two ports, unless they say so.
+    is_tritons = bool(model_repository) or any(each.takes_tensors for each in plans)
+    wishes = {
+        name: Wish(address or host, port)
+        for name, allowed, address, port in (
+            ("http", allow_http, http_address, http_port),
+            ("grpc", allow_grpc, grpc_address, grpc_port),
+            ("metrics", allow_metrics, metrics_address or http_address, metrics_port),
+        )
+        if (is_on(allowed) if allowed else is_tritons or port is not None)
+    }
+    if not wishes.keys() & {"http", "grpc"}:
+        raise typer.BadParameter("With neither HTTP nor gRPC, no one could reach the models.")
+    ports = open_ports(wishes)
+    urls = ports.urls()
+    rules = Rules(http_max_input_size, is_on(allow_client_shm), is_on(strict_readiness))
+    seconds = drain_seconds if exit_timeout_secs is None else exit_timeout_secs
+    process = Process(fleet, ports, rules, seconds, partial(announce, fleet.models, urls))
+    names = ", ".join(model.name for model in fleet.models) or "nothing"
+    print(f"Listening on {urls.get('HTTP') or urls['gRPC']}, and loading {names}", flush=True)
     process.run_until_stopped()
-
-
-def _announce(url: str, models: Registry) -> None:
-    route, request = _example(next(iter(models)))
-    curl = ["curl", url + route, "-H", "Content-Type: application/json", "-d", json.dumps(request)]
-    lines = [f"{model.name}: {_summary(model)}" for model in models]
-    print(*lines, f"Ready at {url}. Try:", f"  {shlex.join(curl)}", sep="\n", flush=True)
-
-
-def _summary(model: Model) -> str:
-    facts = model.describe()
-    if "precision" not in facts:
-        return ", ".join(f"{name} {value}" for name, value in facts.items())
-    return (
-        "{precision} on {instruction_set}, {threads} thread(s), "
-        "context of {context_tokens} tokens, cache of {cache_tokens}"
-    ).format_map(facts)
-
-
-def _example(model: Model) -> tuple[str, object]:
-    """A route, and what to send there."""
-    from inferry.protocols.openai.routes import OpenAIProtocol
-
-    predict = f"/predict/{urllib.parse.quote(model.name)}", "an item"
-    return OpenAIProtocol.example(model) or predict

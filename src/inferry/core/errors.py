@@ -1,14 +1,21 @@
 """Errors, each carrying the HTTP status that it is answered with."""
 
+import re
 import reprlib
 
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 80
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 def quote(value: object) -> str:
     """A user's value, fit for a message: escaped, and cut if it is long."""
     return _SHORT.repr(value)
+
+
+def printable(text: str) -> str:
+    """With escapes for all that could command a terminal. Tabs and line feeds stay."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 class InferryError(Exception):
@@ -70,6 +77,10 @@ class UnknownModelError(NotFoundError):
 
 class WrongMethodError(InferryError):
     status = 405
+
+    def __init__(self, path: str, allowed: str) -> None:
+        super().__init__(f"{quote(path)} takes {allowed} requests.")
+        self.allowed = allowed
 
 
 class QueueFullError(InferryError):

@@ -23,22 +23,30 @@ def _frame(message: object) -> bytearray:
 class Link(asyncio.Protocol):
     """An end of the socket on an event loop. Once it is lost, what is sent is dropped."""
 
+    _transport: asyncio.Transport | None = None
+
     def __init__(self, kinds: Any, on_message: Callable[[Any], object]) -> None:
         self._decode = msgspec.msgpack.Decoder(kinds).decode
         self._on_message = on_message
         self._buffer = bytearray()
         self.lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._has_room = asyncio.Event()
+        self._has_room.set()
 
-    async def open(self, end: socket.socket) -> "Link":
+    async def open(self, end: socket.socket) -> None:
         await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=end)
-        return self
 
     def send(self, message: object) -> None:
-        if not self._transport.is_closing():
+        if self._transport and not self._transport.is_closing():
             self._transport.write(_frame(message))
 
+    async def drain(self) -> None:
+        """Waits while the other side is behind with its reading."""
+        await self._has_room.wait()
+
     def close(self) -> None:
-        self._transport.close()
+        if self._transport:
+            self._transport.close()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -46,6 +54,12 @@ class Link(asyncio.Protocol):
     def connection_lost(self, _: Exception | None) -> None:
         if not self.lost.done():
             self.lost.set_result(None)
+
+    def pause_writing(self) -> None:
+        self._has_room.clear()
+
+    def resume_writing(self) -> None:
+        self._has_room.set()
 
     def data_received(self, data: bytes) -> None:
         buffer = self._buffer

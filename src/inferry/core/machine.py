@@ -1,8 +1,10 @@
 """How much of the machine this process may use, containers' limits included."""
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -30,6 +32,17 @@ def memory_budget() -> int:
     for group in _cgroups("memory"):
         budgets += _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes")
     return min(budgets)
+
+
+@cache
+def gpu_count() -> int:
+    """The NVIDIA GPUs that the process may use."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    count = ctypes.c_int()
+    return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

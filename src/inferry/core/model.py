@@ -4,7 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from enum import Enum
-from typing import ClassVar, NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple, Protocol, TypeVar
 
 from inferry.core.errors import (
     InvalidRequestError,
@@ -13,6 +13,7 @@ from inferry.core.errors import (
     UnknownModelError,
     quote,
 )
+from inferry.core.statistics import Family
 
 
 class Reading(NamedTuple):
@@ -26,7 +27,7 @@ class Reading(NamedTuple):
 class State(str, Enum):
     LOADING = "loading"
     READY = "ready"
-    FAILED = "failed"  # to load, and will try again
+    FAILED = "failed"  # to load
     STOPPED = "stopped"
 
 
@@ -55,53 +56,112 @@ C = TypeVar("C", bound=Capability)
 
 
 class Model:
-    """A name, and what answers to it once it has loaded."""
+    """A name and a version, and what answers to them once it has loaded."""
 
-    def __init__(self, name: str, *capabilities: Capability) -> None:
-        self.name = name
+    def __init__(
+        self, name: str, *capabilities: Capability, version: str = "1", failure: str = ""
+    ) -> None:
+        self.name, self.version = name, version
         self.created = int(time.time())
         self.capabilities = capabilities
+        self.failure = failure  # why it has none
 
     @property
     def state(self) -> State:
         if not self.capabilities:
-            return State.LOADING
+            return State.FAILED if self.failure else State.LOADING
         states = (each.state for each in self.capabilities)
         return next((state for state in states if state is not State.READY), State.READY)
 
     def describe(self) -> dict[str, str | int]:
         return {key: value for each in self.capabilities for key, value in each.describe().items()}
 
-    def require(self, kind: type[C]) -> C:
-        if not self.capabilities:
-            raise UnavailableError(f"The model {quote(self.name)} is still loading.")
+    def offer(self, kind: type[C]) -> C | None:
         for capability in self.capabilities:
             if isinstance(capability, kind):
                 return capability
-        raise InvalidRequestError(f"The model {quote(self.name)} can't {kind.action}.")
+        return None
+
+    def require(self, kind: type[C]) -> C:
+        if capability := self.offer(kind):
+            return capability
+        if self.capabilities:
+            raise InvalidRequestError(f"The model {quote(self.name)} can't {kind.action}.")
+        fate = f"failed to load: {self.failure}" if self.failure else "is still loading."
+        raise UnavailableError(f"The model {quote(self.name)} {fate}")
 
 
 class Registry:
     """The models of one server. `org/name` also answers to `name`, unless another model could."""
 
-    def __init__(self, models: Iterable[Model]) -> None:
-        self._models: dict[str, Model] = {}
+    def __init__(self, models: Iterable[Model] = ()) -> None:
+        self._versions: dict[str, list[Model]] = {}  # oldest first
         for model in models:
-            if self._models.setdefault(model.name, model) is not model:
-                raise LoadError(
-                    f"Two models are named {quote(model.name)}. Rename one: NAME=MODEL."
-                )
+            self.add(model)
 
     def __iter__(self) -> Iterator[Model]:
-        return iter(self._models.values())
+        """The newest version of each."""
+        return iter([versions[-1] for versions in self._versions.values()])
 
-    def find(self, name: str) -> Model:
-        if name in self._models:
-            return self._models[name]
-        matches = [model for model in self if model.name.rpartition("/")[2] == name]
+    def __contains__(self, name: str) -> bool:
+        return name in self._versions
+
+    def every_version(self) -> list[Model]:
+        return [model for versions in self._versions.values() for model in versions]
+
+    def add(self, model: Model) -> None:
+        if model.name in self._versions:
+            raise LoadError(f"Two models are named {quote(model.name)}. Rename one: NAME=MODEL.")
+        self._versions[model.name] = [model]
+
+    def replace(self, name: str, versions: list[Model]) -> None:
+        """With no versions, the name is withdrawn."""
+        self._versions[name] = versions
+        if not versions:
+            del self._versions[name]
+
+    def versions(self, name: str) -> list[Model]:
+        if name in self._versions:
+            return self._versions[name]
+        matches = [each for each in self._versions if each.rpartition("/")[2] == name]
         if len(matches) == 1:
-            return matches[0]
+            return self._versions[matches[0]]
+        known = ", ".join(self._versions) or "none"
         raise UnknownModelError(
-            f"There is no model {quote(name)}. This server has: {', '.join(self._models)}.",
-            param="model",
+            f"There is no model {quote(name)}. This server has: {known}.", param="model"
         )
+
+    def find(self, name: str, version: str = "") -> Model:
+        versions = self.versions(name)
+        if not version or not versions[-1].capabilities:
+            return versions[-1]
+        for model in versions:
+            if model.version == version:
+                return model
+        known = ", ".join(model.version for model in versions)
+        raise UnknownModelError(
+            f"The model {quote(name)} has no version {quote(version)}. It has: {known}."
+        )
+
+
+class Listing(NamedTuple):
+    """A line of a repository's index. A model that was never loaded has only a name."""
+
+    name: str
+    version: str = ""
+    state: str = ""
+    reason: str = ""
+
+
+class Control(Protocol):
+    """Loading and unloading, for those who lie below the repository or beside it."""
+
+    async def index(self) -> list[Listing]: ...
+
+    async def load(self, name: str, config: str | None = None) -> None:
+        """`config` is JSON that stands in for the model's file."""
+
+    async def unload(self, name: str, *, dependents: bool = False) -> None: ...
+
+    def families(self) -> list[Family]:
+        """The metrics that its models have defined."""

@@ -1,23 +1,54 @@
 """The little that the protocols need over bare ASGI: bodies, answers and routes."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Iterator, MutableMapping
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import msgspec
 
 from inferry.core import limits
-from inferry.core.errors import InvalidRequestError, TooLargeError, TooSlowError
+from inferry.core.errors import InferryError, InvalidRequestError, TooLargeError, TooSlowError
 
 Event = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Event]]
 Send = Callable[[Event], Awaitable[None]]
 Headers = list[tuple[bytes, bytes]]
 
+EVENT_STREAM = "text/event-stream; charset=utf-8"
+STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+
+log = logging.getLogger("inferry")
+
 
 class ClientLeftError(Exception):
     """There is no one left to answer."""
+
+
+class Reply(NamedTuple):
+    status: int
+    body: bytes
+    content_type: str
+    headers: Headers
+
+    @classmethod
+    def json(cls, content: object, status: int) -> "Reply":
+        return cls(status, msgspec.json.encode(content), "application/json", [])
+
+
+Cancel = Callable[[], object]
+# Takes a request's body, and calls back with its reply, now or later, unless it is cancelled.
+Quick = Callable[[bytes, Callable[[Reply], object]], Cancel | None]
+
+
+def as_refusal(error: Exception) -> InferryError:
+    """What a client may be told."""
+    if isinstance(error, InferryError):
+        return error
+    log.error("Failed to answer a request", exc_info=error)
+    return InferryError(f"{type(error).__name__} in the server. Its log has the rest.")
 
 
 class Exchange:
@@ -31,12 +62,20 @@ class Exchange:
         self.status: int | None = None  # once the response has begun
         self.body_bytes = 0  # once the body has been read
 
-    async def read_json(self) -> Any:
+    @cached_property
+    def headers(self) -> dict[bytes, bytes]:
+        return dict(self._scope["headers"])
+
+    async def read_body(self, limit: int = limits.BODY_BYTES) -> bytes:
         try:
-            body = await asyncio.wait_for(self._read_body(), limits.BODY_SECONDS)
+            body = await asyncio.wait_for(self._read_body(limit), limits.BODY_SECONDS)
         except asyncio.TimeoutError:
             raise TooSlowError(f"The body took over {limits.BODY_SECONDS} s to arrive.") from None
         self.body_bytes = len(body)
+        return body
+
+    async def read_json(self) -> Any:
+        body = await self.read_body()
         try:
             return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"))
         except (ValueError, RecursionError) as error:
@@ -53,6 +92,19 @@ class Exchange:
         self, content: object, status: int = 200, headers: Headers | None = None
     ) -> None:
         await self.respond(status, msgspec.json.encode(content), "application/json", headers)
+
+    async def respond_through(self, quick: Quick, body: bytes) -> None:
+        outcomes: asyncio.Queue[Reply | ClientLeftError] = asyncio.Queue()
+        cancel = quick(body, outcomes.put_nowait)
+        try:
+            with self.on_leaving(outcomes.put_nowait):
+                outcome = await outcomes.get()
+        finally:
+            if cancel:
+                cancel()
+        if isinstance(outcome, ClientLeftError):
+            raise outcome
+        await self.respond(*outcome)
 
     async def begin(self, status: int, content_type: str, headers: Headers) -> None:
         self.status = status
@@ -80,24 +132,25 @@ class Exchange:
         finally:
             watcher.cancel()
 
-    async def _read_body(self) -> bytearray:
-        declared = dict(self._scope["headers"]).get(b"content-length", b"")
-        size = int(declared) if declared.isdigit() else 0
-        body = bytearray()
-        while max(size, len(body)) <= limits.BODY_BYTES:
+    async def _read_body(self, limit: int) -> bytes:
+        declared = self.headers.get(b"content-length", b"")
+        parts, size = [], 0
+        while max(size, int(declared) if declared.isdigit() else 0) <= limit:
             event = await self._receive()
             if event["type"] == "http.disconnect":
                 raise ClientLeftError
-            body += event.get("body", b"")
-            if not event.get("more_body") and len(body) <= limits.BODY_BYTES:
-                return body
-        raise TooLargeError(f"The body is larger than the limit of {limits.BODY_BYTES} bytes.")
+            parts.append(event.get("body", b""))
+            size += len(parts[-1])
+            if not event.get("more_body") and size <= limit:
+                return b"".join(parts)
+        raise TooLargeError(f"The body is larger than the limit of {limit} bytes.")
 
 
 class Route(NamedTuple):
-    method: str
+    method: str  # "*" takes any
     path: str  # one that ends in "/" takes every path that starts with it
     handler: Callable[[Exchange], Awaitable[None]]
+    refusal: Callable[[InferryError], Reply] | None = None  # if not in OpenAI's shape
 
     def matches(self, path: str) -> bool:
         return path.startswith(self.path) if self.path.endswith("/") else path == self.path

@@ -1,50 +1,73 @@
 """`/health`, and `/metrics` for Prometheus."""
 
+import bisect
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from itertools import accumulate
 
 from prometheus_client import (
     CONTENT_TYPE_LATEST,
     CollectorRegistry,
-    Counter,
-    Histogram,
     Metric,
     ProcessCollector,
     generate_latest,
 )
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from inferry.core.model import Registry, State
+from inferry.core.model import Control, Registry, State
 from inferry.protocols.http import Exchange, Route
+from inferry.protocols.kserve.metrics import TritonMetrics
 
-_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0)
+
+
+class _Timings:
+    """A histogram without prometheus_client's locks, which cost a tenth of a small request."""
+
+    def __init__(self, name: str, meaning: str, label: str) -> None:
+        self._name, self._meaning, self._label = f"inferry_{name}_seconds", meaning, label
+        self._counts: defaultdict[str, list[int]] = defaultdict(lambda: [0] * (len(_SECONDS) + 1))
+        self._sums: defaultdict[str, float] = defaultdict(float)
+
+    def observe(self, label: str, seconds: float) -> None:
+        self._counts[label][bisect.bisect_left(_SECONDS, seconds)] += 1
+        self._sums[label] += seconds
+
+    def family(self) -> Metric:
+        family = HistogramMetricFamily(self._name, self._meaning, labels=[self._label])
+        for label, counts in self._counts.items():
+            buckets = zip([*map(str, _SECONDS), "+Inf"], accumulate(counts), strict=True)
+            family.add_metric([label], list(buckets), self._sums[label])
+        return family
 
 
 class Monitoring(Collector):
-    def __init__(self, models: Registry) -> None:
+    def __init__(self, models: Registry, control: Control | None) -> None:
         self._models = models
+        self._triton = TritonMetrics(models, control)
         self._metrics = CollectorRegistry()
         self._metrics.register(self)
         ProcessCollector(registry=self._metrics)
-        self._requests = Counter(
-            "inferry_http_requests", "Requests ended.", ["route", "status"], registry=self._metrics
-        )
-        self._durations = self._histogram("http_request", "Time to the end of a response.", "route")
-        self._first_tokens = self._histogram(
-            "first_token", "Time to a stream's first text.", "model"
-        )
+        self._requests: Counter[tuple[str, int]] = Counter()
+        self._durations = _Timings("http_request", "Time to the end of a response.", "route")
+        self._first_tokens = _Timings("first_token", "Time to a stream's first text.", "model")
+        self.note_first_token = self._first_tokens.observe
         self.routes = [
             Route("GET", "/health", self._answer_health),
             Route("GET", "/metrics", self._answer_metrics),
         ]
 
     def note_request(self, route: str, status: int, seconds: float) -> None:
-        self._requests.labels(route, status).inc()
-        self._durations.labels(route).observe(seconds)
-
-    def note_first_token(self, model: str, seconds: float) -> None:
-        self._first_tokens.labels(model).observe(seconds)
+        self._requests[route, status] += 1
+        self._durations.observe(route, seconds)
 
     def collect(self) -> Iterator[Metric]:
+        labels = ["route", "status"]
+        requests = CounterMetricFamily("inferry_http_requests", "Requests ended.", labels=labels)
+        for (route, status), count in self._requests.items():
+            requests.add_metric([route, str(status)], count)
+        yield from (requests, self._durations.family(), self._first_tokens.family())
         families: dict[str, Metric] = {}
         for model in self._models:
             for capability in model.capabilities:
@@ -56,15 +79,11 @@ class Monitoring(Collector):
                     families[name].add_sample(name, {"model": model.name}, value)
         yield from families.values()
 
-    def _histogram(self, name: str, meaning: str, label: str) -> Histogram:
-        return Histogram(
-            f"inferry_{name}_seconds", meaning, [label], registry=self._metrics, buckets=_SECONDS
-        )
-
     async def _answer_health(self, exchange: Exchange) -> None:
         states = {model.name: model.state for model in self._models}
         ready = all(state is State.READY for state in states.values())
         await exchange.respond_json({"ready": ready, "models": states}, 200 if ready else 503)
 
     async def _answer_metrics(self, exchange: Exchange) -> None:
-        await exchange.respond(200, generate_latest(self._metrics), CONTENT_TYPE_LATEST)
+        page = generate_latest(self._metrics) + self._triton.page()
+        await exchange.respond(200, page, CONTENT_TYPE_LATEST)

@@ -1,21 +1,29 @@
 """The ASGI application: models, the protocols that reach them, and what happens on an error."""
 
-import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
-from inferry.batching.capability import ItemBatching
-from inferry.batching.decorator import Batched
-from inferry.core.errors import InferryError, LoadError, NotFoundError, WrongMethodError, quote
-from inferry.core.model import Capability, Model, Registry
-from inferry.protocols.http import ClientLeftError, Event, Exchange, Receive, Route, Send
+from inferry.core.errors import InferryError, NotFoundError, WrongMethodError, quote
+from inferry.core.model import Control, Model, Registry
+from inferry.protocols.http import (
+    Cancel,
+    ClientLeftError,
+    Event,
+    Exchange,
+    Quick,
+    Receive,
+    Reply,
+    Route,
+    Send,
+    as_refusal,
+)
+from inferry.protocols.kserve.routes import KServeProtocol
+from inferry.protocols.kserve.service import Rules, Service
 from inferry.protocols.monitoring import Monitoring
 from inferry.protocols.openai.replies import error_json
-from inferry.protocols.openai.routes import OpenAIProtocol, server_sent
+from inferry.protocols.openai.routes import OpenAIProtocol
 from inferry.protocols.predict import PredictProtocol
-from inferry.tasks.loading import capability_of
-
-log = logging.getLogger("inferry")
+from inferry.server.sources import capabilities_of
 
 _CLIENT_LEFT = 499  # the status that nginx logs for it
 
@@ -27,73 +35,103 @@ class Server:
     """
 
     def __init__(self, models: Mapping[str, object]) -> None:
-        registry = Registry(Model(name, _capability(name, each)) for name, each in models.items())
+        registry = Registry(Model(name, *capabilities_of(name, m)) for name, m in models.items())
         self.asgi = App(registry, owners=list(models.values()))
 
 
-def _capability(name: str, model: object) -> Capability:
-    if task := capability_of(model):
-        return task
-    if isinstance(model, Batched):
-        return ItemBatching(model)
-    raise LoadError(
-        f"Can't serve {quote(name)}: {quote(model)} is neither a Generator nor a batched function."
-    )
-
-
 class App:
-    def __init__(self, models: Registry, owners: object = None) -> None:
+    """A request that comes in by the `metrics_port` reaches the monitoring routes alone."""
+
+    def __init__(
+        self,
+        models: Registry,
+        control: Control | None = None,
+        rules: Rules | None = None,
+        *,
+        metrics_port: int | None = None,
+        owners: object = None,
+    ) -> None:
         self._owners = owners  # a generator closes when it is collected
-        self._monitoring = Monitoring(models)
-        openai = OpenAIProtocol(models, self._monitoring.note_first_token)
-        self._routes = [*openai.routes, *PredictProtocol(models).routes, *self._monitoring.routes]
+        self.metrics_port = metrics_port
+        self.service = Service(models, control, rules or Rules())
+        self._monitoring = Monitoring(models, control)
+        self._kserve = KServeProtocol(self.service)
+        self._routes = [
+            *OpenAIProtocol(models, self._monitoring.note_first_token).routes,
+            *self._kserve.routes,
+            *PredictProtocol(models).routes,
+            *self._monitoring.routes,
+        ]
 
     async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
-            await self._serve(Exchange(scope, receive, send))
+            monitors = self.metrics_port and scope["server"][1] == self.metrics_port
+            routes = self._monitoring.routes if monitors else self._routes
+            await self._serve(Exchange(scope, receive, send), routes)
         elif scope["type"] == "lifespan":
             for _ in ("startup", "shutdown"):
                 await send({"type": f"{(await receive())['type']}.complete"})
 
-    async def _serve(self, exchange: Exchange) -> None:
+    def quick(self, path: str, headers: Mapping[bytes, bytes]) -> Quick | None:
+        """What answers a POST without ASGI, for a server that can make use of that."""
+        if (answer := self._kserve.quick(path, headers)) is None:
+            return None
+        note = self._monitoring.note_request
+
+        def counted(body: bytes, on_reply: Callable[[Reply], object]) -> Cancel | None:
+            def finish(reply: Reply) -> None:
+                note("/v2/", reply.status, time.perf_counter() - started)
+                on_reply(reply)
+
+            def leave() -> None:
+                if cancel and cancel():
+                    note("/v2/", _CLIENT_LEFT, time.perf_counter() - started)
+
+            started = time.perf_counter()
+            cancel = answer(body, finish)
+            return leave
+
+        return counted
+
+    async def _serve(self, exchange: Exchange, routes: list[Route]) -> None:
         started = time.perf_counter()
-        route = next((route for route in self._routes if route.matches(exchange.path)), None)
+        methods = ("*", exchange.method.replace("HEAD", "GET"))
+        matches = [route for route in routes if route.matches(exchange.path)]
+        route = min(matches, key=lambda each: each.method not in methods, default=None)
         try:
-            status = await self._answer(exchange, route)
+            try:
+                if route is None:
+                    raise _no_route(exchange.path, routes)
+                if route.method not in methods:
+                    raise WrongMethodError(exchange.path, route.method)
+                await route.handler(exchange)
+                status = exchange.status or 200
+            except ClientLeftError:
+                raise
+            except Exception as error:
+                status = await _refuse(exchange, route, as_refusal(error))
         except ClientLeftError:
             status = _CLIENT_LEFT
         seconds = time.perf_counter() - started
         self._monitoring.note_request(route.path if route else "other", status, seconds)
 
-    async def _answer(self, exchange: Exchange, route: Route | None) -> int:
-        try:
-            if route is None:
-                known = ", ".join(
-                    each.path + "NAME" * (each.path[-1] == "/") for each in self._routes
-                )
-                raise NotFoundError(f"There is no route {quote(exchange.path)}. Try {known}.")
-            if exchange.method.replace("HEAD", "GET") != route.method:
-                raise WrongMethodError(f"{route.path} takes {route.method} requests.")
-            await route.handler(exchange)
-        except InferryError as error:
-            return await _refuse(exchange, route, error)
-        except ClientLeftError:
-            raise
-        except Exception as error:
-            log.exception("Failed to answer %r", exchange.path)
-            failure = InferryError(f"{type(error).__name__} in the server. Its log has the rest.")
-            return await _refuse(exchange, route, failure)
-        return exchange.status or 200
+
+def _no_route(path: str, routes: list[Route]) -> NotFoundError:
+    known = dict.fromkeys(each.path + "..." * (each.path[-1] == "/") for each in routes)
+    return NotFoundError(f"There is no route {quote(path)}. Try {', '.join(known)}.")
 
 
 async def _refuse(exchange: Exchange, route: Route | None, error: InferryError) -> int:
+    if route and route.refusal:
+        reply = route.refusal(error)
+    else:
+        reply = Reply.json(error_json(error), error.status)
     if exchange.status is not None:  # too late for a status: a stream ends with an error event
-        await exchange.write(server_sent([error_json(error)]), last=True)
-        return error.status
-    headers = []
-    if error.status in (429, 503):
-        headers.append((b"retry-after", b"1"))
-    elif route and error.status == 405:
-        headers.append((b"allow", route.method.encode()))
-    await exchange.respond_json(error_json(error), error.status, headers)
-    return error.status
+        await exchange.write(b"data: %b\n\n" % reply.body, last=True)
+        return reply.status
+    if reply.status in (429, 503):
+        reply.headers.append((b"retry-after", b"1"))
+    elif isinstance(error, WrongMethodError):
+        reply.headers.append((b"allow", error.allowed.encode()))
+    await exchange.respond(*reply)
+    return reply.status

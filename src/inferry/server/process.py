@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import re
 import signal
 import socket
 import sys
@@ -12,41 +11,20 @@ from contextlib import contextmanager
 
 import uvicorn
 import uvloop
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from inferry.core.errors import LoadError
-from inferry.core.model import Model, Registry
+from inferry.protocols.kserve.grpc.endpoint import Endpoint
+from inferry.protocols.kserve.service import Rules
 from inferry.server.app import App
-from inferry.server.sources import Plan
+from inferry.server.connection import connection_class
+from inferry.server.fleet import Fleet
+from inferry.server.ports import Ports
 
 # After the models have been closed, the time left for clients to read their errors.
 _PARTING_SECONDS = 2
 
 
-class _Http(HttpToolsProtocol):
-    """Declines offers of HTTP/2, as from Java's client. The parser would drop their bodies."""
-
-    _OFFER = re.compile(rb"\r\nupgrade: *h2c(?=\r\n)", re.IGNORECASE)
-
-    def data_received(self, data: bytes) -> None:
-        if self.cycle is None or self.cycle.response_complete:  # so this is no body that matters
-            head, gap, rest = data.partition(b"\r\n\r\n")
-            data = self._OFFER.sub(b"", head) + gap + rest
-        super().data_received(data)
-
-
-def listen(host: str, port: int) -> socket.socket:
-    try:
-        family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
-        return socket.create_server(address[:2], family=family, backlog=2048)
-    except (OSError, UnicodeError) as error:
-        raise LoadError(
-            f"Can't listen on {host}:{port}: {error}. Choose another --host or --http-port."
-        ) from error
-
-
 class Process(uvicorn.Server):
-    """Answers on `listener` from the start, with 503 until the models have loaded.
+    """Answers from the start, with 503 until the models have loaded.
 
     SIGTERM or SIGINT stops the listening and lets the requests in flight finish. A second signal,
     or the end of `drain_seconds`, fails those that haven't.
@@ -54,23 +32,27 @@ class Process(uvicorn.Server):
 
     def __init__(
         self,
-        plans: list[Plan],
-        listener: socket.socket,
+        fleet: Fleet,
+        ports: Ports,
+        rules: Rules,
         drain_seconds: int,
-        on_ready: Callable[[Registry], None],
+        on_ready: Callable[[], None],
     ) -> None:
-        self._plans, self._listener = plans, listener
+        self._fleet, self._ports = fleet, ports
         self._drain_seconds, self._on_ready = drain_seconds, on_ready
-        self._models = Registry(Model(plan.name) for plan in plans)
         self._failure: Exception | None = None
+        metrics_port = ports.metrics.getsockname()[1] if ports.metrics else None
+        app = App(fleet.models, fleet.repository, rules, metrics_port=metrics_port)
+        self._grpc = Endpoint(app.service)
         config = uvicorn.Config(
-            App(self._models),
-            http=_Http,
+            app,
+            http=connection_class(app),
             ws="none",
             lifespan="off",
             log_level="warning",
             access_log=False,
             server_header=False,
+            proxy_headers=False,
             # Longer than the 60 s for which load balancers commonly keep an idle connection.
             timeout_keep_alive=75,
             timeout_graceful_shutdown=drain_seconds + _PARTING_SECONDS,
@@ -78,13 +60,11 @@ class Process(uvicorn.Server):
         super().__init__(config)
 
     def run_until_stopped(self) -> None:
-        loader = threading.Thread(target=self._load, name="inferry-loader", daemon=True)
-        loader.start()
-        uvloop.run(self.serve([self._listener]))
-        self._close_models()
+        uvloop.run(self._run())
         if self._failure:
             raise self._failure
-        if loader.is_alive():  # a load can't be interrupted, and Python can't wind down beside it
+        # A load can't be interrupted, and Python can't wind down beside one.
+        if any(thread.name == "inferry-loader" for thread in threading.enumerate()):
             sys.stdout.flush()
             os._exit(0)
 
@@ -95,21 +75,31 @@ class Process(uvicorn.Server):
             asyncio.get_running_loop().add_signal_handler(number, self._drain)
         yield
 
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        grpc = self._grpc.drain(self._drain_seconds + _PARTING_SECONDS)
+        await asyncio.gather(super().shutdown(sockets), grpc)
+
+    async def _run(self) -> None:
+        loading = asyncio.create_task(self._load())
+        await self.serve([each for each in (self._ports.http, self._ports.metrics) if each])
+        loading.cancel()
+        await asyncio.wait([loading])
+        await self._fleet.stop()
+
     def _drain(self) -> None:
         loop = asyncio.get_running_loop()
-        loop.call_later(0 if self.should_exit else self._drain_seconds, self._close_models)
+        loop.call_later(0 if self.should_exit else self._drain_seconds, self._fleet.close)
         self.should_exit = True
 
-    def _load(self) -> None:
+    async def _load(self) -> None:
         try:
-            for plan, model in zip(self._plans, self._models, strict=True):
-                model.capabilities = (plan.load(),)
-            self._on_ready(self._models)
+            await asyncio.gather(self._fleet.load(), self._start_grpc())
         except Exception as error:
-            self._failure = error
-            self.should_exit = True
+            self._failure, self.should_exit = error, True
+        else:
+            self._on_ready()
+            await self._fleet.watch()
 
-    def _close_models(self) -> None:
-        for model in self._models:
-            for capability in model.capabilities:
-                capability.close()
+    async def _start_grpc(self) -> None:
+        if self._ports.grpc:
+            await self._grpc.listen(*self._ports.grpc)

@@ -1,4 +1,4 @@
-"""From `[NAME=]MODEL`, as a user types it, to a plan for loading that model."""
+"""From what a user names or hands over to the capabilities of a model."""
 
 import sys
 from collections.abc import Callable
@@ -7,22 +7,41 @@ from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
+from inferry.backends.runtime import Runtime, is_model_file
 from inferry.batching.capability import ItemBatching
 from inferry.batching.decorator import Batched, batched
 from inferry.core.errors import LoadError, quote
 from inferry.core.model import Capability
 from inferry.engine.loading import Settings
-from inferry.tasks.loading import load_task
+from inferry.repository.standalone import serve_runtime, serve_task
+from inferry.tasks.loading import capability_of, load_task
 
 
 class Plan(NamedTuple):
     """A model that is yet to be loaded."""
 
     name: str
-    load: Callable[[], Capability]
+    load: Callable[[], list[Capability]]
+    takes_tensors: bool = False
 
 
-def plan(argument: str, settings: Settings) -> Plan:
+def capabilities_of(name: str, model: object) -> list[Capability]:
+    if isinstance(model, Runtime):
+        return [serve_runtime(name, model, Settings.max_batch_size)]
+    if isinstance(model, Batched):
+        return [ItemBatching(model)]
+    if task := capability_of(model):
+        return serve_task(name, task)
+    raise LoadError(
+        f"Can't serve {quote(name)}: {quote(model)} is neither a Runtime, a batched function, nor "
+        "a task such as a Generator."
+    )
+
+
+def plan(
+    argument: str, settings: Settings, open_file: Callable[[Path], Runtime], batch_size: int
+) -> Plan:
+    """`argument` is `[NAME=]MODEL`, as a user types it."""
     name, equals, source = argument.partition("=")
     if not equals or Path(argument.rsplit(":", 1)[0]).exists():
         name, source = "", argument
@@ -32,11 +51,16 @@ def plan(argument: str, settings: Settings) -> Plan:
     path = Path(source).expanduser()
     if path.suffix == ".py" and path.is_file():
         raise LoadError(f"Name the function to serve, as in {source}:predict.")
-    own_name = path.resolve().name if path.is_dir() else source
-    return Plan(name or own_name, partial(load_task, source, settings))
+    if is_model_file(path):
+        name = name or (path.resolve().name if path.is_dir() else path.stem)
+        return Plan(name, lambda: [serve_runtime(name, open_file(path), batch_size)], True)
+    if path.is_dir() and not (path / "config.json").exists() and any(path.glob("*/[0-9]*/")):
+        raise LoadError(f"{source} looks like a repository. Write --model-repository {source}.")
+    name = name or (path.resolve().name if path.is_dir() else source)
+    return Plan(name, lambda: serve_task(name, load_task(source, settings)))
 
 
-def _load_function(file: Path, name: str) -> Capability:
+def _load_function(file: Path, name: str) -> list[Capability]:
     if not file.is_file():
         raise LoadError(f"There is no file {quote(str(file))}.")
     if "." in file.stem:
@@ -51,4 +75,4 @@ def _load_function(file: Path, name: str) -> Capability:
     found = getattr(module, name)
     function = found if isinstance(found, Batched) else batched(found)
     function.start()
-    return ItemBatching(function)
+    return [ItemBatching(function)]

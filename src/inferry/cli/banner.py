@@ -1,0 +1,43 @@
+"""What `inferry serve` prints once it is ready."""
+
+import json
+import shlex
+import urllib.parse
+
+from inferry.core.errors import printable
+from inferry.core.model import Model, Registry
+from inferry.protocols.kserve.routes import KServeProtocol
+from inferry.protocols.openai.routes import OpenAIProtocol
+
+
+def announce(models: Registry, urls: dict[str, str]) -> None:
+    lines = [f"{model.name}: {_summary(model)}" for model in models]
+    lines += [f"{name} at {url}" for name, url in urls.items() if name != "HTTP"]
+    if "HTTP" in urls:
+        loaded = (model for model in models if model.capabilities)
+        lines += [f"Ready at {urls['HTTP']}. Try:", f"  {_curl(urls['HTTP'], next(loaded, None))}"]
+    else:
+        lines.append("Ready.")
+    print(printable("\n".join(lines)), flush=True)
+
+
+def _summary(model: Model) -> str:
+    facts = model.describe()
+    if "cache_tokens" in facts and "instruction_set" in facts:
+        return (
+            "{precision} on {instruction_set}, {threads} thread(s), "
+            "context of {context_tokens} tokens, cache of {cache_tokens}"
+        ).format_map(facts)
+    return ", ".join(f"{name} {value}" for name, value in facts.items()) or model.state.value
+
+
+def _curl(url: str, model: Model | None) -> str:
+    example: tuple[str, object] = "/v2/repository/index", {}
+    if model:
+        predict = f"/predict/{model.name}", "an item"
+        example = OpenAIProtocol.example(model) or KServeProtocol.example(model) or predict
+    route, body = example
+    words = ["curl", url + urllib.parse.quote(route)]
+    if body is not None:
+        words += ["-H", "Content-Type: application/json", "-d", json.dumps(body)]
+    return shlex.join(words)

@@ -1,0 +1,158 @@
+"""The routes under `/v2`."""
+
+import asyncio
+import re
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from inferry.core.errors import (
+    InvalidRequestError,
+    NotFoundError,
+    UnsupportedError,
+    WrongMethodError,
+    quote,
+)
+from inferry.core.inference import TensorModel
+from inferry.core.model import Model
+from inferry.protocols.http import Exchange, Quick, Route
+from inferry.protocols.kserve.generate import generate, generate_stream
+from inferry.protocols.kserve.inference import Inference, inflate, refusal
+from inferry.protocols.kserve.service import NO_CUDA_MEMORY, NO_SETTINGS, Service
+
+_MODEL = r"/models/(.+?)(?:/versions/([^/]+))?"
+_INFER = re.compile(f"/v2{_MODEL}/infer")
+_REGION = r"(?:/region/([^/]+))?"
+
+Generate = Callable[[Exchange, TensorModel, bytes], Awaitable[None]]
+
+
+class _Options(msgspec.Struct):
+    """What the bodies of the routes that manage things may hold."""
+
+    parameters: dict[str, Any] = {}
+    ready: bool = False
+    key: str = ""
+    offset: int = 0
+    byte_size: int = -1
+
+
+class KServeProtocol:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        table: list[tuple[str, str, Callable[..., Awaitable[None]]]] = [
+            ("POST", f"{_MODEL}/infer", self._infer),
+            ("POST", f"{_MODEL}/generate", partial(self._generate, generate)),
+            ("POST", f"{_MODEL}/generate_stream", partial(self._generate, generate_stream)),
+            ("GET", "/health/live", _check(lambda: True)),
+            ("GET", "/health/ready", _check(service.is_ready)),
+            ("GET", f"{_MODEL}/ready", _check(service.is_model_ready)),
+            ("GET", f"{_MODEL}/config", _show(lambda *name: service.model(*name).config())),
+            ("GET", f"(?:{_MODEL}|/models)/stats", _show(service.statistics)),
+            ("*", "/logging|(?:/models/.+)?/trace/setting", _refuse_settings),
+            ("GET", _MODEL, _show(service.model_metadata)),
+            ("GET", "/?", _show(service.server_metadata)),
+            ("POST", "/repository/index", self._index),
+            ("POST", "/repository/models/(.+)/load", partial(self._manage, service.load)),
+            ("POST", "/repository/models/(.+)/unload", partial(self._manage, service.unload)),
+            ("GET", f"/systemsharedmemory{_REGION}/status", _show(service.memory.status)),
+            ("POST", "/systemsharedmemory/region/([^/]+)/register", self._register),
+            ("POST", f"/systemsharedmemory{_REGION}/unregister", self._unregister),
+            ("GET", f"/cudasharedmemory{_REGION}/status", _show(lambda _: [])),
+            ("POST", "/cudasharedmemory/region/[^/]+/register", _refuse_cuda),
+            ("POST", f"/cudasharedmemory{_REGION}/unregister", _check(lambda _: True)),
+        ]
+        self._table = [(verb, re.compile(path), handler) for verb, path, handler in table]
+        self.routes = [Route("*", path, self._route, refusal) for path in ("/v2/", "/v2")]
+
+    @staticmethod
+    def example(model: Model) -> tuple[str, None] | None:
+        return (f"/v2/models/{model.name}", None) if model.offer(TensorModel) else None
+
+    def quick(self, path: str, headers: Mapping[bytes, bytes]) -> Quick | None:
+        """What answers a POST, if nothing but its body is needed."""
+        found = _INFER.fullmatch(path)
+        size = int(headers[b"content-length"])
+        if (
+            found
+            and b"content-encoding" not in headers
+            and size <= self._service.rules.max_body_bytes
+        ):
+            return Inference(self._service, found[1], found[2] or "", headers)
+        return None
+
+    async def _route(self, exchange: Exchange) -> None:
+        path = exchange.path.removeprefix("/v2")
+        for method, pattern, handler in self._table:
+            if found := pattern.fullmatch(path):
+                if method not in ("*", exchange.method.replace("HEAD", "GET")):
+                    raise WrongMethodError(exchange.path, method)
+                return await handler(exchange, *found.groups(""))
+        raise NotFoundError(f"There is no route {quote(exchange.path)}.")
+
+    async def _read_body(self, exchange: Exchange) -> bytes:
+        limit = self._service.rules.max_body_bytes
+        body = await exchange.read_body(limit)
+        encoding = exchange.headers.get(b"content-encoding", b"identity").lower()
+        if encoding == b"identity":
+            return body
+        return await asyncio.to_thread(inflate, body, encoding, limit)
+
+    async def _infer(self, exchange: Exchange, name: str, version: str) -> None:
+        inference = Inference(self._service, name, version, exchange.headers)
+        await exchange.respond_through(inference, await self._read_body(exchange))
+
+    async def _generate(
+        self, answer: Generate, exchange: Exchange, name: str, version: str
+    ) -> None:
+        body = await self._read_body(exchange)
+        await answer(exchange, self._service.model(name, version), body)
+
+    async def _read_options(self, exchange: Exchange) -> _Options:
+        try:
+            return msgspec.json.decode(await self._read_body(exchange) or b"{}", type=_Options)
+        except InvalidRequestError:
+            raise
+        except (ValueError, RecursionError) as error:
+            raise InvalidRequestError(f"The body is malformed: {error}.") from None
+
+    async def _index(self, exchange: Exchange) -> None:
+        options = await self._read_options(exchange)
+        await exchange.respond_json(await self._service.index(only_ready=options.ready))
+
+    async def _manage(
+        self, act: Callable[[str, dict[str, Any]], Awaitable[None]], exchange: Exchange, name: str
+    ) -> None:
+        await act(name, (await self._read_options(exchange)).parameters)
+        await _say(exchange, True)
+
+    async def _register(self, exchange: Exchange, name: str) -> None:
+        options = await self._read_options(exchange)
+        self._service.memory.register(name, options.key, options.offset, options.byte_size)
+        await _say(exchange, True)
+
+    async def _unregister(self, exchange: Exchange, name: str) -> None:
+        self._service.memory.unregister(name)
+        await _say(exchange, True)
+
+
+async def _say(exchange: Exchange, verdict: bool) -> None:
+    await exchange.respond(200 if verdict else 400, b"", "text/plain")
+
+
+def _check(ask: Callable[..., bool]) -> Callable[..., Awaitable[None]]:
+    return lambda exchange, *names: _say(exchange, ask(*names))
+
+
+def _show(describe: Callable[..., object]) -> Callable[..., Awaitable[None]]:
+    return lambda exchange, *names: exchange.respond_json(describe(*names))
+
+
+async def _refuse_settings(_: Exchange) -> None:
+    raise UnsupportedError(NO_SETTINGS)
+
+
+async def _refuse_cuda(_: Exchange) -> None:
+    raise UnsupportedError(NO_CUDA_MEMORY)

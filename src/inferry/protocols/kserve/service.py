@@ -1,0 +1,147 @@
+"""All of the protocol but inference, as the JSON that HTTP sends and gRPC converts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from inferry.core import limits
+from inferry.core.errors import (
+    InvalidRequestError,
+    UnavailableError,
+    UnknownModelError,
+    quote,
+)
+from inferry.core.inference import TensorModel
+from inferry.core.model import Control, Listing, Registry, State
+from inferry.core.statistics import PHASES, Duration
+from inferry.protocols.kserve.shared_memory import SharedMemory
+
+Json = dict[str, Any]
+
+NO_SETTINGS = "There is no tracing, and logging is set by flags alone, such as --log-verbose."
+NO_CUDA_MEMORY = "CUDA shared memory isn't supported. Use system shared memory."
+
+_EXTENSIONS = [
+    "classification",
+    "sequence",
+    "model_repository",
+    "model_repository(unload_dependents)",
+    "schedule_policy",
+    "model_configuration",
+    "binary_tensor_data",
+    "parameters",
+    "statistics",
+]
+_DURATIONS = ("success", "fail", "queue", *PHASES, "cache_hit", "cache_miss")
+
+
+@dataclass(frozen=True)
+class Rules:
+    max_body_bytes: int = limits.TENSOR_BODY_BYTES
+    allows_shared_memory: bool = False
+    is_readiness_strict: bool = True
+
+
+class Service:
+    def __init__(self, models: Registry, control: Control | None, rules: Rules) -> None:
+        self.models, self.control, self.rules = models, control, rules
+        self.memory = SharedMemory(is_allowed=rules.allows_shared_memory)
+
+    def model(self, name: str, version: str) -> TensorModel:
+        return self.models.find(name, version).require(TensorModel)
+
+    def is_ready(self) -> bool:
+        states = {model.state for model in self.models.every_version()}
+        if self.rules.is_readiness_strict:
+            return states <= {State.READY}
+        return State.READY in states or State.LOADING not in states
+
+    def is_model_ready(self, name: str, version: str) -> bool:
+        try:
+            return self.models.find(name, version).state is State.READY
+        except UnknownModelError:
+            return False
+
+    def server_metadata(self) -> Json:
+        from importlib.metadata import version
+
+        extensions = _EXTENSIONS + ["system_shared_memory"] * self.rules.allows_shared_memory
+        return {"name": "inferry", "version": version("inferry"), "extensions": extensions}
+
+    def model_metadata(self, name: str, version: str) -> Json:
+        model = self.model(name, version)
+        versions = [version] if version else [each.version for each in self.models.versions(name)]
+        tensors = {
+            role: [
+                {"name": s.name, "datatype": s.datatype, "shape": [*s.shape]}
+                for s in specs.values()
+            ]
+            for role, specs in (("inputs", model.inputs), ("outputs", model.outputs))
+        }
+        return {"name": model.name, "versions": versions, "platform": model.platform, **tensors}
+
+    def statistics(self, name: str, version: str) -> Json:
+        if version:
+            models = [self.models.find(name, version)]
+        else:
+            models = self.models.versions(name) if name else self.models.every_version()
+        return {
+            "model_stats": [_statistics(m) for each in models if (m := each.offer(TensorModel))]
+        }
+
+    async def index(self, *, only_ready: bool) -> list[Json]:
+        lines = await self.control.index() if self.control else []
+        listed = {line.name for line in lines}
+        for model in self.models.every_version():
+            if model.name not in listed:
+                is_named = model.state in (State.READY, State.LOADING)
+                state = model.state.name if is_named else "UNAVAILABLE"
+                lines.append(Listing(model.name, model.version, state))
+        return [
+            {field: value for field, value in line._asdict().items() if value}
+            for line in lines
+            if line.state == "READY" or not only_ready
+        ]
+
+    async def load(self, name: str, parameters: Mapping[str, Any]) -> None:
+        config = parameters.get("config")
+        if extra := parameters.keys() - {"config"}:
+            raise InvalidRequestError(
+                f"A load takes only the parameter 'config', not {quote(min(extra))}. A model's "
+                "files are never taken from the network: put them in the repository."
+            )
+        if not (config is None or (isinstance(config, str) and len(config) <= limits.CONFIG_BYTES)):
+            raise InvalidRequestError(
+                f"config must be JSON in a string of at most {limits.CONFIG_BYTES} characters."
+            )
+        await self._control().load(name, config or None)
+
+    async def unload(self, name: str, parameters: Mapping[str, Any]) -> None:
+        await self._control().unload(name, dependents=parameters.get("unload_dependents") is True)
+
+    def _control(self) -> Control:
+        if self.control is None:
+            raise UnavailableError("Loading and unloading need a --model-repository.")
+        return self.control
+
+
+def _statistics(model: TensorModel) -> Json:
+    figures = model.statistics
+    return {
+        "name": model.name,
+        "version": model.version,
+        "last_inference": int(figures.last_request * 1e3),
+        "inference_count": figures.rows,
+        "execution_count": figures.executions,
+        "inference_stats": {name: _duration(figures.requests[name]) for name in _DURATIONS},
+        "response_stats": {},
+        "batch_stats": [
+            {"batch_size": rows, **{phase: _duration(phases[phase]) for phase in PHASES}}
+            for rows, phases in sorted(figures.batches.items())
+        ],
+        "memory_usage": [],
+    }
+
+
+def _duration(duration: Duration) -> Json:
+    return {"count": duration.count, "ns": int(duration.seconds * 1e9)}

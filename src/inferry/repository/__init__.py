@@ -1,0 +1,1 @@
+"""Triton's model repositories: configs, versions, schedulers, loading and unloading."""

@@ -1,0 +1,252 @@
+"""From a config and a version's folder to a model that is ready: a builder for each backend."""
+
+import asyncio
+import json
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
+from pathlib import Path
+
+from inferry.backends.runtime import Runtime
+from inferry.core.child import in_thread
+from inferry.core.errors import InferryError, quote
+from inferry.core.model import Capability, Control, Model, Registry
+from inferry.core.statistics import Statistics
+from inferry.engine.loading import Settings
+from inferry.repository import runtimes
+from inferry.repository.cache import ResponseCache
+from inferry.repository.config import completion, schema
+from inferry.repository.config.extensions import Extensions, read_extensions
+from inferry.repository.config.ignored import note_ignored_fields, note_ignored_parameters
+from inferry.repository.config.report import Report
+from inferry.repository.config.rules import check_config, check_file_names, check_instances
+from inferry.repository.config.schema import Message
+from inferry.repository.config.text import read_labels
+from inferry.repository.model import ConfiguredModel
+from inferry.repository.placement import place_instances
+from inferry.repository.python import wire
+from inferry.repository.python.instance import PythonInstance
+from inferry.repository.python.metrics import CustomMetrics
+from inferry.repository.python.services import Services
+from inferry.repository.runtime_instance import RuntimeInstance
+from inferry.repository.samples import Warmup, initial_state
+from inferry.repository.scheduling.batcher import Batcher, Policy
+from inferry.repository.scheduling.call import Executor, Instance
+from inferry.repository.scheduling.ensemble import Ensemble, check_members
+from inferry.repository.scheduling.padding import Padding
+from inferry.repository.scheduling.sequences import Sequences
+from inferry.repository.text import text_capabilities
+from inferry.tasks.loading import load_task
+
+BACKENDS = ("python", "inferry", *runtimes.BACKENDS)
+
+
+@dataclass(frozen=True)
+class Options:
+    """What a server's flags say of all its repository's models."""
+
+    settings: Settings = field(default_factory=Settings)
+    auto_complete: bool = True
+    default_batch_size: int = 4
+    cache_bytes: int = 0
+    config_name: str = ""
+
+
+class Surroundings:
+    """What the models of one server share."""
+
+    def __init__(self, options: Options, models: Registry, control: Control) -> None:
+        self.options, self.models, self.control = options, models, control
+        self.cache = ResponseCache(options.cache_bytes) if options.cache_bytes else None
+        self.metrics = CustomMetrics()
+
+
+class Builder:
+    def __init__(
+        self, config: Message, folder: Path, report: Report, stats: Statistics, around: Surroundings
+    ) -> None:
+        self._config = schema.ModelConfig()
+        self._config.CopyFrom(config)
+        self._folder, self._report, self._statistics, self._around = folder, report, stats, around
+        self._instances: list[Instance] = []
+
+    async def build(self) -> Model:
+        config, began = self._config, time.monotonic()
+        completion.choose_format(config, self._folder, self._report)
+        note_ignored_fields(config, self._report)
+        check_file_names(config, self._report)
+        self._report.raise_errors()
+        try:
+            if config.platform == "ensemble" or config.HasField("ensemble_scheduling"):
+                capabilities = self._ensemble()
+            elif config.backend == "python":
+                capabilities = await self._python(self._file())
+            elif config.backend == "inferry":
+                capabilities = await self._engine(self._file())
+            else:
+                capabilities = await self._runtime(self._file())
+        except BaseException:
+            await asyncio.gather(*(instance.stop() for instance in self._instances))
+            raise
+        self._statistics.load_seconds = time.monotonic() - began
+        self._statistics.tags = dict(config.metric_tags)
+        return Model(config.name, *capabilities, version=self._folder.name)
+
+    def _file(self) -> Path:
+        config, report = self._config, self._report
+        file: Path = self._folder / config.default_model_filename
+        present = ", ".join(sorted(path.name for path in self._folder.iterdir())[:8]) or "nothing"
+        if config.backend and config.backend not in BACKENDS:
+            report.error(
+                "backend" if report.has("backend") else "platform", unknown_backend(config)
+            )
+        elif not config.backend or not file.exists():
+            usual = config.default_model_filename or "model.onnx, model.py or config.json"
+            report.error(
+                "default_model_filename",
+                f"{self._folder} has {present}, and no {usual}. Rename the model's file, or name "
+                "it in default_model_filename.",
+            )
+        report.raise_errors()
+        return file
+
+    def _ensemble(self) -> list[Capability]:
+        self._check()
+        check_members(self._config, self._around.models, self._report)
+        self._report.raise_errors()
+        return self._finish(Ensemble(self._config, self._around.models, self._statistics))
+
+    async def _engine(self, file: Path) -> list[Capability]:
+        config, names = self._config, [each.name for each in fields(Settings)]
+        note_ignored_parameters(config, names, self._report)
+        given = {k: v for k, v in schema.parameters(config).items() if k in names}
+        typed = {name: int(text) if text.isdecimal() else text for name, text in given.items()}
+        settings = replace(self._around.options.settings, **typed)  # type: ignore[arg-type]
+        task = await in_thread(partial(load_task, str(file.parent), settings))
+        return text_capabilities(task, config, self._folder.name, self._statistics, self._report)
+
+    async def _runtime(self, file: Path) -> list[Capability]:
+        config, report, options = self._config, self._report, self._around.options
+        check_instances(config, report)
+        report.raise_errors()
+        places = place_instances(config, report, can_use_gpus=runtimes.can_use_gpus(config))
+        report.raise_errors()
+        loaded: dict[str, Runtime] = {}
+        for device in dict.fromkeys(place.device for place in places):
+            load = runtimes.loader(config, file, device, options.settings.threads, report)
+            loaded[device] = runtime = await in_thread(load)
+        if options.auto_complete:
+            completion.complete(config, runtime.inputs, runtime.outputs, options.default_batch_size)
+        elif not (config.input and config.output):
+            report.error("", "List the inputs and outputs, or drop --disable-auto-complete-config.")
+        extensions = self._check()
+        completion.check_fit(config, runtime.inputs, runtime.outputs, report)
+        warm_up = Warmup(config, self._folder.parent, report)
+        report.raise_errors()
+        self._instances += [RuntimeInstance(loaded[place.device], config) for place in places]
+        for instance in self._instances:
+            await warm_up(instance)
+        return self._finish(self._schedule(extensions), extensions)
+
+    async def _python(self, file: Path) -> list[Capability]:
+        config, report, around = self._config, self._report, self._around
+        services = Services(config.name, around.models, around.control, around.metrics)
+        new = partial(PythonInstance, config.name, file, self._folder, services)
+        self._instances.append(first := new())
+        given = json.dumps(schema.to_json(config)) if around.options.auto_complete else None
+        if completed := await first.import_model(given):
+            config.CopyFrom(schema.from_json(completed))
+        extensions = self._check()
+        completion.note_doubtful_dims(config, report)
+        if not config.output:
+            report.note("", "No output is listed, so clients will get none. List them.")
+        if "EXECUTION_ENV_PATH" in config.parameters:
+            report.note(
+                "parameters",
+                "EXECUTION_ENV_PATH has no effect. Install the model's packages beside Inferry.",
+            )
+        places = place_instances(config, report, can_use_gpus=True)
+        warm_up = Warmup(config, self._folder.parent, report)
+        report.raise_errors()
+        is_decoupled = config.model_transaction_policy.decoupled
+        if len(places) == 1 and not is_decoupled:
+            services.sole_version = self._folder.name
+        instances = [first, *(new() for _ in places[1:])]
+        self._instances[:] = instances
+
+        async def start(instance: PythonInstance, name: str, kind: str, gpu: int) -> None:
+            if instance is not first:
+                await instance.import_model()
+            arguments = {
+                "model_config": json.dumps(schema.to_json(config)),
+                "model_name": config.name,
+                "model_version": self._folder.name,
+                "model_repository": str(self._folder.parent.absolute()),
+                "model_instance_name": name,
+                "model_instance_kind": kind,
+                "model_instance_device_id": str(gpu),
+            }
+            order = wire.Initialize(arguments, is_decoupled)
+            await instance.start(order, extensions.worker_timeout, warm_up)
+
+        starts = (start(each, *place) for each, place in zip(instances, places, strict=True))
+        for outcome in await asyncio.gather(*starts, return_exceptions=True):
+            if outcome:
+                raise outcome
+        return self._finish(self._schedule(extensions), extensions)
+
+    def _check(self) -> Extensions:
+        check_config(self._config, self._report)
+        extensions = read_extensions(self._config, self._report)
+        self._report.raise_errors()
+        completion.add_defaults(self._config)
+        return extensions
+
+    def _schedule(self, extensions: Extensions) -> Executor:
+        config = self._config
+        if config.HasField("sequence_batching"):
+            state = initial_state(config, self._folder.parent, self._report)
+            return Sequences(config, self._instances, state, self._statistics)
+        retries = extensions.retry and not config.model_transaction_policy.decoupled
+        padding = Padding(config, extensions) if extensions.pad else None
+        policy = Policy.read(config, retries=retries)
+        return Batcher(self._instances, policy, self._statistics, padding)
+
+    def _finish(self, executor: Executor, extensions: Extensions | None = None) -> list[Capability]:
+        config, cache = self._config, self._around.cache
+        if config.response_cache.enable and cache is None:
+            self._report.note(
+                "response_cache", "There is no cache. Start with --cache-config local,size=BYTES."
+            )
+        labels = self._labels()
+        self._report.raise_errors()
+        model = ConfiguredModel(
+            config,
+            self._folder.name,
+            executor,
+            self._statistics,
+            padded=extensions.pad if extensions else (),
+            labels=labels,
+            cache=cache if config.response_cache.enable else None,
+        )
+        return [model]
+
+    def _labels(self) -> dict[str, Sequence[str]]:
+        labels: dict[str, Sequence[str]] = {}
+        for index, output in enumerate(self._config.output):
+            try:
+                if output.label_filename:
+                    labels[output.name] = read_labels(self._folder.parent / output.label_filename)
+            except InferryError as error:
+                self._report.error(
+                    f"output[{index}].label_filename", f"The labels go beside the config. {error}"
+                )
+        return labels
+
+
+def unknown_backend(config: Message) -> str:
+    return (
+        f"Inferry has no backend {quote(config.backend)}. It has {', '.join(BACKENDS)}. Export the "
+        "model to ONNX, or call it from a model.py."
+    )

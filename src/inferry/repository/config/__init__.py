@@ -1,0 +1,1 @@
+"""`config.pbtxt`: reading it, finding its faults, and filling its gaps."""

@@ -1,0 +1,224 @@
+"""One loaded version of a tensor model: it checks, counts, caches and splits its requests."""
+
+import asyncio
+import os
+import time
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from inferry.core import limits
+from inferry.core.errors import (
+    DeadlineError,
+    InferryError,
+    InvalidRequestError,
+    ModelError,
+    QueueFullError,
+    ResultError,
+    UnavailableError,
+    UnsupportedError,
+    WorkerError,
+    quote,
+)
+from inferry.core.inference import Answer, Request, Response, Sink, TensorModel
+from inferry.core.machine import memory_budget
+from inferry.core.model import Reading, State
+from inferry.core.statistics import Statistics
+from inferry.core.tensors import size_in_bytes
+from inferry.repository.cache import ResponseCache, cache_key
+from inferry.repository.config import schema
+from inferry.repository.config.schema import Message
+from inferry.repository.scheduling.call import Call, Executor, Stopped
+from inferry.repository.signature import Signature
+
+
+class ConfiguredModel(TensorModel):
+    def __init__(
+        self,
+        config: Message,
+        version: str,
+        executor: Executor,
+        statistics: Statistics,
+        *,
+        padded: Iterable[str] = (),
+        labels: Mapping[str, Sequence[str]] = {},
+        cache: ResponseCache | None = None,
+    ) -> None:
+        self.message, self._executor, self._cache = config, executor, cache
+        self._signature = Signature(config, padded)
+        self.name, self.version, self.labels = config.name, version, labels
+        self.platform = config.platform or config.backend
+        self.inputs, self.outputs = self._signature.inputs, self._signature.outputs
+        self.max_batch_size = config.max_batch_size
+        self.is_decoupled = config.model_transaction_policy.decoupled
+        self.statistics = statistics
+        self._predecessors: list[ConfiguredModel] = []
+        self._instances = sum(group.count for group in config.instance_group)
+        self._can_split = not (self.is_decoupled or config.HasField("sequence_batching"))
+        self._has_strings = any(spec.datatype == "BYTES" for spec in self.inputs.values())
+        self._identity = os.urandom(16)  # in the cache, which outlives a reload
+        batching = config.dynamic_batching
+        policies = (batching.default_queue_policy, *batching.priority_queue_policy.values())
+        self._max_calls = limits.TENSOR_QUEUE + sum(each.max_queue_size for each in policies)
+        self._max_bytes = memory_budget() // 4
+        self._calls: set[Call] = set()
+        self._bytes = 0
+        self._is_closed = False
+
+    @property
+    def state(self) -> State:
+        return State.STOPPED if self._is_closed else self._executor.state
+
+    def describe(self) -> dict[str, str | int]:
+        if self.platform == "inferry":  # the engine describes itself
+            return {}
+        return {"platform": self.platform, "max_batch_size": self.max_batch_size}
+
+    def readings(self) -> list[Reading]:
+        return []
+
+    def config(self) -> dict[str, Any]:
+        return schema.to_json(self.message)
+
+    def submit(self, request: Request, sink: Sink | None = None) -> Answer:
+        for model in self._predecessors:
+            if model._continues(request) and not self._continues(request):
+                return model.submit(request, sink)
+        try:
+            call = self._admit(request, sink)
+        except InferryError as error:
+            self._note_failure(error, 0)
+            raise
+        self._calls.add(call)
+        self._bytes += call.size
+        call.on_end = self._account
+        try:
+            if self._cache is None or not self._answer_from_cache(call, self._cache):
+                self._start(call)
+        except InferryError as error:
+            call.settle(error)
+        return call.answer
+
+    def close(self) -> None:
+        self._is_closed = True
+        for call in self._calls:
+            call.abort(UnavailableError(f"The model {quote(self.name)} was stopped."))
+
+    def inherit_sequences(self, old: "ConfiguredModel") -> None:
+        """Passes their requests on to the model that began them."""
+        models = dict.fromkeys([old, *old._predecessors, *self._predecessors])
+        self._predecessors = [model for model in models if not model._is_closed]
+
+    async def drain(self, *, sequences: bool) -> None:
+        while not self._is_closed and (self._calls or (sequences and self._executor.sequences())):
+            await asyncio.sleep(0.02)
+
+    async def stop(self) -> None:
+        self.close()
+        await self._executor.stop()
+        self._executor, self._predecessors = Stopped(), []  # a successor may still hold this
+
+    def _continues(self, request: Request) -> bool:
+        return not request.sequence_start and request.sequence_id in self._executor.sequences()
+
+    def _admit(self, request: Request, sink: Sink | None) -> Call:
+        if self._is_closed:
+            raise UnavailableError(f"The model {quote(self.name)} was stopped.")
+        if self.is_decoupled and sink is None:
+            raise UnsupportedError(
+                f"The model {quote(self.name)} is decoupled, so its responses come as a stream. "
+                "Use ModelStreamInfer or generate_stream."
+            )
+        for name in request.outputs:
+            self.output_named(name)
+        layout = self._signature.layout(request.inputs)
+        if self._has_strings:
+            layout = layout._replace(size=size_in_bytes(request.inputs))
+        if len(self._calls) >= self._max_calls or self._bytes > self._max_bytes:
+            raise QueueFullError(
+                f"The model {quote(self.name)} is full: it holds {len(self._calls)} requests, "
+                f"of {self._bytes} bytes."
+            )
+        return Call(request, self._signature, layout, sink)
+
+    def _answer_from_cache(self, call: Call, cache: ResponseCache) -> bool:
+        key = cache_key(self._identity, call.request)
+        response = cache.get(key)
+        seconds = time.monotonic() - call.began
+        self.statistics.requests["cache_hit" if response else "cache_miss"].add(seconds)
+        if response:
+            call.answer.set_result(response)
+        else:
+            call.cache_key = key
+        return response is not None
+
+    def _start(self, call: Call) -> None:
+        if not self.max_batch_size or call.rows <= self.max_batch_size:
+            self._executor.submit(call)
+            return
+        most = self.max_batch_size * (limits.REQUEST_PIECES if self._can_split else 1)
+        if call.rows > most:
+            raise InvalidRequestError(
+                f"The inputs {', '.join(call.inputs)} have {call.rows} rows, and the model "
+                f"{quote(self.name)} takes at most {most} in a request."
+            )
+        call.follow(self._answer_in_pieces(call.request, call.rows))
+
+    async def _answer_in_pieces(self, request: Request, rows: int) -> Response:
+        """Only enough pieces wait to keep the instances busy, so other requests get their turn."""
+        responses: list[Response] = []
+        started: deque[Answer] = deque()
+        try:
+            for first in range(0, rows, self.max_batch_size):
+                if len(started) > self._instances:
+                    responses.append(await started.popleft())
+                part = slice(first, first + self.max_batch_size)
+                inputs = {name: array[part] for name, array in request.inputs.items()}
+                layout = self._signature.layout(inputs)
+                piece = Call(replace(request, inputs=inputs), self._signature, layout)
+                started.append(piece.answer)
+                self._executor.submit(piece)
+            while started:
+                responses.append(await started.popleft())
+        finally:
+            for answer in started:
+                answer.cancel()
+        outputs = {}
+        for name in responses[0].outputs:
+            try:
+                outputs[name] = np.concatenate([each.outputs[name] for each in responses])
+            except (KeyError, ValueError):
+                raise InvalidRequestError(
+                    f"The request was split into batches of {self.max_batch_size}, whose outputs "
+                    f"{quote(name)} differ in shape. Send at most that many rows."
+                ) from None
+        return responses[0]._replace(outputs=outputs)
+
+    def _account(self, call: Call) -> None:
+        self._calls.remove(call)
+        self._bytes -= call.size
+        seconds = time.monotonic() - call.began
+        if call.answer.cancelled():
+            self._note_failure(None, seconds)
+        elif error := call.answer.exception():
+            self._note_failure(error, seconds)
+        else:
+            self.statistics.last_request = time.time()
+            self.statistics.requests["success"].add(seconds)
+            if call.cache_key and self._cache:
+                self._cache.put(call.cache_key, call.answer.result())
+
+    def _note_failure(self, error: BaseException | None, seconds: float) -> None:
+        if error is None:
+            reason = "CANCELED"
+        elif isinstance(error, DeadlineError | QueueFullError):
+            reason = "REJECTED"
+        else:
+            is_models = isinstance(error, ModelError | ResultError | WorkerError)
+            reason = "BACKEND" if is_models else "OTHER"
+        self.statistics.last_request = time.time()
+        self.statistics.failures[reason] += 1
+        self.statistics.requests["fail"].add(seconds)

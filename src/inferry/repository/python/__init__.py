@@ -1,0 +1,1 @@
+"""The Python backend: a `TritonPythonModel` in supervised worker processes."""

@@ -1,0 +1,113 @@
+"""An instance of a Python model: a worker process, replaced whenever it dies."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from inferry.batching.runner import CrashError
+from inferry.core.errors import InferryError, LoadError
+from inferry.core.model import State
+from inferry.repository.python import wire
+from inferry.repository.python.process import RaisedError, WorkerProcess
+from inferry.repository.python.services import Services
+from inferry.repository.scheduling.call import Call, Instance
+
+log = logging.getLogger("inferry")
+
+_LOAD_SECONDS, _FINALIZE_SECONDS = 3600, 30
+_LONGEST_PAUSE = 30  # between tries to replace a worker
+
+
+class PythonInstance(Instance):
+    """Call `import_model`, then `start`."""
+
+    state = State.LOADING
+
+    def __init__(self, name: str, file: Path, version_folder: Path, services: Services) -> None:
+        super().__init__()
+        self._name, self._services = name, services
+        self._paths = str(file.absolute()), str(version_folder.absolute())
+        self._worker: WorkerProcess | None = None
+        self._replacing: asyncio.Task[None] | None = None
+        self._has_run = False
+
+    @property
+    def is_well(self) -> bool:
+        return self._worker is not None and self._worker.is_well
+
+    async def import_model(self, config: str | None = None) -> str | None:
+        """Returns the config, in JSON, as the model has completed it."""
+        self._worker = WorkerProcess(self._name, self._services)
+        await self._worker.connect()
+        return (await self._load(wire.Import(*self._paths, config))).config
+
+    async def start(
+        self,
+        order: wire.Initialize,
+        timeout: float,
+        warm_up: Callable[[Instance], Awaitable[None]],
+    ) -> None:
+        self._order, self._timeout, self._warm_up = order, timeout, warm_up
+        await self._initialize()
+
+    async def run(self, calls: list[Call]) -> tuple[float, float]:
+        assert self._worker
+        self._has_run = True
+        done = await self._worker.execute(calls, self._timeout)
+        return done.began, done.ended
+
+    async def stop(self) -> None:
+        was_ready = self.state is State.READY
+        self._become(State.STOPPED)
+        if self._replacing:
+            self._replacing.cancel()
+        if self._worker:
+            try:
+                if was_ready and self._worker.is_idle:
+                    await self._worker.order(wire.Finalize(), _FINALIZE_SECONDS)
+            except (RaisedError, CrashError) as error:
+                log.error("The model %r failed to finalize: %s", self._name, error)
+            finally:
+                self._worker.kill()
+            await self._worker.ended
+
+    async def _initialize(self) -> None:
+        assert self._worker
+        await self._load(self._order)
+        await self._warm_up(self)
+        self._worker.on_end, self._has_run = self._on_end, False
+        self._become(State.READY)
+
+    async def _load(self, order: wire.Order) -> wire.Done:
+        assert self._worker
+        try:
+            return await self._worker.order(order, _LOAD_SECONDS)
+        except RaisedError as error:
+            raise LoadError(f"{error.place or self._paths[0]}: {error}") from error
+        except CrashError as error:
+            raise LoadError(f"{self._paths[0]}: The worker {error} while it loaded.") from None
+
+    def _on_end(self, ending: str) -> None:
+        if self.state is not State.STOPPED:
+            log.warning("The worker of %r %s. Starting another.", self._name, ending)
+            self._become(State.LOADING)
+            self._replacing = asyncio.create_task(self._replace(0 if self._has_run else 0.25))
+
+    async def _replace(self, pause: float) -> None:
+        while True:
+            await asyncio.sleep(pause)
+            try:
+                await self.import_model()
+                return await self._initialize()
+            except (InferryError, OSError) as error:
+                pause = min(max(2 * pause, 0.5), _LONGEST_PAUSE)
+                log.error("Can't restart %r. Trying again in %g s. %s", self._name, pause, error)
+                self._become(State.FAILED)
+                assert self._worker
+                self._worker.kill()
+
+    def _become(self, state: State) -> None:
+        self.state = state
+        for watcher in self.watchers:
+            watcher()

@@ -1,0 +1,1 @@
+"""What runs in a Python model's own process."""

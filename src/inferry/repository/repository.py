@@ -1,0 +1,280 @@
+"""Keeping a server's models in step with its folders.
+
+A new version takes requests only once it is ready, and the one that it replaces finishes what it
+has. If any version of a model fails to load, the model stays as it was.
+"""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import partial
+from pathlib import Path
+
+from inferry.core.child import in_thread
+from inferry.core.errors import (
+    InferryError,
+    InvalidRequestError,
+    LoadError,
+    UnavailableError,
+    UnknownModelError,
+    quote,
+)
+from inferry.core.model import Listing, Model, Registry
+from inferry.core.statistics import Family, Statistics
+from inferry.repository.building import Builder, Options, Surroundings
+from inferry.repository.config.report import Finding, Report
+from inferry.repository.config.schema import Message
+from inferry.repository.layout import Snapshot, chosen_versions, model_folders, snapshot
+from inferry.repository.reading import read_folder
+from inferry.repository.retirement import Retirement
+
+log = logging.getLogger("inferry")
+
+_LOADS_AT_ONCE = 4
+
+
+class Entry:
+    """All that is known of one name."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.lock = asyncio.Lock()
+        self.serving: dict[int, Model] = {}
+        self.loaded: tuple[Snapshot, str | None] | None = None  # and the config sent for it
+        self.tried: Snapshot | None = None
+        self.failure: InferryError | None = None  # of the last try
+        self.notes: list[Finding] = []
+        self.members: set[str] = set()
+        self.past_versions: set[int] = set()
+        self.is_published = False
+        self.was_asked_for = False  # and not only as an ensemble's member
+        self.statistics: defaultdict[int, Statistics] = defaultdict(Statistics)
+
+
+class Repository:
+    """`mode` is none, poll or explicit. In explicit mode, it starts with the models `wanted`."""
+
+    def __init__(
+        self,
+        roots: Sequence[Path],
+        models: Registry,
+        options: Options,
+        mode: str = "none",
+        wanted: Sequence[str] = (),
+    ) -> None:
+        self._roots, self._models, self._mode = roots, models, mode
+        self._around = Surroundings(options, models, self)
+        self._retirement = Retirement()
+        self._turns = asyncio.Semaphore(_LOADS_AT_ONCE)
+        self._folders = model_folders(roots)
+        everything = mode != "explicit" or "*" in wanted
+        self.entries = {name: Entry(name) for name in (self._folders if everything else wanted)}
+        for entry in self.entries.values():
+            models.add(Model(entry.name))
+            entry.is_published = entry.was_asked_for = True
+
+    async def start(self) -> list[str]:
+        """Returns the names of those that failed."""
+        await self._refresh(list(self.entries))
+        return [entry.name for entry in self.entries.values() if entry.failure]
+
+    async def poll(self) -> None:
+        try:
+            await self._scan()
+        except LoadError as error:  # a volume that has gone away is no reason to unload
+            log.error("%s", error)
+            return
+        for name in self.entries.keys() - self._folders.keys():
+            await self._unload(self.entries.pop(name))
+        await self._refresh(self._folders)
+
+    def close(self) -> None:
+        """Fails the requests of the models that have been replaced or unloaded."""
+        self._retirement.close()
+
+    async def stop(self) -> None:
+        for entry in self.entries.values():
+            self._retirement.begin(entry.serving.values(), successors=[])
+        await self._retirement.finish_now()
+
+    async def index(self) -> list[Listing]:
+        folders = await in_thread(partial(model_folders, self._roots))
+        names = sorted({*folders, *(name for name, each in self.entries.items() if each.serving)})
+        return [line for name in names for line in self._listings(name) or [Listing(name)]]
+
+    async def load(self, name: str, config: str | None = None) -> None:
+        self._require_explicit_mode()
+        await self._scan()
+        if name not in self._folders:
+            raise UnknownModelError(f"The repository has no folder {quote(name)}.")
+        entry = self._entry(name)
+        entry.was_asked_for = True
+        # Shielded, since a load that is cut short would leave its work half done.
+        if failure := await asyncio.shield(self._load(entry, config)):
+            raise InvalidRequestError(f"The model {quote(name)} failed to load: {failure}")
+
+    async def unload(self, name: str, *, dependents: bool = False) -> None:
+        self._require_explicit_mode()
+        if entry := self.entries.get(name):
+            members = await self._unload(entry)
+            for member in members if dependents else ():
+                in_use = any(member in each.members for each in self.entries.values())
+                if not (in_use or self._entry(member).was_asked_for):
+                    await self.unload(member, dependents=True)
+
+    def families(self) -> list[Family]:
+        return self._around.metrics.families()
+
+    def _require_explicit_mode(self) -> None:
+        if self._mode != "explicit":
+            raise UnavailableError("Loading and unloading need --model-control-mode=explicit.")
+
+    def _entry(self, name: str) -> Entry:
+        return self.entries.get(name) or self.entries.setdefault(name, Entry(name))
+
+    async def _scan(self) -> None:
+        self._folders = await in_thread(partial(model_folders, self._roots))
+
+    async def _refresh(self, names: Iterable[str]) -> None:
+        await asyncio.gather(*(self._load(self._entry(name), insists=False) for name in names))
+
+    async def _load(
+        self,
+        entry: Entry,
+        override: str | None = None,
+        *,
+        insists: bool = True,
+        ensembles: tuple[str, ...] = (),
+    ) -> InferryError | None:
+        """Returns its failure. Unless it `insists`, what has failed is tried only if it changes."""
+        state = Snapshot(0, {})
+        try:
+            folder = self._folder(entry)
+            state = await in_thread(partial(snapshot, folder))
+            if not insists and state == entry.tried and not (entry.failure and entry.members):
+                return entry.failure
+            name = self._around.options.config_name
+            config, report = await in_thread(partial(read_folder, folder, name, override))
+            await self._load_members(entry, config, report, (*ensembles, entry.name))
+            async with entry.lock, self._turns:
+                if not insists and state == entry.tried and not entry.members:
+                    return entry.failure  # another was first
+                try:
+                    await self._replace(entry, folder, config, report, (state, override))
+                finally:
+                    self._log_notes(entry, report)
+            entry.failure = None
+        except (InferryError, OSError) as error:
+            failure = error if isinstance(error, InferryError) else LoadError(str(error))
+            self._note_failure(entry, failure, is_news=insists or state != entry.tried)
+        entry.tried = state
+        return entry.failure
+
+    def _folder(self, entry: Entry) -> Path:
+        folders = self._folders.get(entry.name, [])
+        if len(folders) > 1:
+            raise LoadError(f"{folders[0]} and {folders[1]} have the same name. Rename one.")
+        if not folders:
+            raise LoadError(f"The repository has no folder {quote(entry.name)}.")
+        if entry.name in self._models and not entry.is_published:
+            raise LoadError(f"{folders[0]}: A model outside the repository has this name.")
+        return folders[0]
+
+    async def _load_members(
+        self, entry: Entry, config: Message, report: Report, ensembles: tuple[str, ...]
+    ) -> None:
+        entry.members = {step.model_name for step in config.ensemble_scheduling.step}
+        if circle := entry.members.intersection(ensembles):
+            report.error("ensemble_scheduling", f"{quote(min(circle))} is a step of itself.")
+        report.raise_errors()
+        members = map(self._entry, entry.members & self._folders.keys())
+        # One that was loaded on request stays as it was asked for.
+        stale = [each for each in members if self._mode != "explicit" or not each.serving]
+        await asyncio.gather(*(self._load(e, insists=False, ensembles=ensembles) for e in stale))
+
+    async def _replace(
+        self,
+        entry: Entry,
+        folder: Path,
+        config: Message,
+        report: Report,
+        source: tuple[Snapshot, str | None],
+    ) -> None:
+        numbers = chosen_versions(config, source[0].versions, report)
+        report.raise_errors()
+        kept = {n: entry.serving[n] for n in numbers if _is_unchanged(entry, n, source)}
+        built: dict[int, Model] = {}
+        try:
+            for number in (number for number in numbers if number not in kept):
+                place, statistics = folder / str(number), entry.statistics[number]
+                built[number] = await Builder(
+                    config, place, report, statistics, self._around
+                ).build()
+        except BaseException:
+            self._retirement.begin(built.values(), successors=[])
+            raise
+        replaced = {number: model for number, model in entry.serving.items() if number not in kept}
+        entry.serving, entry.loaded = dict(sorted((kept | built).items())), source
+        entry.past_versions |= replaced.keys()
+        entry.is_published = True
+        self._models.replace(entry.name, list(entry.serving.values()))
+        self._retirement.begin(replaced.values(), successors=list(entry.serving.values()))
+        for number in built:
+            log.info("Loaded %r, version %d", entry.name, number)
+
+    async def _unload(self, entry: Entry) -> set[str]:
+        """Returns its members."""
+        async with entry.lock:
+            if entry.is_published:
+                self._models.replace(entry.name, [])
+                log.info("Unloaded %r", entry.name)
+            self._retirement.begin(entry.serving.values(), successors=[])
+            entry.past_versions |= entry.serving.keys()
+            members, entry.members, entry.serving = entry.members, set(), {}
+            entry.loaded = entry.tried = entry.failure = None
+            entry.is_published = entry.was_asked_for = False
+            return members
+
+    def _note_failure(self, entry: Entry, failure: InferryError, *, is_news: bool) -> None:
+        entry.failure = failure
+        if is_news:
+            kept = ", and goes on as it was" * bool(entry.serving)
+            log.error("%r failed to load%s. %s", entry.name, kept, failure)
+        # A load that a client asked for is that client's failure, and not the server's.
+        is_due = entry.is_published or (self._mode == "poll" and entry.name not in self._models)
+        if is_due and not entry.serving:
+            self._models.replace(entry.name, [Model(entry.name, failure=str(failure))])
+            entry.is_published = True
+
+    def _log_notes(self, entry: Entry, report: Report) -> None:
+        for finding in report.findings:
+            if not finding.is_error and finding not in entry.notes:
+                entry.notes.append(finding)
+                log.warning("%s", finding)
+
+    def _listings(self, name: str) -> list[Listing]:
+        if (entry := self.entries.get(name)) is None:
+            return []
+        lines = [Listing(name, str(number), "READY") for number in entry.serving]
+        for number in entry.past_versions - entry.serving.keys():
+            is_leaving = self._retirement.holds(name, str(number))
+            state = ("UNLOADING", "") if is_leaving else ("UNAVAILABLE", "unloaded")
+            lines.append(Listing(name, str(number), *state))
+        lines.sort(key=lambda line: int(line.version))
+        if entry.lock.locked() and not entry.serving:
+            lines.append(Listing(name, state="LOADING"))
+        elif entry.failure:
+            lines.append(Listing(name, state="UNAVAILABLE", reason=str(entry.failure)))
+        return lines
+
+
+def _is_unchanged(entry: Entry, number: int, source: tuple[Snapshot, str | None]) -> bool:
+    if entry.loaded is None or number not in entry.serving:
+        return False
+    (old, old_override), (new, override) = entry.loaded, source
+    return (old.shared, old.versions[number], old_override) == (
+        new.shared,
+        new.versions[number],
+        override,
+    )

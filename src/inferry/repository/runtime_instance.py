@@ -1,0 +1,100 @@
+"""An instance on a `Runtime`: requests are joined into one batch, and its outputs dealt out."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
+from time import monotonic
+
+import numpy as np
+
+from inferry.backends.runtime import Runtime
+from inferry.core.errors import ResultError, quote
+from inferry.core.inference import Response
+from inferry.core.model import State
+from inferry.core.tensors import DTYPES, Array, Tensors
+from inferry.repository.config import schema
+from inferry.repository.config.schema import Message
+from inferry.repository.scheduling.call import Call, Instance
+
+
+class RuntimeInstance(Instance):
+    """Instances share their runtime, and so its weights and its threads."""
+
+    def __init__(self, runtime: Runtime, config: Message) -> None:
+        super().__init__()
+        self._runtime = runtime
+        self._batches: bool = config.max_batch_size > 0
+        self._ranks = {spec.name: len(spec.shape) for spec in runtime.inputs}
+        self._ragged = {each.name for each in config.input if each.allow_ragged_batch}
+        self._batch_inputs = [
+            (name, schema.enum_name(each, "kind"), each.source_input[0], schema.datatype(each))
+            for each in config.batch_input
+            for name in each.target_name
+        ]
+        self._scattered = {
+            name: each.source_input[0] for each in config.batch_output for name in each.target_name
+        }
+        self._thread = ThreadPoolExecutor(1, "inferry-instance")
+
+    async def run(self, calls: list[Call]) -> tuple[float, float]:
+        loop = asyncio.get_running_loop()
+        results, began, ended = await loop.run_in_executor(self._thread, self._compute, calls)
+        for call, outputs in zip(calls, results, strict=True):
+            call.settle(Response(outputs))
+        return began, ended
+
+    async def stop(self) -> None:
+        self.state = State.STOPPED
+        self._thread.shutdown(wait=False)
+
+    def _compute(self, calls: list[Call]) -> tuple[list[Tensors], float, float]:
+        inputs = {name: self._join(name, calls) for name in calls[0].inputs}
+        for name, kind, source, datatype in self._batch_inputs:
+            inputs[name] = _describe(kind, [call.inputs[source] for call in calls], datatype)
+        names = list(dict.fromkeys(name for call in calls for name in call.outputs))
+        began = monotonic()
+        outputs = self._runtime.infer(inputs, names)
+        ended = monotonic()
+        parts = {name: self._deal(name, array, calls) for name, array in outputs.items()}
+        return [{name: parts[name][i] for name in parts} for i in range(len(calls))], began, ended
+
+    def _join(self, name: str, calls: list[Call]) -> Array:
+        arrays = [call.inputs[name] for call in calls]
+        if name in self._ragged:
+            return np.concatenate(arrays, axis=None)
+        array = np.concatenate(arrays) if len(arrays) > 1 else arrays[0]
+        # A config can't spell a scalar, or the shape of a control.
+        is_wrapped = array.ndim == self._ranks.get(name, array.ndim) + 1 and array.shape[-1] == 1
+        return array[..., 0] if is_wrapped else array
+
+    def _deal(self, name: str, array: Array, calls: list[Call]) -> list[Array]:
+        if not self._batches:
+            return [np.atleast_1d(array)]
+        source = self._scattered.get(name)
+        array = array.ravel() if source else array
+        sizes = [call.inputs[source].size if source else call.rows for call in calls]
+        if array.shape[:1] != (sum(sizes),):
+            raise ResultError(
+                f"For a batch of {sum(sizes)}, the output {quote(name)} has the shape "
+                f"{list(array.shape)}. If its first dimension isn't the batch, list the inputs and "
+                "outputs in a config.pbtxt with max_batch_size: 0."
+            )
+        parts = [
+            array[end - size : end] for size, end in zip(sizes, accumulate(sizes), strict=True)
+        ]
+        if source:
+            return [p.reshape(c.inputs[source].shape) for p, c in zip(parts, calls, strict=True)]
+        return parts
+
+
+def _describe(kind: str, arrays: list[Array], datatype: str) -> Array:
+    """A `batch_input`, which tells a model where the requests lie in a ragged input."""
+    dtype, counts = DTYPES[datatype], [array.size for array in arrays]
+    if kind == "BATCH_MAX_ELEMENT_COUNT_AS_SHAPE":
+        return np.zeros(max(counts), dtype)
+    if kind.startswith("BATCH_ITEM_SHAPE"):
+        shapes = np.array([array.shape[1:] for array in arrays for _ in array], dtype)
+        return shapes.ravel() if kind.endswith("FLATTEN") else shapes
+    if kind == "BATCH_ELEMENT_COUNT":
+        return np.array(counts, dtype)
+    return np.cumsum([0, *counts] if kind.endswith("WITH_ZERO") else counts).astype(dtype)

@@ -1,0 +1,163 @@
+"""A request on its way through a model, and the two kinds of thing that it is handed to."""
+
+import asyncio
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Coroutine, Sequence
+from time import monotonic
+from typing import Any
+
+from inferry.batching.queue import Ticket
+from inferry.core.errors import InferryError, UnavailableError
+from inferry.core.inference import NO_MORE, Answer, Request, Response, Sink
+from inferry.core.model import State
+from inferry.core.tensors import Tensors
+from inferry.repository.signature import Layout, Signature
+
+log = logging.getLogger("inferry")
+
+
+class Call(Ticket):
+    """It is settled once. The defaults live in the class, and cost a request nothing."""
+
+    # Set by whoever holds it, and called if it ends by any way but `settle`.
+    withdraw: "Callable[[Call], object] | None" = None
+    on_end: "Callable[[Call], object] | None" = None
+    # Sees the model's outputs first, and may return others.
+    adjust: Callable[[Tensors], Tensors] | None = None
+    cache_key: bytes | None = None
+    level = 0  # of priority
+    attempts = 0
+    is_last_try = False
+
+    def __init__(
+        self, request: Request, signature: Signature, layout: Layout, sink: Sink | None = None
+    ) -> None:
+        self.request, self.signature, self.sink = request, signature, sink
+        self.rows, self.key, self.size = layout
+        self.inputs = signature.for_model(request.inputs)
+        self.outputs: Sequence[str] = request.outputs or signature.output_names
+        self.began = monotonic()
+        self.answer: Answer = asyncio.get_running_loop().create_future()
+        self.answer.add_done_callback(self._end)
+
+    def emit(self, response: Response) -> None:
+        """Passes on a response of the model's that isn't the last."""
+        if self.sink and not self.answer.done():
+            try:
+                self.sink(self._present(response))
+            except InferryError as error:
+                self.sink(Response({}, error=error, is_last=False))
+
+    def settle(self, result: Response | InferryError) -> None:
+        if self.answer.done():
+            return
+        self.withdraw = None
+        if isinstance(result, InferryError):
+            self.answer.set_exception(result)
+            return
+        try:
+            self.answer.set_result(result if result is NO_MORE else self._present(result))
+        except InferryError as error:
+            self.answer.set_exception(error)
+
+    def abort(self, error: InferryError) -> None:
+        """Ends it behind the back of whoever holds it."""
+        if not self.answer.done():
+            self.answer.set_exception(error)
+
+    def follow(self, work: Coroutine[Any, Any, Response]) -> None:
+        """Settles with the outcome of the work, which is cancelled if the call ends first."""
+
+        def finish(_: object) -> None:
+            if task.cancelled():
+                self.answer.cancel()
+            elif (error := task.exception()) is None:
+                self.settle(task.result())
+            else:
+                self.settle(as_answer(error, self.signature.name))
+
+        task = asyncio.create_task(work)
+        task.add_done_callback(finish)
+        self.withdraw = lambda _: task.cancel()
+
+    def _present(self, response: Response) -> Response:
+        outputs, parameters, error, is_last = response
+        if self.adjust:
+            outputs = self.adjust(outputs)
+        names = self.request.outputs or self.signature.output_names
+        return Response(self.signature.for_client(outputs, names), parameters, error, is_last)
+
+    def _end(self, _: object) -> None:
+        if not self.answer.cancelled():
+            self.answer.exception()  # or asyncio would log one whose caller has gone
+        if self.withdraw:
+            self.withdraw(self)
+        if self.on_end:
+            self.on_end(self)
+
+
+def as_answer(error: BaseException, model: str) -> InferryError:
+    """Logs a failure that its client alone shouldn't know of."""
+    if isinstance(error, InferryError):
+        if error.status == 500 and error.__cause__:
+            log.error("The model %r failed: %s", model, error.__cause__)
+            error.__cause__ = None  # an ensemble may pass it on
+        return error
+    log.error("The model %r failed", model, exc_info=error)
+    return InferryError(f"{type(error).__name__}: {error}")
+
+
+class Instance(ABC):
+    """One copy of a model, which runs one batch at a time."""
+
+    state = State.READY
+
+    def __init__(self) -> None:
+        self.watchers: list[Callable[[], object]] = []  # told when the state changes
+
+    @property
+    def is_well(self) -> bool:
+        """In the model's own opinion, which health checks pass on."""
+        return True
+
+    @abstractmethod
+    async def run(self, calls: list[Call]) -> tuple[float, float]:
+        """Settles the calls, now or later. Returns when the model began and ended.
+
+        If it raises, the batch has failed, and the calls that aren't settled are left alone.
+        """
+
+    @abstractmethod
+    async def stop(self) -> None: ...
+
+
+class Executor(ABC):
+    """All that stands behind one version of a model."""
+
+    @property
+    @abstractmethod
+    def state(self) -> State: ...
+
+    @abstractmethod
+    def submit(self, call: Call) -> None:
+        """Raises if the call is refused, and otherwise sees that it is settled."""
+
+    @abstractmethod
+    async def stop(self) -> None: ...
+
+    def sequences(self) -> Collection[int | str]:
+        """The ids of those that are live."""
+        return ()
+
+
+class Stopped(Executor):
+    """Stands in for one that has stopped, so that its memory is freed."""
+
+    state = State.STOPPED
+
+    def submit(self, call: Call) -> None:
+        raise UnavailableError("The model was stopped.")
+
+    async def stop(self) -> None:
+        """It has."""

@@ -1,0 +1,118 @@
+"""A language model behind Triton's tensors: `text_input` in, and `text_output` out."""
+
+import asyncio
+from time import monotonic
+from typing import Any
+
+import msgspec
+
+from inferry.core.errors import InvalidRequestError
+from inferry.core.inference import Response
+from inferry.core.model import Capability, State
+from inferry.core.statistics import Statistics
+from inferry.core.tensors import Array, as_bytes, strings, tensor_error
+from inferry.repository.config.completion import add_defaults
+from inferry.repository.config.report import Report
+from inferry.repository.config.schema import Message
+from inferry.repository.model import ConfiguredModel
+from inferry.repository.scheduling.call import Call, Executor
+from inferry.tasks.generation import TextGeneration
+
+_INPUTS = {
+    "text_input": "TYPE_STRING",
+    "stream": "TYPE_BOOL",
+    "sampling_parameters": "TYPE_STRING",
+    "exclude_input_in_output": "TYPE_BOOL",
+}
+_HEEDED = (
+    "name",
+    "backend",
+    "platform",
+    "default_model_filename",
+    "version_policy",
+    "parameters",
+    "metric_tags",
+)
+_INLINE_CHARACTERS = 2048  # are tokenized in less time than it takes to hand them to a thread
+
+
+def text_capabilities(
+    task: Capability, config: Message, version: str, statistics: Statistics, report: Report
+) -> list[Capability]:
+    """The task, and its face to Triton's clients if it generates. The engine does the batching."""
+    for field, _ in config.ListFields():
+        if field.name not in _HEEDED:
+            report.note(field.name, f"{field.name} has no effect on a model of the engine.")
+            config.ClearField(field.name)
+    if not isinstance(task, TextGeneration):
+        return [task]
+    for name, kind in _INPUTS.items():
+        config.input.add(name=name, data_type=kind, dims=[1], optional=name != "text_input")
+    config.output.add(name="text_output", data_type="TYPE_STRING", dims=[-1])
+    add_defaults(config)
+    return [task, ConfiguredModel(config, version, TextExecutor(task, statistics), statistics)]
+
+
+class TextExecutor(Executor):
+    def __init__(self, generation: TextGeneration, statistics: Statistics) -> None:
+        self._generation, self._statistics = generation, statistics
+
+    @property
+    def state(self) -> State:
+        return self._generation.state
+
+    def submit(self, call: Call) -> None:
+        call.follow(self._generate(call))
+
+    async def stop(self) -> None:
+        """The generation is a capability of its own, and is closed as one."""
+
+    async def _generate(self, call: Call) -> Response:
+        began, inputs = monotonic(), call.inputs
+        prompt = _text("text_input", inputs["text_input"])
+        sampling = self._generation.sampling(_options(call))
+        if len(prompt) <= _INLINE_CHARACTERS:
+            tokens = self._generation.encode(prompt, sampling, "text_input")
+        else:
+            tokens = await asyncio.to_thread(
+                self._generation.encode, prompt, sampling, "text_input"
+            )
+        streams = bool(call.sink and inputs.get("stream", [call.request.prefers_pieces])[0])
+        texts = ["" if inputs.get("exclude_input_in_output", [True])[0] else prompt] * sampling.n
+        unfinished = sampling.n
+        with self._generation.start([tokens], sampling, streams=streams) as job:
+            async for deltas in job:
+                for delta in deltas:
+                    texts[delta.choice] += delta.text
+                    unfinished -= delta.finish_reason is not None
+                if unfinished:
+                    call.emit(_response(texts)._replace(is_last=False))
+                    texts = [""] * sampling.n
+        if not streams:
+            texts = [echo + each.text for echo, each in zip(texts, job.completions, strict=True)]
+        self._statistics.note_batch(1, 1, (0, monotonic() - began, 0))
+        return _response(texts)
+
+
+def _response(texts: list[str]) -> Response:
+    return Response({"text_output": strings(texts, [len(texts)])})
+
+
+def _text(name: str, array: Array) -> str:
+    try:
+        return as_bytes(array[0]).decode()
+    except UnicodeError:
+        raise tensor_error(name, "isn't UTF-8") from None
+
+
+def _options(call: Call) -> dict[str, Any]:
+    options = dict(call.request.parameters)
+    if "sampling_parameters" in call.inputs:
+        text = _text("sampling_parameters", call.inputs["sampling_parameters"])
+        try:
+            options |= msgspec.json.decode(text, type=dict[str, Any])
+        except (ValueError, RecursionError) as error:
+            raise tensor_error("sampling_parameters", f"isn't a JSON object: {error}") from None
+    if options.get("logprobs") is not None:
+        raise InvalidRequestError("logprobs are given only by /v1/completions.", param="logprobs")
+    return options

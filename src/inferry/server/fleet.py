@@ -1,0 +1,73 @@
+"""A server's models: those named on the command line, and those of its repositories."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from inferry.core.child import in_thread
+from inferry.core.errors import LoadError
+from inferry.core.model import Model, Registry
+from inferry.repository.building import Options
+from inferry.repository.repository import Repository
+from inferry.server.sources import Plan
+
+log = logging.getLogger("inferry")
+
+
+@dataclass(frozen=True)
+class Repositories:
+    roots: Sequence[Path] = ()
+    options: Options = field(default_factory=Options)
+    mode: str = "none"
+    wanted: Sequence[str] = ()
+    poll_seconds: float = 15
+    exits_on_error: bool = True
+
+
+class Fleet:
+    def __init__(self, plans: Sequence[Plan], repositories: Repositories) -> None:
+        self._plans, self._given = plans, repositories
+        self.models = Registry(Model(plan.name) for plan in plans)
+        self.repository = None
+        if repositories.roots:
+            self.repository = Repository(
+                repositories.roots,
+                self.models,
+                repositories.options,
+                repositories.mode,
+                repositories.wanted,
+            )
+
+    async def load(self) -> None:
+        """The repositories come last, since their ensembles may have any model as a step."""
+        for plan in self._plans:
+            self.models.find(plan.name).capabilities = tuple(await in_thread(plan.load))
+        failed = await self.repository.start() if self.repository else []
+        if failed and self._given.exits_on_error:
+            raise LoadError(
+                f"{', '.join(failed)} failed to load, as the log says. To serve the rest, add "
+                "--exit-on-error=false."
+            )
+
+    async def watch(self) -> None:
+        while self.repository and self._given.mode == "poll":
+            await asyncio.sleep(self._given.poll_seconds)
+            try:
+                await self.repository.poll()
+            except Exception:
+                log.exception("Failed to poll the repository")
+
+    def close(self) -> None:
+        """Fails the requests in flight."""
+        for model in self.models.every_version():
+            for capability in model.capabilities:
+                capability.close()
+        if self.repository:
+            self.repository.close()
+
+    async def stop(self) -> None:
+        self.close()
+        if self.repository:
+            await self.repository.stop()

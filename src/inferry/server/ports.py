@@ -1,0 +1,63 @@
+"""The addresses that a server listens on."""
+
+import logging
+import socket
+from typing import NamedTuple
+
+from inferry.core.errors import LoadError
+
+log = logging.getLogger("inferry")
+
+_USUAL = {"http": 8000, "grpc": 8001, "metrics": 8002}
+
+
+class Wish(NamedTuple):
+    host: str
+    port: int | None  # None takes the usual one
+
+
+class Ports(NamedTuple):
+    http: socket.socket | None
+    metrics: socket.socket | None
+    grpc: tuple[str, int] | None  # which the relay binds
+
+    def urls(self) -> dict[str, str]:
+        sockets = {"HTTP": self.http, "Metrics": self.metrics}
+        urls = {name: f"http://{_join(*s.getsockname()[:2])}" for name, s in sockets.items() if s}
+        return urls | ({"gRPC": _join(*self.grpc)} if self.grpc else {})
+
+
+def open_ports(wishes: dict[str, Wish]) -> Ports:
+    """Beside an HTTP port that isn't the usual one, a usual port that is taken gives way."""
+    http_port = wishes["http"].port if "http" in wishes else None
+    sockets = {}
+    for name, (host, port) in wishes.items():
+        if port is None and http_port == 0:
+            port = 0
+        try:
+            sockets[name] = _listen(name, host, _USUAL[name] if port is None else port)
+        except LoadError:
+            if port is not None or http_port in (None, _USUAL["http"]):
+                raise
+            sockets[name] = _listen(name, host, 0)
+            taken = sockets[name].getsockname()[1]
+            log.warning("Port %d is in use, so --%s-port is %d.", _USUAL[name], name, taken)
+    grpc = None
+    if "grpc" in sockets:
+        with sockets["grpc"] as probe:
+            grpc = probe.getsockname()[:2]
+    return Ports(sockets.get("http"), sockets.get("metrics"), grpc)
+
+
+def _listen(name: str, host: str, port: int) -> socket.socket:
+    try:
+        family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        return socket.create_server(address[:2], family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        raise LoadError(
+            f"Can't listen on {host}:{port}: {error}. Choose another --host or --{name}-port."
+        ) from error
+
+
+def _join(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
