@@ -7,7 +7,7 @@ BIN := $(abspath $(VENV))/bin
 NATIVE := $(shell find native -name '*.h' -o -name '*.cpp')
 export PATH := $(BIN):$(PATH)
 
-.PHONY: serve test lint format bench bench-serving bench-large bench-batching
+.PHONY: serve test lint format bench bench-serving bench-large bench-batching bench-tensors
 
 serve: $(VENV)/built
 	exec $(BIN)/inferry serve $(MODEL) $(ARGS)
@@ -40,6 +40,14 @@ bench-batching: $(VENV)/built $(VENV)/tools
 	$(BIN)/python -m pip install --quiet --group bench
 	$(BIN)/python benchmarks/batching.py $(ARGS)
 
+bench-tensors: $(VENV)/built $(VENV)/tools $(VENV)/triton $(PEERS)/servers
+	PYTHONPATH=tests $(BIN)/python benchmarks/tensor_serving.py $(PEERS)/servers $(ARGS)
+	PYTHONPATH=tests $(BIN)/python benchmarks/served_resnet.py
+
+$(PEERS)/servers:
+	$(PYTHON) -m venv $@
+	$@/bin/python -m pip install --quiet numpy mosec==0.9.8 litserve==0.2.19
+
 $(VENV)/pip:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet 'pip>=25.1'
@@ -51,7 +59,8 @@ $(VENV)/built: pyproject.toml CMakeLists.txt $(NATIVE) | $(VENV)/pip
 
 # A real Triton, to compare with. It exists only for Linux, and needs a numpy of its own.
 $(VENV)/triton: | $(VENV)/pip
-	$(BIN)/python -m pip install --quiet --no-deps --only-binary :all: --target $@ \
+	$(BIN)/python -m venv --without-pip $@
+	$(BIN)/python -m pip --python $@/bin/python install --quiet --no-deps --only-binary :all: \
 	    nvidia-pytriton==0.7.0 'numpy<2' || echo "The tests that need Triton will be skipped."
 
 $(VENV)/tools: pyproject.toml | $(VENV)/pip

@@ -78,10 +78,7 @@ class TritonPythonModel:
             "id": request.request_id(),
             "parameters": json.loads(request.parameters()),
             "outputs": sorted(request.requested_output_names()),
-            "inputs": {
-                each.name(): [each.shape(), each.triton_dtype(), each.is_cpu()]
-                for each in request.inputs()
-            },
+            "inputs": {each.name(): [each.shape(), each.is_cpu()] for each in request.inputs()},
             "args": {k: Path(v).name for k, v in self.args.items() if k != "model_config"},
             "folder": Path(pb.get_model_dir()).parts[-2:],
         }

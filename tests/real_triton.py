@@ -11,8 +11,8 @@ import urllib.request
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-PACKAGES = Path(sys.prefix, "triton")
-HOME = PACKAGES / "pytriton" / "tritonserver"
+ENVIRONMENT = Path(sys.prefix, "triton")
+HOME = Path(sysconfig.get_path("purelib", vars={"base": ENVIRONMENT}), "pytriton", "tritonserver")
 STUB = HOME / "python_backend_stubs" / sysconfig.get_python_version() / "triton_python_backend_stub"
 
 
@@ -30,14 +30,18 @@ def command(repository, ports):
         shutil.copy(STUB, HOME / "backends" / "python")
     words = [HOME / "bin" / "tritonserver", f"--model-repository={repository}"]
     words += [f"--backend-directory={HOME / 'backends'}", f"--cache-directory={HOME / 'caches'}"]
-    words += ["--allow-gpu-metrics=false", "--log-info=false", "--log-warning=false"]
+    words += [
+        "--allow-gpu-metrics=false",
+        "--exit-timeout-secs=5",
+        "--log-info=false",
+        "--log-warning=false",
+    ]
     for name, port in zip(("http", "grpc", "metrics"), ports, strict=True):
         words += [f"--{name}-address=127.0.0.1", f"--{name}-port={port}"]
     environment = {
         **os.environ,
         "LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR"),
-        "PYTHONPATH": str(PACKAGES),
-        "PYTHONHOME": sys.base_prefix,
+        "PATH": f"{ENVIRONMENT / 'bin'}{os.pathsep}{os.environ['PATH']}",
     }
     return words, environment
 

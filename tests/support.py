@@ -42,7 +42,7 @@ class Served:
             self.banner += line
 
     def address(self, name):
-        return re.search(rf"{name} at (?:http://)?(\S+)", self.banner)[1]
+        return re.search(rf"{name} at (?:http://)?([\d.]+:\d+)", self.banner)[1]
 
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)

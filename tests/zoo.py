@@ -15,12 +15,17 @@ DATATYPES = list(DTYPES)
 
 def tensor(role, name, datatype="FP32", dims=(-1,), extra=""):
     kind = datatype.replace("BYTES", "STRING")
-    return f'{role} {{ name: "{name}" data_type: TYPE_{kind} dims: {list(dims)} {extra} }}\n'
+    return f' {role} {{ name: "{name}" data_type: TYPE_{kind} dims: {list(dims)} {extra} }}\n'
 
 
 def parameters(**values):
     entry = 'parameters {{ key: "{}" value {{ string_value: "{}" }} }}\n'
     return "".join(entry.format(key.replace("__", "."), value) for key, value in values.items())
+
+
+def control(name, kind, values):
+    given = f"kind: CONTROL_SEQUENCE_{kind} {values}"
+    return f'control_input {{ name: "{name}" control {{ {given} }} }}'
 
 
 def step(model, inputs, outputs):
@@ -30,7 +35,8 @@ def step(model, inputs, outputs):
 
 
 XY = tensor("input", "x") + tensor("output", "y")
-SCALE = XY + tensor("output", "pid", "INT32", [1])
+PID = tensor("output", "pid", "INT32", [1])
+SCALE = XY + PID
 DECOUPLED = "model_transaction_policy { decoupled: true }\n"
 COUNT = tensor("input", "x", "INT32", [1]) + tensor("output", "i", "INT32", [1]) + DECOUPLED
 
@@ -39,7 +45,8 @@ def folder(root, name, config=None, versions=(1,)):
     for version in versions:
         (root / name / str(version)).mkdir(parents=True, exist_ok=True)
     if config is not None:
-        (root / name / "config.pbtxt").write_text(config)
+        (root / name / ".new").write_text(config)
+        (root / name / ".new").rename(root / name / "config.pbtxt")  # never seen half written
     return root / name
 
 
@@ -98,9 +105,7 @@ def common(root):
             for each in types
         )
         python(root, name, "echo", f"max_batch_size: 8\n{config}")
-    labelled = SCALE.replace(
-        '[-1]  }\noutput { name: "pid', '[-1] label_filename: "labels" }\noutput { name: "pid'
-    )
+    labelled = tensor("input", "x") + tensor("output", "y", extra='label_filename: "labels"') + PID
     config = f"max_batch_size: 4 dynamic_batching {{}} version_policy {{ all {{}} }}\n{labelled}"
     (python(root, "scale", "scale", config, versions=(2, 3)) / "labels").write_text("a\nb\nc\n")
     python(root, "whole", "scale", XY + "response_cache { enable: true }", factor=10)
@@ -114,19 +119,16 @@ def common(root):
     python(root, "tell", "tell", f"max_batch_size: 2\n{config}")
     config = tensor("input", "model", "BYTES", [1]) + XY.replace("[-1]", "[1, -1]")
     python(root, "call", "call", config)
-    controls = """
-      control_input { name: "start" control { kind: CONTROL_SEQUENCE_START fp32_false_true: [0, 1] } }
-      control_input { name: "end" control { kind: CONTROL_SEQUENCE_END int32_false_true: [5, 6] } }
-      control_input { name: "ready" control { kind: CONTROL_SEQUENCE_READY bool_false_true: [false, true] } }
-      control_input { name: "id" control { kind: CONTROL_SEQUENCE_CORRID data_type: TYPE_UINT64 } }
-      max_sequence_idle_microseconds: 60000000"""
+    batching = [
+        "oldest { max_candidate_sequences: 8 } max_sequence_idle_microseconds: 60000000",
+        control("start", "START", "fp32_false_true: [0, 1]"),
+        control("end", "END", "int32_false_true: [5, 6]"),
+        control("ready", "READY", "bool_false_true: [false, true]"),
+        control("id", "CORRID", "data_type: TYPE_UINT64"),
+    ]
     config = XY + tensor("output", "facts", "BYTES", [1])
-    python(
-        root,
-        "add_up",
-        "add_up",
-        f"max_batch_size: 4 {config} sequence_batching {{ oldest {{ max_candidate_sequences: 8 }} {controls} }}",
-    )
+    config += f"max_batch_size: 4 sequence_batching {{ {' '.join(batching)} }}"
+    python(root, "add_up", "add_up", config)
     ensemble(
         root,
         "diamond",

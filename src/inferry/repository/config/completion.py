@@ -64,10 +64,11 @@ def choose_format(config: Message, folder: Path | None, report: Report) -> None:
 def add_defaults(config: Message) -> None:
     if not config.HasField("version_policy"):
         config.version_policy.latest.num_versions = 1
-    if config.HasField("dynamic_batching") and config.max_batch_size:
-        if not config.dynamic_batching.preferred_batch_size:
-            config.dynamic_batching.preferred_batch_size.append(config.max_batch_size)
-    elif config.HasField("sequence_batching"):
+    for holder, field in ((config, "dynamic_batching"), (config.sequence_batching, "oldest")):
+        sizes = getattr(holder, field).preferred_batch_size
+        if holder.HasField(field) and config.max_batch_size and not sizes:
+            sizes.append(config.max_batch_size)
+    if config.HasField("sequence_batching"):
         batching = config.sequence_batching
         batching.max_sequence_idle_microseconds = batching.max_sequence_idle_microseconds or 10**6
 

@@ -59,7 +59,7 @@ def _check_dynamic_batching(config: Message, report: Report) -> None:
         if not 1 <= level <= levels:
             report.error(
                 "dynamic_batching.priority_queue_policy",
-                f"Priority {level} has a policy, and there are {levels} priority_levels. Raise them.",
+                f"Priority {level} has a policy, and priority_levels is {levels}. Raise it.",
             )
     if batching.preserve_ordering and levels > 1:
         report.note(

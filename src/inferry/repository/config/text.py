@@ -98,7 +98,7 @@ def _field_lines(text: str) -> dict[str, int]:
         (token, number)
         for number, line in enumerate(text.split("\n"), 1)
         for token in _TOKEN.findall(line)
-        if token[0] != "#" and token not in ",;:-"
+        if token[0] != "#" and token not in ",;:"
     )
     return dict(_fields(tokens, ""))
 

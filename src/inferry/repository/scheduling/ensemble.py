@@ -148,6 +148,7 @@ class Ensemble(Executor):
 
 def check_members(config: Message, models: Registry, report: Report) -> None:
     """Also makes the ensemble decoupled if a member is."""
+    config.model_transaction_policy.SetInParent()
     tensors = {
         each.name: TensorSpec(
             each.name, schema.datatype(each), schema.batched(config, schema.model_dims(each))

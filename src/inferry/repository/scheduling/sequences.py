@@ -185,12 +185,10 @@ class Sequences(Executor):
     def _on_release(self, call: Call) -> None:
         sequence = self._running.pop(call)
         sequence.running = None
-        # Later, since the batcher is in the middle of its own work.
-        soon = asyncio.get_running_loop().call_soon
         if call.answer.cancelled() or self._live.get(sequence.id) is not sequence:
-            soon(self._end, sequence, "a request of it was cancelled")
-        else:
-            soon(self._advance, sequence)
+            self._end(sequence, "a request of it was cancelled")
+        else:  # later, since the batcher is in the middle of its own work
+            asyncio.get_running_loop().call_soon(self._advance, sequence)
 
     def _end(self, sequence: _Sequence, cause: str) -> None:
         """Its seat is freed once the model has finished with it."""
@@ -205,7 +203,7 @@ class Sequences(Executor):
         if sequence.seat is not None and not sequence.running:
             heapq.heappush(self._seats, sequence.seat)
             sequence.seat = None
-            self._fill_seats()
+            asyncio.get_running_loop().call_soon(self._fill_seats)
 
     def _on_instance_change(self, instance: Instance, index: int) -> None:
         seated = [each for each in self._live.values() if each.seat and each.seat.instance == index]

@@ -5,13 +5,23 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from inferry.repository.python import wire
+from inferry.repository.python.worker.configs import ModelConfig
 from inferry.repository.python.worker.requests import (
+    TRITONSERVER_RESPONSE_COMPLETE_FINAL,
     InferenceRequest,
     InferenceResponse,
+    ResponseIterator,
+    TritonError,
 )
 from inferry.repository.python.worker.server import TritonModelException, server
 from inferry.repository.python.worker.tensors import (
+    TRITON_STRING_TO_NUMPY,
     Tensor,
+    deserialize_bytes_tensor,
+    numpy_to_triton_type,
+    serialize_byte_tensor,
+    triton_string_to_numpy,
+    triton_to_numpy_type,
 )
 
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = wire.SEQUENCE_START
