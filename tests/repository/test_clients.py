@@ -2,13 +2,10 @@
 
 import asyncio
 import json
-import os
-import signal
 import socket
 
 import grpc
 import numpy as np
-import psutil
 import pytest
 import tritonclient.grpc
 import tritonclient.grpc.aio
@@ -16,7 +13,6 @@ import tritonclient.http
 import tritonclient.http.aio
 import zoo
 from clients import floats, inputs_of
-from support import wait_until
 from tritonclient.utils import InferenceServerException
 
 
@@ -174,17 +170,3 @@ def test_a_body_that_looks_like_a_request_is_not_one(server):
     inner = request("whole", [1])
     head = b"POST /v2/models/whole/infer HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % len(inner)
     assert exchange(server, head + inner, 1, cuts=[len(head)]).startswith(b"HTTP/1.1 400")
-
-
-def test_the_grpc_relay_is_replaced(server):
-    children = psutil.Process(server.served.process.pid).children()
-    (relay,) = [child for child in children if "relay" in " ".join(child.cmdline())]
-    os.kill(relay.pid, signal.SIGKILL)
-
-    def answers():
-        try:
-            return server.y("scale", floats(1)) == [[3]]
-        except InferenceServerException:
-            return False
-
-    assert wait_until(answers)

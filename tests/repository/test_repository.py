@@ -68,7 +68,7 @@ def test_polling_drops_no_request_and_survives_a_broken_version(tmp_path):
         wait_until(lambda: 4 in seen)
         zoo.python(tmp_path, "m", "scale", "max_batch_size: 4" + zoo.XY, versions=[4], factor=5)
         wait_until(lambda: 5 in seen)
-        wait_until(lambda: len(psutil.Process(server.served.process.pid).children()) == 2)
+        wait_until(lambda: len(psutil.Process(server.served.process.pid).children()) == 1)
     assert seen == {1, 2, 3, 4, 5}
 
 
@@ -160,7 +160,7 @@ def test_a_sequence_ends_on_the_version_that_began_it(tmp_path):
             2,
             3,
         ]
-        wait_until(lambda: len(psutil.Process(server.served.process.pid).children()) == 2)
+        wait_until(lambda: len(psutil.Process(server.served.process.pid).children()) == 1)
 
 
 def test_a_model_that_fails_at_the_start(tmp_path):
@@ -249,7 +249,7 @@ def test_no_process_outlives_a_killed_server(tmp_path):
     zoo.python(tmp_path, "m", "scale", zoo.XY)
     with inferry_serving(tmp_path) as server:
         children = psutil.Process(server.served.process.pid).children()
-        assert len(children) == 2
+        assert len(children) == 1
     wait_until(lambda: not any(c.is_running() and c.status() != "zombie" for c in children))
 
 

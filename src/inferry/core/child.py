@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import TypeVar
@@ -38,7 +38,7 @@ def in_thread(work: Callable[[], T], name: str = "inferry-loader") -> "asyncio.F
 class Child:
     """Runs a module that calls `join_parent`. Start it from a thread that will outlive it."""
 
-    def __init__(self, module: str, sockets: int, environment: Mapping[str, str] = {}) -> None:
+    def __init__(self, module: str, sockets: int) -> None:
         pairs = [socket.socketpair() for _ in range(sockets)]
         for end in (end for pair in pairs for end in pair):
             end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
@@ -50,7 +50,6 @@ class Child:
                 [sys.executable, "-m", module, *map(str, (os.getpid(), *theirs))],
                 stdin=subprocess.DEVNULL,
                 pass_fds=theirs,
-                env={**os.environ, **environment},
                 start_new_session=True,
             )
         finally:

@@ -30,8 +30,6 @@ class Link(asyncio.Protocol):
         self._on_message = on_message
         self._buffer = bytearray()
         self.lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._has_room = asyncio.Event()
-        self._has_room.set()
 
     async def open(self, end: socket.socket) -> None:
         await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=end)
@@ -39,10 +37,6 @@ class Link(asyncio.Protocol):
     def send(self, message: object) -> None:
         if self._transport and not self._transport.is_closing():
             self._transport.write(_frame(message))
-
-    async def drain(self) -> None:
-        """Waits while the other side is behind with its reading."""
-        await self._has_room.wait()
 
     def close(self) -> None:
         if self._transport:
@@ -54,12 +48,6 @@ class Link(asyncio.Protocol):
     def connection_lost(self, _: Exception | None) -> None:
         if not self.lost.done():
             self.lost.set_result(None)
-
-    def pause_writing(self) -> None:
-        self._has_room.clear()
-
-    def resume_writing(self) -> None:
-        self._has_room.set()
 
     def data_received(self, data: bytes) -> None:
         buffer = self._buffer

@@ -13,6 +13,8 @@ LOGIT_BIASES = 1024
 
 TENSOR_BODY_BYTES = 64 << 20
 GRPC_MESSAGE_BYTES = 2**31 - 1
+GRPC_METADATA_BYTES = 64 << 10
+GRPC_STREAMS = 8192  # on one connection
 TENSOR_ELEMENTS = 2**31 - 1
 TENSOR_STRINGS = 1 << 20
 REQUEST_PIECES = 4096  # the batches into which one request may be split

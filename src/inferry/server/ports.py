@@ -19,12 +19,14 @@ class Wish(NamedTuple):
 class Ports(NamedTuple):
     http: socket.socket | None
     metrics: socket.socket | None
-    grpc: tuple[str, int] | None  # which the relay binds
+    grpc: socket.socket | None
 
     def urls(self) -> dict[str, str]:
-        sockets = {"HTTP": self.http, "Metrics": self.metrics}
-        urls = {name: f"http://{_join(*s.getsockname()[:2])}" for name, s in sockets.items() if s}
-        return urls | ({"gRPC": _join(*self.grpc)} if self.grpc else {})
+        return {
+            name: "http://" * (name != "gRPC") + _join(*listener.getsockname()[:2])
+            for name, listener in zip(("HTTP", "Metrics", "gRPC"), self, strict=True)
+            if listener
+        }
 
 
 def open_ports(wishes: dict[str, Wish]) -> Ports:
@@ -42,11 +44,7 @@ def open_ports(wishes: dict[str, Wish]) -> Ports:
             sockets[name] = _listen(name, host, 0)
             taken = sockets[name].getsockname()[1]
             log.warning("Port %d is in use, so --%s-port is %d.", _USUAL[name], name, taken)
-    grpc = None
-    if "grpc" in sockets:
-        with sockets["grpc"] as probe:
-            grpc = probe.getsockname()[:2]
-    return Ports(sockets.get("http"), sockets.get("metrics"), grpc)
+    return Ports(*map(sockets.get, Ports._fields))
 
 
 def _listen(name: str, host: str, port: int) -> socket.socket:

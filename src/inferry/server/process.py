@@ -44,6 +44,7 @@ class Process(uvicorn.Server):
         metrics_port = ports.metrics.getsockname()[1] if ports.metrics else None
         app = App(fleet.models, fleet.repository, rules, metrics_port=metrics_port)
         self._grpc = Endpoint(app.service)
+        self._parted = asyncio.Event()
         config = uvicorn.Config(
             app,
             http=connection_class(app),
@@ -76,10 +77,11 @@ class Process(uvicorn.Server):
         yield
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        grpc = self._grpc.drain(self._drain_seconds + _PARTING_SECONDS)
-        await asyncio.gather(super().shutdown(sockets), grpc)
+        await asyncio.gather(super().shutdown(sockets), self._grpc.drain(self._parted))
 
     async def _run(self) -> None:
+        if self._ports.grpc:
+            await self._grpc.listen(self._ports.grpc)
         loading = asyncio.create_task(self._load())
         await self.serve([each for each in (self._ports.http, self._ports.metrics) if each])
         loading.cancel()
@@ -88,18 +90,17 @@ class Process(uvicorn.Server):
 
     def _drain(self) -> None:
         loop = asyncio.get_running_loop()
-        loop.call_later(0 if self.should_exit else self._drain_seconds, self._fleet.close)
+        seconds = 0 if self.should_exit else self._drain_seconds
+        loop.call_later(seconds, self._fleet.close)
+        loop.call_later(seconds + _PARTING_SECONDS, self._parted.set)
         self.should_exit = True
 
     async def _load(self) -> None:
         try:
-            await asyncio.gather(self._fleet.load(), self._start_grpc())
+            await self._fleet.load()
         except Exception as error:
-            self._failure, self.should_exit = error, True
+            self._failure = error
+            self._drain()
         else:
             self._on_ready()
             await self._fleet.watch()
-
-    async def _start_grpc(self) -> None:
-        if self._ports.grpc:
-            await self._grpc.listen(*self._ports.grpc)

@@ -93,7 +93,7 @@ def _compress(reply: Reply, encoding: bytes) -> Reply:
 
 def inflate(body: bytes, encoding: bytes, limit: int) -> bytes:
     if encoding not in (b"gzip", b"deflate"):
-        raise UnsupportedError(f"Content-Encoding is {quote(encoding)[1:]}. Use gzip or deflate.")
+        raise UnsupportedError(f"The encoding is {quote(encoding)[1:]}. Use gzip or deflate.")
     stream = zlib.decompressobj(zlib.MAX_WBITS | 32)  # which reads either header
     try:
         inflated = stream.decompress(body, limit + 1)

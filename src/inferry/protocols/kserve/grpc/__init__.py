@@ -1,5 +1,6 @@
-"""gRPC. A relay process speaks the protocol, and hands its messages to the server unparsed.
+"""gRPC, on the server's own event loop.
 
-grpcio needs the GIL several times for each call. In the server's own process, under load from
-HTTP, it gets too few turns and starves.
+The messages are tritonclient's, and the transport is `protocols/http2.py`. grpcio's server needs
+the GIL several times for each call: alone it reaches half of Triton's rate with no model behind it,
+and beside HTTP it starves.
 """

@@ -1,0 +1,351 @@
+"""The server's side of HTTP/2 (RFC 9113), with prior knowledge, as gRPC uses it."""
+
+import asyncio
+import operator
+import struct
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from enum import IntEnum
+from typing import Protocol, cast
+
+import hpack
+
+from inferry.core import limits
+from inferry.core.tensors import Buffer
+
+_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+_TO_HTTP_1 = b"HTTP/1.1 505 Wrong Port\r\nconnection: close\r\n\r\nThis port speaks gRPC.\n"
+_HEAD = struct.Struct(">IBI")  # the length and the type share its first word
+_WORD, _SETTING = struct.Struct(">I"), struct.Struct(">HI")
+
+_DATA, _HEADERS, _PRIORITY, _RESET, _SETTINGS, _PUSH, _PING, _GO_AWAY, _WINDOW, _MORE = range(10)
+_END_STREAM = _ACK = 0x1
+_END_HEADERS, _PADDED, _HAS_PRIORITY = 0x4, 0x8, 0x20
+_TABLE_SIZE, _, _MAX_STREAMS, _INITIAL_WINDOW, _MAX_FRAME, _MAX_HEADERS = range(1, 7)
+
+_LARGEST = 2**31 - 1  # stream id, or window
+_FIRST_WINDOW, _FIRST_FRAME = 65535, 16384
+# What arrives is taken at once, and has limits of its own, so our windows are only a formality.
+_OUR_WINDOW, _OUR_FRAME = 16 << 20, 1 << 20
+_HEADS_KEPT = 64
+
+
+class Code(IntEnum):
+    NO_ERROR = 0
+    PROTOCOL_ERROR = 1
+    FLOW_CONTROL_ERROR = 3
+    STREAM_CLOSED = 5
+    FRAME_SIZE_ERROR = 6
+    REFUSED_STREAM = 7
+    COMPRESSION_ERROR = 9
+    ENHANCE_YOUR_CALM = 11
+
+
+class _ViolationError(Exception):
+    """It ends the connection. Its argument is a `Code`."""
+
+
+def _require(condition: object, code: Code = Code.PROTOCOL_ERROR) -> None:
+    if not condition:
+        raise _ViolationError(code)
+
+
+def header_block(headers: Iterable[tuple[str, str]]) -> bytes:
+    """It uses no dynamic table, so it is right on any connection, at any time."""
+    fields = [hpack.NeverIndexedHeaderTuple(name.encode(), text.encode()) for name, text in headers]
+    return hpack.Encoder().encode(fields, huffman=False)
+
+
+class Receiver(Protocol):
+    """What handles one request."""
+
+    def on_data(self, data: Buffer) -> None: ...
+
+    def on_end(self) -> None: ...
+
+    def on_close(self) -> None:
+        """Nothing more can be received or sent, whether or not all went well."""
+
+
+class Stream:
+    """Once it has closed, what is sent is dropped."""
+
+    receiver: Receiver
+    is_receiving = is_open = True
+    unsent = unacknowledged = 0  # bytes
+    trailers: bytes | None = None
+
+    def __init__(self, connection: "Connection", number: int, window: int) -> None:
+        self.connection, self.number, self.window = connection, number, window
+        self.backlog: deque[memoryview] = deque()
+
+    def begin(self, headers: bytes) -> None:
+        if self.is_open:
+            self.connection.send_headers(self, headers, 0)
+
+    def write(self, data: bytes) -> None:
+        if self.is_open:
+            self.backlog.append(memoryview(data))
+            self.unsent += len(data)
+            self.connection.pump(self)
+
+    def end(self, trailers: bytes) -> None:
+        if self.is_open:
+            self.trailers = trailers
+            self.connection.pump(self)
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self, accept: Callable[[Stream, Mapping[bytes, bytes]], Receiver]) -> None:
+        self._accept = accept
+        self._loop = asyncio.get_running_loop()
+        self.closed: asyncio.Future[None] = self._loop.create_future()
+        self.held = 0  # bytes, which its receivers count here
+        self._input, self._output = bytearray(), list[Buffer]()
+        self._has_begun = self._is_leaving = self._is_paused = self._owes_table_size = False
+        self._streams: dict[int, Stream] = {}
+        self._blocked: dict[Stream, None] = {}
+        self._last_number = self._unacknowledged = 0
+        self._window = self._initial_window = _FIRST_WINDOW
+        self._max_frame = _FIRST_FRAME
+        self._decoder = hpack.Decoder(limits.GRPC_METADATA_BYTES)
+        self._heads: dict[bytes, dict[bytes, bytes]] = {}
+        self._partial_head: tuple[int, int, bytearray] | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, _: Exception | None) -> None:
+        for stream in list(self._streams.values()):
+            self._close(stream)
+        self.closed.set_result(None)
+
+    def pause_writing(self) -> None:
+        self._is_paused = True
+        self._transport.pause_reading()  # or pings could pile up their answers
+
+    def resume_writing(self) -> None:
+        self._is_paused = False
+        self._transport.resume_reading()
+        self._pump_blocked()
+
+    def data_received(self, data: bytes) -> None:
+        self._input += data
+        if not (self._has_begun or self._begin()):
+            return
+        buffer, start = self._input, 0
+        try:
+            while len(buffer) - start >= _HEAD.size:
+                word, flags, number = _HEAD.unpack_from(buffer, start)
+                _require(word >> 8 <= _OUR_FRAME, Code.FRAME_SIZE_ERROR)
+                if (end := start + _HEAD.size + (word >> 8)) > len(buffer):
+                    break
+                payload, start = buffer[start + _HEAD.size : end], end
+                self._on_frame(word & 0xFF, flags, number & _LARGEST, payload)
+        except _ViolationError as violation:
+            self.leave(*violation.args)
+            self._flush()
+            self._transport.close()
+        del buffer[:start]
+
+    def leave(self, code: Code = Code.NO_ERROR) -> None:
+        """Takes no new streams, and closes once the others have ended."""
+        self._is_leaving = True
+        if not self._has_begun:
+            self._transport.close()
+        self._send(_GO_AWAY, 0, 0, _WORD.pack(self._last_number) + _WORD.pack(code))
+
+    def abort(self) -> None:
+        self._transport.abort()
+
+    def reset(self, stream: Stream, code: Code) -> None:
+        if stream.is_open:
+            self._send(_RESET, 0, stream.number, _WORD.pack(code))
+            self._close(stream)
+
+    def send_headers(self, stream: Stream, block: bytes, flags: int) -> None:
+        if self._owes_table_size:  # a peer that has limited our table must hear that it is empty
+            block, self._owes_table_size = b"\x20" + block, False
+        self._send(_HEADERS, flags | _END_HEADERS, stream.number, block)
+
+    def pump(self, stream: Stream) -> None:
+        """Sends as much as the peer has room for."""
+        while stream.backlog:
+            room = min(stream.window, self._window, self._max_frame)
+            if room <= 0 or self._is_paused:
+                self._blocked[stream] = None
+                return
+            data = stream.backlog.popleft()
+            if len(data) > room:
+                stream.backlog.appendleft(data[room:])
+                data = data[:room]
+            self._send(_DATA, 0, stream.number, data)
+            stream.window -= len(data)
+            stream.unsent -= len(data)
+            self._window -= len(data)
+        if stream.trailers is not None and stream.is_open:
+            self.send_headers(stream, stream.trailers, _END_STREAM)
+            if stream.is_receiving:
+                self.reset(stream, Code.NO_ERROR)
+            else:
+                self._close(stream)
+
+    def _begin(self) -> bool:
+        if not _PREFACE.startswith(self._input[: len(_PREFACE)]):
+            self._transport.write(_TO_HTTP_1)
+            self._transport.close()
+        elif len(self._input) >= len(_PREFACE):
+            del self._input[: len(_PREFACE)]
+            settings = {
+                _MAX_STREAMS: limits.GRPC_STREAMS,
+                _INITIAL_WINDOW: _OUR_WINDOW,
+                _MAX_FRAME: _OUR_FRAME,
+                _MAX_HEADERS: limits.GRPC_METADATA_BYTES,
+            }
+            self._send(_SETTINGS, 0, 0, b"".join(_SETTING.pack(*each) for each in settings.items()))
+            self._send(_WINDOW, 0, 0, _WORD.pack(_OUR_WINDOW - _FIRST_WINDOW))
+            self._has_begun = True
+        return self._has_begun
+
+    def _on_frame(self, kind: int, flags: int, number: int, payload: bytearray) -> None:
+        _require((kind == _MORE) == (self._partial_head is not None))
+        if kind == _DATA:
+            _require(0 < number <= self._last_number)
+            self._on_data(flags, number, payload)
+        elif kind in (_HEADERS, _MORE):
+            _require(number % 2)
+            self._on_header_part(flags, number, payload)
+        elif kind in (_RESET, _WINDOW):
+            _require(len(payload) == _WORD.size, Code.FRAME_SIZE_ERROR)
+            _require(number <= self._last_number and (number or kind == _WINDOW))
+            if kind == _WINDOW:
+                self._on_window(number, _WORD.unpack(payload)[0] & _LARGEST)
+            elif number in self._streams:
+                self._close(self._streams[number])
+        elif kind in (_SETTINGS, _PING):
+            fits = len(payload) == 8 if kind == _PING else len(payload) % _SETTING.size == 0
+            _require(fits and number == 0)
+            if not flags & _ACK:
+                self._send(kind, _ACK, 0, payload if kind == _PING else b"")
+                if kind == _SETTINGS:
+                    self._on_settings(dict(_SETTING.iter_unpack(payload)))
+        else:
+            _require(kind != _PUSH)
+
+    def _on_data(self, flags: int, number: int, payload: bytearray) -> None:
+        self._unacknowledged += len(payload)
+        if self._unacknowledged > _OUR_WINDOW // 2:
+            self._send(_WINDOW, 0, 0, _WORD.pack(self._unacknowledged))
+            self._unacknowledged = 0
+        if (stream := self._streams.get(number)) is None:  # it crossed our reset
+            return
+        _require(stream.is_receiving, Code.STREAM_CLOSED)
+        stream.unacknowledged += len(payload)
+        if stream.unacknowledged > _OUR_WINDOW // 2:
+            self._send(_WINDOW, 0, number, _WORD.pack(stream.unacknowledged))
+            stream.unacknowledged = 0
+        stream.is_receiving = not flags & _END_STREAM
+        stream.receiver.on_data(_unpadded(flags, payload))
+        if stream.is_open and not stream.is_receiving:
+            stream.receiver.on_end()
+
+    def _on_header_part(self, flags: int, number: int, payload: bytearray) -> None:
+        if self._partial_head is None:
+            first_flags, block = flags, _unpadded(flags, payload)[5 * bool(flags & _HAS_PRIORITY) :]
+        else:
+            first_number, first_flags, block = self._partial_head
+            _require(number == first_number)
+            block += payload
+        _require(len(block) <= limits.GRPC_METADATA_BYTES, Code.ENHANCE_YOUR_CALM)
+        self._partial_head = None if flags & _END_HEADERS else (number, first_flags, block)
+        if self._partial_head:
+            return
+        headers = self._decode(bytes(block))
+        stream = self._streams.get(number)
+        if number > self._last_number:
+            self._last_number = number
+            if self._is_leaving or len(self._streams) >= limits.GRPC_STREAMS:
+                self._send(_RESET, 0, number, _WORD.pack(Code.REFUSED_STREAM))
+                return
+            stream = self._streams[number] = Stream(self, number, self._initial_window)
+            stream.receiver = self._accept(stream, headers)
+        if stream and stream.is_receiving and first_flags & _END_STREAM:
+            stream.is_receiving = False
+            stream.receiver.on_end()
+
+    def _decode(self, block: bytes) -> dict[bytes, bytes]:
+        """Clients repeat their blocks. One means the same for as long as the table is the same."""
+        if (headers := self._heads.get(block)) is not None:
+            return headers
+        table = self._decoder.header_table
+        before = (table.maxsize, *table.dynamic_entries)
+        try:
+            headers = cast("dict[bytes, bytes]", dict(self._decoder.decode(block, raw=True)))
+        except (hpack.HPACKError, IndexError, ValueError):
+            raise _ViolationError(Code.COMPRESSION_ERROR) from None
+        # By identity, since a block may push out an entry and put an equal one in its place.
+        after = (table.maxsize, *table.dynamic_entries)
+        is_same = before == after and all(map(operator.is_, before[1:2], after[1:2]))
+        if not is_same or len(self._heads) == _HEADS_KEPT:
+            self._heads.clear()
+        if is_same and len(block) < 1024:
+            self._heads[block] = headers
+        return headers
+
+    def _on_window(self, number: int, more: int) -> None:
+        _require(more)
+        if number == 0:
+            self._window += more
+            _require(self._window <= _LARGEST, Code.FLOW_CONTROL_ERROR)
+            self._pump_blocked()
+        elif stream := self._streams.get(number):
+            stream.window += more
+            _require(stream.window <= _LARGEST, Code.FLOW_CONTROL_ERROR)
+            self.pump(stream)
+
+    def _on_settings(self, settings: dict[int, int]) -> None:
+        self._owes_table_size |= _TABLE_SIZE in settings
+        self._max_frame = settings.get(_MAX_FRAME, self._max_frame)
+        _require(_FIRST_FRAME <= self._max_frame < 1 << 24)
+        window = settings.get(_INITIAL_WINDOW, self._initial_window)
+        _require(window <= _LARGEST, Code.FLOW_CONTROL_ERROR)
+        if window != self._initial_window:
+            for stream in self._streams.values():
+                stream.window += window - self._initial_window
+            self._initial_window = window
+            self._pump_blocked()
+
+    def _pump_blocked(self) -> None:
+        blocked, self._blocked = self._blocked, {}
+        for stream in blocked:
+            self.pump(stream)
+
+    def _close(self, stream: Stream) -> None:
+        del self._streams[stream.number]
+        self._blocked.pop(stream, None)
+        stream.is_open = False
+        stream.backlog.clear()
+        stream.receiver.on_close()
+        del stream.receiver  # which holds the stream
+        if self._is_leaving:
+            self._loop.call_soon(self._flush)
+
+    def _send(self, kind: int, flags: int, number: int, payload: Buffer) -> None:
+        """All the frames of one round of the loop leave in one write."""
+        if not self._output:
+            self._loop.call_soon(self._flush)
+        self._output += (_HEAD.pack(len(payload) << 8 | kind, flags, number), payload)
+
+    def _flush(self) -> None:
+        output, self._output = self._output, []
+        if not self._transport.is_closing():
+            self._transport.write(b"".join(output))
+            if self._is_leaving and not self._streams:
+                self._transport.close()
+
+
+def _unpadded(flags: int, payload: bytearray) -> bytearray:
+    if not flags & _PADDED:
+        return payload
+    _require(payload and payload[0] < len(payload))
+    return payload[1 : len(payload) - payload[0]]

@@ -1,0 +1,188 @@
+"""A gRPC call on an HTTP/2 stream: messages in, and messages and a status out."""
+
+import asyncio
+import struct
+import urllib.parse
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from tritonclient.grpc import service_pb2
+
+from inferry.core import limits
+from inferry.core.errors import InvalidRequestError, TooLargeError, kind_of
+from inferry.core.inference import Response
+from inferry.core.tensors import Buffer
+from inferry.protocols.http import as_refusal
+from inferry.protocols.http2 import Code, Stream, header_block
+from inferry.protocols.kserve.grpc import messages, methods
+from inferry.protocols.kserve.grpc.streams import InferenceStream
+from inferry.protocols.kserve.inference import inflate
+from inferry.protocols.kserve.service import Service
+
+_INFER, _STREAM = (
+    f"{methods.SERVICE}{name}".encode() for name in ("ModelInfer", "ModelStreamInfer")
+)
+_PREFIX = struct.Struct(">?I")  # of a message: whether it is compressed, and its length
+_OPENING = header_block(
+    [
+        (":status", "200"),
+        ("content-type", "application/grpc"),
+        ("grpc-accept-encoding", "identity,deflate,gzip"),
+    ]
+)
+_SUCCESS = header_block([("grpc-status", "0")])
+_STATUSES = {
+    "CANCELLED": 1,
+    "UNKNOWN": 2,
+    "INVALID_ARG": 3,
+    "NOT_FOUND": 5,
+    "ALREADY_EXISTS": 6,
+    "UNSUPPORTED": 12,
+    "INTERNAL": 13,
+    "UNAVAILABLE": 14,
+}
+_RESOURCE_EXHAUSTED = 8
+_DETAILS_BYTES = 2000  # they are percent-encoded, and a client takes 8 KiB of headers
+
+
+def accept(service: Service, stream: Stream, headers: Mapping[bytes, bytes]) -> "Call":
+    kind = StreamingCall if headers.get(b":path") == _STREAM else UnaryCall
+    return kind(service, stream, headers)
+
+
+class Call:
+    _has_begun = _has_ended = False
+
+    def __init__(self, service: Service, stream: Stream, headers: Mapping[bytes, bytes]) -> None:
+        self._service, self._stream, self._headers = service, stream, headers
+        self._input = bytearray()
+
+    def on_data(self, data: Buffer) -> None:
+        if self._has_ended:
+            return
+        buffer, connection = self._input, self._stream.connection
+        buffer += data
+        connection.held += len(data)
+        try:
+            while len(buffer) >= _PREFIX.size and not self._has_ended:
+                is_compressed, length = _PREFIX.unpack_from(buffer)
+                if max(length, connection.held - _PREFIX.size) > limits.GRPC_MESSAGE_BYTES:
+                    raise TooLargeError(
+                        f"The limit for messages is {limits.GRPC_MESSAGE_BYTES} bytes."
+                    )
+                if len(buffer) < (end := _PREFIX.size + length):
+                    return
+                content = bytes(memoryview(buffer)[_PREFIX.size : end])
+                del buffer[:end]
+                connection.held -= end
+                if is_compressed:
+                    encoding = self._headers.get(b"grpc-encoding", b"identity")
+                    content = inflate(content, encoding, self._service.rules.max_body_bytes)
+                self._on_message(content)
+        except Exception as error:
+            self._end(error)
+
+    def on_end(self) -> None:
+        if self._input:
+            self._end(InvalidRequestError("The call ended inside a message."))
+
+    def on_close(self) -> None:
+        self._has_ended = True
+        self._stream.connection.held -= len(self._input)
+        self._input.clear()
+
+    def _on_message(self, content: bytes) -> None:
+        raise NotImplementedError
+
+    def _write(self, content: bytes) -> None:
+        if len(content) > limits.GRPC_MESSAGE_BYTES:
+            self._end(TooLargeError(f"The response is {len(content)} bytes, too many for gRPC."))
+        elif not self._has_ended:
+            self._begin()
+            self._stream.write(_PREFIX.pack(False, len(content)) + content)
+
+    def _begin(self) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            self._stream.begin(_OPENING)
+
+    def _end(self, error: Exception | None) -> None:
+        if not self._has_ended:
+            self._has_ended = True
+            trailers = _SUCCESS if error is None else _failure(error)
+            self._stream.end(trailers if self._has_begun else _OPENING + trailers)
+
+
+class UnaryCall(Call):
+    _outcome: "asyncio.Future[Any] | None" = None
+
+    def on_end(self) -> None:
+        super().on_end()
+        if self._outcome is None:
+            self._end(InvalidRequestError("The call has no message."))
+
+    def on_close(self) -> None:
+        super().on_close()
+        if self._outcome:
+            self._outcome.cancel()
+
+    def _on_message(self, content: bytes) -> None:
+        if self._outcome:
+            raise InvalidRequestError("This method takes one message.")
+        path = self._headers.get(b":path", b"")
+        encode: Callable[[Any], bytes] = bytes
+        if path == _INFER:
+            message = messages.decode(service_pb2.ModelInferRequest, content)
+            asked = messages.parse(message, self._service)
+            self._outcome, encode = asked.model.submit(asked.request), partial(_encode, asked)
+        else:
+            work = methods.answer(self._service, path.decode(errors="replace"), content)
+            self._outcome = asyncio.create_task(work)
+        self._outcome.add_done_callback(partial(self._finish, encode))
+
+    def _finish(self, encode: Callable[[Any], bytes], outcome: "asyncio.Future[Any]") -> None:
+        if not outcome.cancelled():
+            try:
+                self._write(encode(outcome.result()))
+            except Exception as error:
+                self._end(error)
+            self._end(None)
+
+
+class StreamingCall(Call):
+    def __init__(self, service: Service, stream: Stream, headers: Mapping[bytes, bytes]) -> None:
+        super().__init__(service, stream, headers)
+        stops = headers.get(b"triton_grpc_error") == b"true"
+        self._requests = InferenceStream(service, self._write, self._end, stops_on_error=stops)
+        self._begin()  # some clients wait for the headers before they send
+
+    def on_end(self) -> None:
+        super().on_end()
+        self._requests.half_close()
+
+    def on_close(self) -> None:
+        super().on_close()
+        self._requests.cancel()
+
+    def _on_message(self, content: bytes) -> None:
+        self._requests.receive(content)
+
+    def _write(self, content: bytes) -> None:
+        stream = self._stream
+        if stream.unsent + 256 * len(stream.backlog) > limits.UNREAD_BYTES:
+            stream.connection.reset(stream, Code.ENHANCE_YOUR_CALM)
+        super()._write(content)
+
+
+def _encode(asked: messages.Asked, response: Response) -> bytes:
+    return bytes(messages.render(asked, response).SerializeToString())
+
+
+def _failure(error: Exception) -> bytes:
+    refusal = as_refusal(error)
+    is_large = isinstance(refusal, TooLargeError)
+    status = _RESOURCE_EXHAUSTED if is_large else _STATUSES[kind_of(refusal)]
+    details = str(refusal).encode(errors="replace")[:_DETAILS_BYTES].decode(errors="ignore")
+    message = urllib.parse.quote(details.strip(), safe=" '\"[](),:;/=")
+    return header_block([("grpc-status", str(status)), ("grpc-message", message)])

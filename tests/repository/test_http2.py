@@ -1,0 +1,190 @@
+"""The HTTP/2 under gRPC, against the h2 library as a client, and against noise."""
+
+import asyncio
+import random
+import socket
+import struct
+from collections import defaultdict
+
+import h2.connection
+import h2.events
+import h2.settings
+import hypothesis
+import hypothesis.strategies as st
+import numpy as np
+import pytest
+from tritonclient.grpc import service_pb2
+
+from inferry.core.model import Registry
+from inferry.protocols.http2 import Connection
+from inferry.protocols.kserve.grpc.calls import accept
+from inferry.protocols.kserve.service import Rules, Service
+
+Setting = h2.settings.SettingCodes
+
+
+def head(method="ModelInfer", *more):
+    path = f"/inference.GRPCInferenceService/{method}"
+    fixed = [(":method", "POST"), (":scheme", "http"), (":authority", "a"), (":path", path)]
+    return [*fixed, ("content-type", "application/grpc"), *more]
+
+
+def framed(content):
+    return struct.pack(">BI", 0, len(content)) + content
+
+
+def echo_request(x):
+    tensor = {"name": "UINT8", "datatype": "UINT8", "shape": [1, len(x)]}
+    request = service_pb2.ModelInferRequest(
+        model_name="echo", inputs=[tensor], raw_input_contents=[x]
+    )
+    return framed(request.SerializeToString())
+
+
+class Client:
+    """h2 raises if the server breaks a rule, such as by overrunning a window."""
+
+    def __init__(self, server, settings=None):
+        host, port = server.addresses["grpc"].split(":")
+        self.socket = socket.create_connection((host, int(port)), timeout=30)
+        self.h2 = h2.connection.H2Connection()
+        self.h2.initiate_connection()
+        self.h2.update_settings(settings or {})
+        self.bodies, self.fields, self.ended = defaultdict(bytes), defaultdict(dict), set()
+        self.events = []
+        self.until(
+            lambda: sum(isinstance(e, h2.events.SettingsAcknowledged) for e in self.events) == 2
+        )
+
+    def until(self, condition):
+        self.socket.sendall(self.h2.data_to_send())
+        while not condition():
+            received = self.socket.recv(1 << 16)
+            assert received, "the server hung up"
+            for event in self.h2.receive_data(received):
+                self.events.append(event)
+                if isinstance(event, h2.events.DataReceived):
+                    self.bodies[event.stream_id] += event.data
+                    self.h2.acknowledge_received_data(event.flow_controlled_length, event.stream_id)
+                elif isinstance(event, h2.events.StreamEnded):
+                    self.ended.add(event.stream_id)
+                elif hasattr(event, "headers"):
+                    self.fields[event.stream_id] |= dict(event.headers)
+            self.socket.sendall(self.h2.data_to_send())
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_interleaved_calls_with_small_windows_padding_and_changing_headers(server, seed):
+    rng = random.Random(seed)
+    window, table = rng.choice([100, 5000, 1 << 20]), rng.choice([0, 4096])
+    client = Client(server, {Setting.INITIAL_WINDOW_SIZE: window, Setting.HEADER_TABLE_SIZE: table})
+    sent = {number: rng.randbytes(rng.choice([1, 300, 40_000])) for number in range(1, 81, 2)}
+    unsent = {}
+    for number, x in sent.items():
+        # These fill and turn over the table. The longest needs a continuation.
+        extra = ("note", rng.choice("ab") * rng.choice([1, 1, 2000, 30_000]))
+        method = "ModelStreamInfer" if number % 3 == 0 else "ModelInfer"
+        client.h2.max_outbound_frame_size = 16384
+        client.h2.send_headers(
+            number, head(method, extra), priority_weight=7 if len(extra[1]) == 1 else None
+        )
+        unsent[number] = echo_request(x)
+    while unsent:
+        number, size = rng.choice(list(unsent)), rng.choice([1, 7, 9000])
+        part, unsent[number] = unsent[number][:size], unsent[number][size:]
+        is_last = not unsent[number] and not unsent.pop(number)
+        client.h2.send_data(number, part, is_last, pad_length=rng.choice([None, 0, 200]))
+    client.h2.ping(b"12345678")
+    client.until(lambda: client.ended == sent.keys())
+    for number, x in sent.items():
+        content = client.bodies[number][5:]
+        if number % 3 == 0:
+            reply = service_pb2.ModelStreamInferResponse.FromString(content).infer_response
+        else:
+            reply = service_pb2.ModelInferResponse.FromString(content)
+        assert (reply.raw_output_contents[0], client.fields[number][b"grpc-status"]) == (x, b"0")
+    assert any(isinstance(event, h2.events.PingAckReceived) for event in client.events)
+    client.socket.close()
+
+
+@pytest.mark.parametrize(
+    ("method", "body", "status", "cause"),
+    [
+        ("ModelInfer", b"", b"3", b"no message"),
+        ("ModelInfer", framed(b"abc")[:-1], b"3", b"inside a message"),
+        ("ModelInfer", framed(b"\xff"), b"3", b"no ModelInferRequest"),
+        ("ModelInfer", echo_request(b"a") * 2, b"3", b"one message"),
+        ("ModelInfer", b"\x00\xff\xff\xff\xff", b"8", b"limit"),
+        ("ModelInfer", b"\x01" + framed(b"a")[1:], b"12", b"gzip"),
+        ("Nothing", framed(b""), b"12", b"no method"),
+    ],
+)
+def test_bad_calls_leave_their_connection_usable(server, method, body, status, cause):
+    client = Client(server)
+    for number, call in ((1, (method, body)), (3, ("ServerLive", framed(b"")))):
+        client.h2.send_headers(number, head(call[0]))
+        client.h2.send_data(number, call[1], end_stream=True)
+    client.until(lambda: client.ended == {1, 3})
+    assert [client.fields[number][b"grpc-status"] for number in (1, 3)] == [status, b"0"]
+    assert cause in client.fields[1][b"grpc-message"]
+    client.socket.close()
+
+
+def test_more_than_a_window_in_each_direction(server):
+    x = np.random.default_rng(0).integers(256, size=(1, 20 << 20), dtype=np.uint8)
+    with server.stream() as (send, receive):
+        for _ in range(2):
+            send("echo", {"UINT8": x})
+        assert all(np.array_equal(receive().as_numpy("UINT8_out"), x) for _ in range(2))
+
+
+def test_an_http_client_on_the_grpc_port_is_told_so(server):
+    assert "speaks gRPC" in server.raw.get(f"http://{server.addresses['grpc']}/v2").text
+
+
+class Transport:
+    def __init__(self):
+        self.written, self.closed = b"", False
+
+    def write(self, data):
+        self.written += data
+
+    def close(self):
+        self.closed = True
+
+    def is_closing(self):
+        return self.closed
+
+
+payloads = st.binary(max_size=12) | st.sampled_from(
+    [framed(b""), bytes(8), b"\x83\x86", b"\0\0\0\1"]
+)
+frames = st.tuples(
+    st.integers(0, 10), st.sampled_from([0, 1, 4, 5, 8, 0x2D]), st.integers(0, 5), payloads
+)
+
+
+@hypothesis.settings(max_examples=500)
+@hypothesis.given(st.lists(frames, max_size=8))
+def test_any_frames_are_served_or_end_in_a_goaway(noise):
+    client = h2.connection.H2Connection()
+    client.initiate_connection()
+    client.send_headers(1, head("ModelStreamInfer"))
+    client.send_headers(3, head("ServerLive"))
+
+    async def feed():
+        service, transport = Service(Registry(), None, Rules()), Transport()
+        connection = Connection(lambda *call: accept(service, *call))
+        connection.connection_made(transport)
+        connection.data_received(client.data_to_send())
+        for kind, flags, number, payload in noise:
+            if not transport.closed:
+                frame = struct.pack(">IBI", len(payload) << 8 | kind, flags, number) + payload
+                connection.data_received(frame)
+                await asyncio.sleep(0)
+        connection.connection_lost(None)
+        return transport, connection.held
+
+    transport, held = asyncio.run(feed())
+    assert held == 0
+    assert not transport.closed or transport.written[-17:-8] == b"\0\0\x08\x07\0\0\0\0\0"
