@@ -21,7 +21,7 @@ EXAMPLE = Path(__file__).parents[1] / "examples" / "resnet"
 def main(rounds: int = 40, calls: int = 5) -> None:
     pixels = {"pixels": np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)}
     with tempfile.TemporaryDirectory() as folder:
-        runpy.run_path(EXAMPLE / "export.py")["export"](Path(folder))
+        runpy.run_path(str(EXAMPLE / "export.py"))["export"](Path(folder))
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = thread_budget()
         bare = onnxruntime.InferenceSession(Path(folder, "resnet50/1/model.onnx"), options)

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from tritonclient.http import InferenceServerClient, InferInput, InferRequestedOutput
 
-prepare = runpy.run_path(Path(__file__).parent / "models/decode/1/pictures.py")["prepare"]
+prepare = runpy.run_path(f"{Path(__file__).parent}/models/decode/1/pictures.py")["prepare"]
 
 
 def classify(client, model, name, datatype, array):

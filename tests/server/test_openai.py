@@ -165,7 +165,7 @@ def test_an_offer_of_http_2_is_declined_and_its_body_kept(server):
 
 
 def test_other_mistakes_in_http(server):
-    assert server.http.get("/v2").status_code == 404
+    assert server.http.get("/v3").status_code == 404
     wrong = server.http.get("/v1/completions")
     assert (wrong.status_code, wrong.headers["allow"]) == (405, "POST")
     chunked = (b" " * 2**20 for _ in range(17))

@@ -3,6 +3,7 @@
 import math
 import struct
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
@@ -43,7 +44,8 @@ class TensorSpec(NamedTuple):
             wanted in (-1, size) for wanted, size in zip(self.shape, shape, strict=True)
         )
 
-    def check(self, datatype: str, shape: Sequence[int]) -> int:
+    @lru_cache(1024)  # noqa: B019
+    def check(self, datatype: str, shape: Shape) -> int:
         """Returns the number of elements of an input that is said to be of this type and shape."""
         if datatype != self.datatype:
             raise tensor_error(self.name, f"is {quote(datatype)}, and must be {self.datatype}")

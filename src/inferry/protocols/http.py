@@ -46,7 +46,7 @@ Quick = Callable[[bytes, Callable[[Reply], object]], Cancel | None]
 def as_refusal(error: Exception) -> InferryError:
     """What a client may be told."""
     if isinstance(error, InferryError):
-        return error
+        return error.with_traceback(None)  # whose frames hold the request, in a cycle
     log.error("Failed to answer a request", exc_info=error)
     return InferryError(f"{type(error).__name__} in the server. Its log has the rest.")
 

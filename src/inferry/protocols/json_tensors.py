@@ -12,7 +12,6 @@ from inferry.core.errors import InvalidRequestError, quote
 from inferry.core.tensors import DTYPES, Array, tensor_error
 
 _MAX_DEPTH = 32
-_OPENING = re.compile(rb"[\s\[]*")
 _STRING_OR_SPECIAL = re.compile(rb'"(?:[^"\\]+|\\.?)*"?|(-?)(NaN|Inf)(?:inity)?')
 _Special = Literal["NaN", "-NaN", "Inf", "-Inf"]
 # Just below the values that would round to infinity.
@@ -39,7 +38,7 @@ def decode_data(name: str, datatype: str, data: msgspec.Raw, count: int | None =
     text = bytes(data)
     if count is not None and datatype != "BYTES" and text.count(b",") + 1 != max(count, 1):
         raise _miscount(name, text.count(b",") + bool(text.strip(b"[] \t\r\n")), count)
-    depth = text.count(b"[", 0, _OPENING.match(text).end())  # type: ignore[union-attr]
+    depth = text.count(b"[", 0, len(text) - len(text.lstrip(b"[ \t\r\n")))
     if depth > _MAX_DEPTH:
         raise tensor_error(name, f"is nested {depth} deep, and the limit is {_MAX_DEPTH}")
     try:

@@ -1,6 +1,7 @@
 """Models that take no more requests, and are stopped once they have finished the ones they have."""
 
 import asyncio
+import gc
 from collections.abc import Iterable
 
 from inferry.core.model import Capability, Model
@@ -48,6 +49,7 @@ class Retirement:
                     capability.close()
         finally:
             del self._leaving[model]
+            asyncio.get_running_loop().call_later(0.1, gc.collect)  # its weights hang on cycles
 
     async def _await_quiet(self, capability: Capability) -> None:
         quiet = 0.0

@@ -77,7 +77,7 @@ class Connection(HttpToolsProtocol):
         super().on_message_complete()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if self._is_answering and self._cancel:
+        if self._cancel:
             self._cancel()
         super().connection_lost(exc)
 
@@ -102,11 +102,14 @@ class Connection(HttpToolsProtocol):
         if self.server and self.server[1] == self._metrics_port:
             return False
         self._is_answering = self._was_used = True
-        cancel = found[0](data[end + 4 :], self._reply)
-        self._cancel = cancel if self._is_answering else None
+        self._cancel = found[0](data[end + 4 :], self._reply)
         return True
 
     def _reply(self, reply: Reply) -> None:
+        """A batch's replies are written back to back, which wakes their clients fewer times."""
+        self.loop.call_soon(self._write, reply)
+
+    def _write(self, reply: Reply) -> None:
         self._is_answering, self._cancel = False, None
         if self.transport.is_closing():
             return

@@ -1,6 +1,7 @@
 """A server's life: listen, load, serve, drain, stop."""
 
 import asyncio
+import gc
 import os
 import signal
 import socket
@@ -21,6 +22,8 @@ from inferry.server.ports import Ports
 
 # After the models have been closed, the time left for clients to read their errors.
 _PARTING_SECONDS = 2
+# A batch in flight holds more than the usual 700, and collecting at each costs a tenth of the rate.
+_YOUNG_OBJECTS = 5000
 
 
 class Process(uvicorn.Server):
@@ -61,6 +64,8 @@ class Process(uvicorn.Server):
         super().__init__(config)
 
     def run_until_stopped(self) -> None:
+        gc.freeze()
+        gc.set_threshold(_YOUNG_OBJECTS)
         uvloop.run(self._run())
         if self._failure:
             raise self._failure

@@ -171,5 +171,5 @@ def _lone_tensor(model: TensorModel, body: bytes) -> Tensors:
         return {name: strings([body], [1] * len(shape))}
     free = len(body) // (DTYPES[datatype].itemsize * abs(math.prod(shape)))
     shape = [free if size == -1 else size for size in shape]
-    spec.check(datatype, shape)
+    spec.check(datatype, tuple(shape))
     return {name: from_bytes(name, datatype, shape, body)}

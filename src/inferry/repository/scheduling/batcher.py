@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from time import monotonic
@@ -86,7 +86,7 @@ class Batcher(Executor):
         self._arrange, self._on_release = arrange, on_release
         rows = policy.max_rows or 1
         self._queue = BatchQueue[Call](rows, rows, policy.max_delay, policy.preferred_rows)
-        self._waiting: Counter[int] = Counter()  # by level
+        self._waiting: defaultdict[int, int] = defaultdict(int)  # by level
         self._busy: dict[Instance, asyncio.Task[None]] = {}
         self._is_starting = False  # an instance is about to look at the queue
         self._alarm: asyncio.TimerHandle | None = None
