@@ -15,21 +15,31 @@ if TYPE_CHECKING:
     from inferry.core.errors import WorkerError as WorkerError
     from inferry.core.generation import Completion as Completion
     from inferry.server.app import Server as Server
+    from inferry.tasks.encoders import Classifier as Classifier
+    from inferry.tasks.encoders import Embedder as Embedder
+    from inferry.tasks.encoders import Reranker as Reranker
+    from inferry.tasks.encoders import ZeroShot as ZeroShot
     from inferry.tasks.generator import Generator as Generator
+    from inferry.tasks.scores import Label as Label
 
 # Each name is imported on first use, so that `import inferry` costs next to nothing.
 _HOMES = {
     "Batched": "batching.decorator",
+    "Classifier": "tasks.encoders",
     "Completion": "core.generation",
     "DeadlineError": "core.errors",
+    "Embedder": "tasks.encoders",
     "Generator": "tasks.generator",
     "InferryError": "core.errors",
     "InvalidRequestError": "core.errors",
+    "Label": "tasks.scores",
     "LoadError": "core.errors",
     "QueueFullError": "core.errors",
+    "Reranker": "tasks.encoders",
     "Runtime": "backends.runtime",
     "Server": "server.app",
     "WorkerError": "core.errors",
+    "ZeroShot": "tasks.encoders",
     "batched": "batching.decorator",
 }
 
