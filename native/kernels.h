@@ -15,7 +15,7 @@ using Byte = unsigned char;
 
 enum class Precision { fp32, bf16, int8 };
 enum class Dtype { float32, float16, bfloat16 };
-enum class Activation { none, relu, gelu, gelu_tanh, silu };
+enum class Activation { none, relu, gelu, gelu_tanh, silu, tanh };
 
 constexpr Index kPageTokens = 32;  // keys and values are cached in pages of this many tokens
 constexpr Index kBlock = 64;       // rows of inputs are padded with zeros to a multiple of this
@@ -76,20 +76,25 @@ struct Rotary {
   bool interleaved;  // a pair is two neighbours, rather than one value from each half
 };
 
-// Causal attention over one layer's share of the cache.
+// Attention over one layer's share of the cache.
 struct Attention {
   Rows queries, keys, values, output;
   Index heads, kv_heads, head_width;
-  Index window;  // how many keys a query sees, its own included
+  Index window;  // how many keys a query sees, its own the last. With 0 it sees all, later ones too
   float scale;
+  // Optional. For each head, what is added to the unscaled score of a key that lies -reach to reach
+  // tokens after its query. Keys further off get the nearer end.
+  const float* bias;
+  Index reach;
   Byte* cache;  // this layer's part of page 0
-  Index page_bytes;
+  Index page_bytes, head_bytes;
 };
 
-// Consecutive tokens of one sequence, and that sequence's pages.
+// Consecutive tokens of one sequence, and the keys that the last of them can reach.
 struct Span {
   Index row, tokens, position;
   const std::int32_t* pages;
+  Index keys;
 };
 
 struct Draw {
@@ -112,6 +117,7 @@ struct PrecisionKernels {
   Index (*cached_head_bytes)(Index head_width);
   Index (*attention_scratch_bytes)(Index rows, Index head_width, Index context);
   void (*remember)(const Attention&, const Span&, Index token);
+  void (*remember_all)(const Attention&, const Span&, Index kv_head);  // from position 0
   void (*attend)(const Attention&, const Span&, Index kv_head, Byte* scratch);
 };
 

@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -41,6 +42,10 @@ Source source_of(const Table& table) {
           Index(table.shape(1)), table.stride(0), table.stride(1)};
 }
 
+Scoring scoring_of(Index head_width, float scale, const std::optional<Table>& bias) {
+  return {head_width, scale, bias ? std::optional(source_of(*bias)) : std::nullopt};
+}
+
 std::vector<float> copy_of(const std::optional<Vector>& vector) {
   if (!vector) return {};
   return {vector->data(), vector->data() + vector->size()};
@@ -58,19 +63,22 @@ void add_linear(Program& program, View out, View in, const std::vector<Table>& p
   program.add_linear(out, in, weights, activation, residual);
 }
 
-auto run(Program& program, std::vector<std::tuple<Ids, Index, Ids, Index>> tuples) {
+auto run(Program& program,
+         std::vector<std::tuple<Ids, Index, Ids, Index, Ids, Ids, Index>> tuples) {
   std::vector<Feed> feeds;
   feeds.reserve(tuples.size());
-  for (auto& [tokens, position, pages, wanted] : tuples) {
-    feeds.push_back({std::move(tokens), position, std::move(pages), wanted});
+  for (auto& [tokens, position, pages, wanted, types, source_pages, source_tokens] : tuples) {
+    feeds.push_back({std::move(tokens), position, std::move(pages), wanted, std::move(types),
+                     std::move(source_pages), source_tokens});
   }
   const auto [output, rows] = [&] {
     nb::gil_scoped_release unlocked;
     return program.run(feeds);
   }();
-  return nb::ndarray<nb::numpy, float, nb::ndim<2>>(output.data,
-                                                    {std::size_t(rows), std::size_t(output.width)},
-                                                    nb::find(program), {output.stride, 1});
+  using Output = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
+  if (!output.data) return std::optional<Output>();
+  return std::optional(Output(output.data, {std::size_t(rows), std::size_t(output.width)},
+                              nb::find(program), {output.stride, 1}));
 }
 
 // Each draw is a row of `logits`, then the fields of a `Draw`.
@@ -78,6 +86,7 @@ std::vector<Index> draw(
     const std::string& isa, Index threads, const Logits& logits,
     const std::vector<std::tuple<Index, double, double, double, double, double>>& draws) {
   const Kernels& kernels = kernels_named(isa);
+  if (draws.empty()) return {};
   const Index count = logits.shape(1);
   require(count == 1 || (count > 1 && logits.stride(1) == 1), "a row of logits must be contiguous");
   for (const auto& [row, temperature, top_k, top_p, min_p, uniform] : draws) {
@@ -119,7 +128,22 @@ NB_MODULE(_native, m) {
       .value("relu", Activation::relu)
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
-      .value("silu", Activation::silu);
+      .value("silu", Activation::silu)
+      .value("tanh", Activation::tanh);
+  nb::enum_<Lookup>(m, "Lookup")
+      .value("token", Lookup::token)
+      .value("position", Lookup::position)
+      .value("type", Lookup::type);
+  nb::enum_<Pooling>(m, "Pooling")
+      .value("first", Pooling::first)
+      .value("last", Pooling::last)
+      .value("max", Pooling::max)
+      .value("mean", Pooling::mean)
+      .value("sum_over_root", Pooling::sum_over_root)
+      .value("weighted_mean", Pooling::weighted_mean);
+  nb::class_<Cache>(m, "Cache")
+      .def(nb::init<Index, Index>())
+      .def("copy", &Cache::copy, WithoutGil());
   nb::class_<View>(m, "View").def(nb::init<Index, Index, Index>());
 
   using nb::literals::operator""_a;
@@ -132,11 +156,10 @@ NB_MODULE(_native, m) {
       .def("add_buffer", &Program::add_buffer)
       .def(
           "add_embed",
-          [](Program& self, View out, const Table& table, bool by_position,
-             std::optional<View> added) {
-            self.add_embed(out, source_of(table), by_position, added);
+          [](Program& self, View out, const Table& table, Lookup by, std::optional<View> added) {
+            self.add_embed(out, source_of(table), by, added);
           },
-          "out"_a, "table"_a, "by_position"_a, "added"_a.none(), WithoutGil())
+          "out"_a, "table"_a, "by"_a, "added"_a.none(), WithoutGil())
       .def(
           "add_norm",
           [](Program& self, View out, View in, const Vector& weight,
@@ -149,9 +172,28 @@ NB_MODULE(_native, m) {
            "residual"_a.none(), WithoutGil())
       .def("add_angles", &Program::add_angles)
       .def("add_rotary", &Program::add_rotary)
-      .def("add_attention", &Program::add_attention)
+      .def(
+          "add_causal_attention",
+          [](Program& self, View out, View queries, View keys, View values, Index head_width,
+             float scale, const std::optional<Table>& bias, Index window) {
+            self.add_causal_attention(out, queries, keys, values,
+                                      scoring_of(head_width, scale, bias), window);
+          },
+          "out"_a, "queries"_a, "keys"_a, "values"_a, "head_width"_a, "scale"_a, "bias"_a.none(),
+          "window"_a)
+      .def(
+          "add_full_attention",
+          [](Program& self, View out, View queries, View keys, View values, Index head_width,
+             float scale, const std::optional<Table>& bias) {
+            self.add_full_attention(out, queries, keys, values,
+                                    scoring_of(head_width, scale, bias));
+          },
+          "out"_a, "queries"_a, "keys"_a, "values"_a, "head_width"_a, "scale"_a, "bias"_a.none())
+      .def("add_remember", &Program::add_remember)
+      .def("add_cross_attention", &Program::add_cross_attention)
+      .def("add_pool", &Program::add_pool)
       .def("add_select", &Program::add_select)
-      .def("finish", &Program::finish)
+      .def("finish", &Program::finish, "output"_a.none(), "cache"_a)
       .def("run", run)
       .def_prop_ro("weight_bytes", &Program::weight_bytes)
       .def_prop_ro("page_bytes", &Program::page_bytes);

@@ -1,12 +1,15 @@
 // A forward pass as a flat list of operations, built once and then run a step at a time.
 #pragma once
 
+#include <algorithm>
 #include <deque>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <vector>
 
 #include "arena.h"
+#include "cache.h"
 #include "kernels.h"
 #include "pool.h"
 
@@ -23,12 +26,28 @@ struct LinearWeights {
   std::vector<float> bias, gate_bias, center, spread;  // each may be empty
 };
 
+// Which of a token's numbers picks its row of an embedding.
+enum class Lookup { token, position, type };
+
+// How a sequence's rows become one. `weighted_mean` weighs each by its position, counted from 1.
+enum class Pooling { first, last, max, mean, sum_over_root, weighted_mean };
+
+struct Scoring {
+  Index head_width;
+  float scale;
+  std::optional<Source> bias;  // [heads, 2 * reach + 1]: see `Attention`
+};
+
 // What one sequence brings to a step.
 struct Feed {
   std::vector<std::int32_t> tokens;
   Index position;  // of the first of them
   std::vector<std::int32_t> pages;
-  Index wanted;  // for how many of its last tokens the output is wanted
+  Index wanted;                          // for how many of its last tokens the output is wanted
+  std::vector<std::int32_t> types = {};  // one for each token, or none if all are 0
+  // What an encoder remembered of the sequence's source.
+  std::vector<std::int32_t> source_pages = {};
+  Index source_tokens = 0;
 };
 
 // Every argument is checked here, so nothing that a caller passes can make a kernel leave its
@@ -45,8 +64,8 @@ class Program {
   // then overlaps only itself.
   Index add_buffer(Index width);
 
-  // Looks up each token, or its position. `added` is an optional summand.
-  void add_embed(View out, const Source& table, bool by_position, std::optional<View> added);
+  // `added` is an optional summand.
+  void add_embed(View out, const Source& table, Lookup by, std::optional<View> added);
   void add_norm(View out, View in, const std::vector<float>& weight, const std::vector<float>& bias,
                 float epsilon, bool centered);
   void add_linear(View out, View in, const LinearWeights& weights, Activation activation,
@@ -54,18 +73,26 @@ class Program {
   // The cosines, then the sines, of each position times `frequencies`, all times `scale`.
   void add_angles(View out, std::vector<float> frequencies, float scale);
   void add_rotary(View out, View in, View angles, Index head_width, bool interleaved);
-  // `window` is 0 for none.
-  void add_attention(View out, View queries, View keys, View values, Index head_width, float scale,
-                     Index window);
+  // A token sees those before it, through the cache. `window` is 0 for none.
+  void add_causal_attention(View out, View queries, View keys, View values, const Scoring& scoring,
+                            Index window);
+  // A token sees its whole sequence, which must be fed at once. Nothing is cached.
+  void add_full_attention(View out, View queries, View keys, View values, const Scoring& scoring);
+  // An encoder caches keys and values with the one, and its decoder attends to them with the other.
+  // The two programs share a cache, and add these in the same order.
+  void add_remember(View keys, View values, Index head_width);
+  void add_cross_attention(View out, View queries, Index head_width, float scale);
   // Copies the wanted rows. Later operations run on those alone.
   void add_select(View out, View in);
-  // Ends the building, and makes room for the cache.
-  void finish(View output, Index pages);
+  // The same, with a row for each sequence.
+  void add_pool(View out, View in, Pooling pooling);
+  // Ends the building. A program that only remembers has no output.
+  void finish(std::optional<View> output, std::shared_ptr<Cache> cache);
 
   Index weight_bytes() const { return weights_.used_bytes(); }
-  Index page_bytes() const { return page_bytes_; }
+  Index page_bytes() const { return std::max(own_bytes_, source_bytes_); }
 
-  // Returns the output, a row for each wanted token. It is overwritten by the next step.
+  // Returns the output's rows, which are overwritten by the next step.
   std::pair<Rows, Index> run(const std::vector<Feed>& feeds);
 
  private:
@@ -84,10 +111,11 @@ class Program {
     const Layer* next;
   };
   struct Token {
-    std::int32_t id, position;
+    std::int32_t id, position, type;
     Index span;
   };
 
+  static float* row_of(const Rows& rows, Index row) { return rows.data + row * rows.stride; }
   Rows rows_of(View view) const;
   Rows whole(View view) const;
   const float* keep(const std::vector<float>& values);
@@ -95,8 +123,18 @@ class Program {
   void add_together(TeamOperation operation);
   void pack(const Matrix& matrix, const Source& source, const float* bias,
             const std::function<Index(Index)>& slot_of);
+  Attention& new_attention(Index width, Index kv_width, const Scoring& scoring);
+  Attention& new_self_attention(View out, View queries, View keys, View values,
+                                const Scoring& scoring);
+  void place_in_page(Attention& layer, Index& page_bytes);
+
   void multiply(const Layer& layer, Team& team) const;
-  void attend(const Attention& layer, Team& team);
+  static Span piece_of(const Attention& layer, const Span& span, Index first);
+  void attend(const Attention& layer, const std::vector<Span>& spans, Team& team);
+  void attend_fully(const Attention& layer, Team& team) const;
+  void pool(const Rows& output, const Rows& input, Pooling pooling, Team& team);
+  void check_pages(const std::vector<std::int32_t>& pages, Index tokens) const;
+  void add_source(const Feed& feed, const Feed* previous, Index row);
   void begin_step(const std::vector<Feed>& feeds);
 
   const Kernels& kernels_;
@@ -109,14 +147,20 @@ class Program {
   std::vector<Stage> stages_;
   std::deque<Layer> linears_;
   std::deque<Attention> attentions_;
-  Index vocabulary_, page_bytes_ = 0, pages_ = 0, thread_scratch_bytes_ = 0;
+  std::vector<std::pair<Attention*, Index>> page_offsets_;
+  std::shared_ptr<Cache> cache_;            // set once the program is finished
+  Index own_bytes_ = 0, source_bytes_ = 0;  // of a page, in either use
+  Index vocabulary_, types_;
+  // Each thread has room for scores, and then for one head's pages in full attention.
+  Index scores_bytes_ = 0, thread_scratch_bytes_ = 0;
   Byte *prepared_ = nullptr, *thread_scratch_ = nullptr;
+  std::vector<std::int32_t> consecutive_pages_;
   Rows output_{};
-  bool selected_ = false;
+  bool selected_ = false, needs_whole_sequences_ = false;
 
   // The step being run.
   std::vector<Token> tokens_;
-  std::vector<Span> spans_, pieces_;
+  std::vector<Span> spans_, source_spans_, pieces_;
   std::vector<Index> wanted_;
   Index rows_ = 0;
 };

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
 
 #include "program.h"
 #include "require.h"
@@ -10,8 +11,6 @@ namespace inferry {
 namespace {
 
 constexpr Index kMaxWidth = 1 << 24;
-
-float* row_of(const Rows& rows, Index row) { return rows.data + row * rows.stride; }
 
 // Calls body(row, values) for each row of `source`, widened to floats and padded with zeros.
 template <class Body>
@@ -38,9 +37,10 @@ Program::Program(const Kernels& kernels, Precision precision, Limits limits)
       precision_(precision),
       limits_(limits),
       stages_(1),
-      vocabulary_(std::numeric_limits<std::int32_t>::max()) {
+      vocabulary_(std::numeric_limits<std::int32_t>::max()),
+      types_(vocabulary_) {
   require(limits.threads >= 1 && limits.threads <= kMaxThreads, "threads must be 1 to 256");
-  require(limits.step_tokens >= 1 && limits.step_tokens <= 1 << 16, "a step is 1 to 65536 tokens");
+  require(limits.step_tokens >= 1 && limits.step_tokens <= 1 << 18, "a step is 1 to 2^18 tokens");
   require(limits.context >= 1 && limits.context <= 1 << 24, "the context is 1 to 2^24 tokens");
 }
 
@@ -73,25 +73,32 @@ const float* Program::keep(const std::vector<float>& values) {
 }
 
 void Program::add_by_row(RowOperation operation) {
-  require(!output_.data, "the program is finished");
+  require(!cache_, "the program is finished");
   stages_.back().by_row.push_back(std::move(operation));
 }
 
 void Program::add_together(TeamOperation operation) {
-  require(!output_.data, "the program is finished");
+  require(!cache_, "the program is finished");
   stages_.back().together = std::move(operation);
   stages_.emplace_back();
 }
 
-void Program::add_embed(View out, const Source& table, bool by_position,
-                        std::optional<View> added) {
+void Program::add_embed(View out, const Source& table, Lookup by, std::optional<View> added) {
   const Rows output = rows_of(out), summand = added ? rows_of(*added) : Rows{};
   const Index width = output.width;
   require(!selected_, "an embedding can't follow the selection");
   require(table.columns == width && (!added || added->width == width), "embedding widths differ");
   require(!added || added->buffer != out.buffer, "an embedding can't be added in place");
-  if (by_position) require(table.rows >= limits_.context, "fewer positions than the context");
-  else vocabulary_ = std::min(vocabulary_, table.rows);
+  std::int32_t Token::* index = &Token::id;
+  if (by == Lookup::position) {
+    require(table.rows >= limits_.context, "fewer positions than the context");
+    index = &Token::position;
+  } else if (by == Lookup::type) {
+    types_ = std::min(types_, table.rows);
+    index = &Token::type;
+  } else {
+    vocabulary_ = std::min(vocabulary_, table.rows);
+  }
 
   const bool exact = precision_ == Precision::fp32;
   const Index row_bytes = width * (exact ? 4 : 2);
@@ -105,7 +112,7 @@ void Program::add_embed(View out, const Source& table, bool by_position,
 
   add_by_row([=](Index row) {
     float* to = row_of(output, row);
-    kernels_.read_row(kept, by_position ? tokens_[row].position : tokens_[row].id, to);
+    kernels_.read_row(kept, tokens_[row].*index, to);
     if (summand.data) std::transform(to, to + width, row_of(summand, row), to, std::plus<>());
   });
 }
@@ -199,27 +206,85 @@ void Program::add_rotary(View out, View in, View angles, Index head_width, bool 
   });
 }
 
-void Program::add_attention(View out, View queries, View keys, View values, Index head_width,
-                            float scale, Index window) {
-  Attention attention{};
-  attention.queries = rows_of(queries), attention.keys = rows_of(keys);
-  attention.values = rows_of(values), attention.output = rows_of(out);
+Attention& Program::new_attention(Index width, Index kv_width, const Scoring& scoring) {
+  const auto& [head_width, scale, bias] = scoring;
+  require(!cache_, "the program is finished");
   require(!selected_, "attention can't follow the selection");
-  require(head_width >= 1 && keys.width % head_width == 0 && queries.width % keys.width == 0 &&
-              values.width == keys.width && out.width == queries.width,
+  require(head_width >= 1 && kv_width % head_width == 0 && width % kv_width == 0,
           "attention's widths don't divide into heads");
-  require(window >= 0 && scale > 0, "attention's window or scale is negative");
-  attention.heads = queries.width / head_width, attention.kv_heads = keys.width / head_width;
-  attention.head_width = head_width, attention.scale = scale;
-  attention.window = window > 0 ? std::min(window, limits_.context) : limits_.context;
+  require(scale > 0, "attention's scale isn't positive");
+  Attention layer{};
+  layer.heads = width / head_width, layer.kv_heads = kv_width / head_width;
+  layer.head_width = head_width, layer.scale = scale;
+  if (bias) {
+    require(bias->rows == layer.heads && bias->columns % 2, "attention's bias has the wrong shape");
+    std::vector<float> values(bias->rows * bias->columns);
+    for (Index head = 0; head < bias->rows; ++head) {
+      kernels_.read_row(*bias, head, &values[head * bias->columns]);
+    }
+    for (float& value : values) value /= scale;
+    layer.bias = keep(values), layer.reach = bias->columns / 2;
+  }
+  return attentions_.emplace_back(layer);
+}
 
-  const Attention* layer = &attentions_.emplace_back(attention);
+Attention& Program::new_self_attention(View out, View queries, View keys, View values,
+                                       const Scoring& scoring) {
+  const Rows output = rows_of(out), q = rows_of(queries), k = rows_of(keys), v = rows_of(values);
+  require(output.width == q.width && k.width == v.width, "attention's widths differ");
+  Attention& layer = new_attention(q.width, k.width, scoring);
+  layer.output = output, layer.queries = q, layer.keys = k, layer.values = v;
+  return layer;
+}
+
+void Program::place_in_page(Attention& layer, Index& page_bytes) {
+  layer.head_bytes = precise_.cached_head_bytes(layer.head_width);
+  page_offsets_.emplace_back(&layer, page_bytes);
+  page_bytes += layer.kv_heads * layer.head_bytes;
+}
+
+void Program::add_causal_attention(View out, View queries, View keys, View values,
+                                   const Scoring& scoring, Index window) {
+  require(window >= 0, "attention's window is negative");
+  Attention* layer = &new_self_attention(out, queries, keys, values, scoring);
+  layer->window = window > 0 ? std::min(window, limits_.context) : limits_.context;
+  place_in_page(*layer, own_bytes_);
   add_by_row([=](Index row) {
     const Span& span = spans_[tokens_[row].span];
     precise_.remember(*layer, span, row - span.row);
   });
-  add_together([=](Team& team) { attend(*layer, team); });
-  page_bytes_ += attention.kv_heads * precise_.cached_head_bytes(head_width);
+  add_together([=](Team& team) { attend(*layer, spans_, team); });
+}
+
+void Program::add_full_attention(View out, View queries, View keys, View values,
+                                 const Scoring& scoring) {
+  Attention* layer = &new_self_attention(out, queries, keys, values, scoring);
+  layer->page_bytes = precise_.cached_head_bytes(layer->head_width);
+  add_together([=](Team& team) { attend_fully(*layer, team); });
+  needs_whole_sequences_ = true;
+}
+
+void Program::add_remember(View keys, View values, Index head_width) {
+  const Rows k = rows_of(keys), v = rows_of(values);
+  require(k.width == v.width, "attention's widths differ");
+  Attention* layer = &new_attention(k.width, k.width, {head_width, 1, std::nullopt});
+  layer->keys = k, layer->values = v;
+  place_in_page(*layer, own_bytes_);
+  add_together([=](Team& team) {
+    team.for_each(spans_.size() * layer->heads, [&](Index task, Index) {
+      precise_.remember_all(*layer, spans_[task / layer->heads], task % layer->heads);
+    });
+  });
+  needs_whole_sequences_ = true;
+}
+
+void Program::add_cross_attention(View out, View queries, Index head_width, float scale) {
+  const Rows output = rows_of(out), q = rows_of(queries);
+  require(output.width == q.width, "attention's widths differ");
+  Attention* layer = &new_attention(q.width, q.width, {head_width, scale, std::nullopt});
+  layer->output = output, layer->queries = q;
+  place_in_page(*layer, source_bytes_);
+  add_together([=](Team& team) { attend(*layer, source_spans_, team); });
 }
 
 void Program::add_select(View out, View in) {
@@ -235,10 +300,17 @@ void Program::add_select(View out, View in) {
   selected_ = true;
 }
 
-void Program::finish(View output, Index pages) {
-  require(!output_.data, "the program is finished");
-  require(pages >= 1 && pages <= 1 << 24, "the cache holds 1 to 2^24 pages");
-  const Rows result = rows_of(output);
+void Program::add_pool(View out, View in, Pooling pooling) {
+  const Rows output = rows_of(out), input = rows_of(in);
+  require(out.width == in.width && out.buffer != in.buffer, "a pool needs a buffer of its own");
+  add_together([=](Team& team) { pool(output, input, pooling, team); });
+  selected_ = needs_whole_sequences_ = true;
+}
+
+void Program::finish(std::optional<View> output, std::shared_ptr<Cache> cache) {
+  require(!cache_, "the program is finished");
+  require(cache && cache->page_bytes >= page_bytes(), "the cache's pages are too small");
+  if (output) output_ = rows_of(*output);
 
   Index prepared_bytes = 0;
   for (const Layer& layer : linears_)
@@ -249,20 +321,22 @@ void Program::finish(View output, Index pages) {
     linears_[i].next = &linears_[(i + 1) % linears_.size()];
   }
 
+  consecutive_pages_.resize(ceil_div(std::min(limits_.context, limits_.step_tokens), kPageTokens));
+  std::iota(consecutive_pages_.begin(), consecutive_pages_.end(), 0);
+  Index private_page_bytes = 0;  // so far, only the layers with full attention have a page size
   for (const Attention& layer : attentions_) {
     const Index rows = std::max(kAttentionRows, layer.heads / layer.kv_heads);
     const Index bytes = precise_.attention_scratch_bytes(rows, layer.head_width, limits_.context);
-    thread_scratch_bytes_ = std::max(thread_scratch_bytes_, round_up(bytes, 128));
+    scores_bytes_ = std::max(scores_bytes_, round_up(bytes, 128));
+    private_page_bytes = std::max(private_page_bytes, layer.page_bytes);
   }
+  thread_scratch_bytes_ = scores_bytes_ + consecutive_pages_.size() * private_page_bytes;
   thread_scratch_ = scratch_.allocate(limits_.threads * thread_scratch_bytes_);
 
-  // A page holds all layers, so that the memory in use grows with the pages in use.
-  Byte* cache = scratch_.allocate(pages * page_bytes_);
-  for (Attention& layer : attentions_) {
-    layer.cache = cache, layer.page_bytes = page_bytes_;
-    cache += layer.kv_heads * precise_.cached_head_bytes(layer.head_width);
+  for (const auto& [layer, offset] : page_offsets_) {
+    layer->cache = cache->data() + offset, layer->page_bytes = cache->page_bytes;
   }
-  pages_ = pages, output_ = result;
+  cache_ = std::move(cache);
 }
 
 }  // namespace inferry

@@ -1,6 +1,7 @@
 // Running a step: checking what it is fed, and cutting each operation into tasks. Tasks split
 // outputs, never sums, so the cut has no effect on the result.
 #include <algorithm>
+#include <cmath>
 
 #include "program.h"
 #include "require.h"
@@ -14,25 +15,44 @@ constexpr Index kInputBlockBytes = 448 << 10;
 // With this many rows, fetching a panel takes far less time than using it.
 constexpr Index kBlockRows = 64;
 
+void Program::check_pages(const std::vector<std::int32_t>& pages, Index tokens) const {
+  require(Index(pages.size()) * kPageTokens >= tokens, "too few pages");
+  for (Index page : pages) cache_->check(page);
+}
+
+// Neighbours with one source, such as beams, become one span, and read its keys once between them.
+void Program::add_source(const Feed& feed, const Feed* previous, Index row) {
+  const Index count = feed.tokens.size(), keys = feed.source_tokens;
+  require(keys >= 1 && keys <= limits_.context, "a source is empty or longer than the context");
+  check_pages(feed.source_pages, keys);
+  if (previous && previous->source_tokens == keys && previous->source_pages == feed.source_pages) {
+    source_spans_.back().tokens += count;
+  } else {
+    source_spans_.push_back({row, count, 0, feed.source_pages.data(), keys});
+  }
+}
+
 void Program::begin_step(const std::vector<Feed>& feeds) {
-  require(output_.data, "the program is not finished");
-  tokens_.clear(), spans_.clear(), wanted_.clear();
+  require(bool(cache_), "the program is not finished");
+  tokens_.clear(), spans_.clear(), source_spans_.clear(), wanted_.clear();
   for (const Feed& feed : feeds) {
     const Index row = tokens_.size(), count = feed.tokens.size();
     require(count >= 1 && row + count <= limits_.step_tokens, "a step has too many or no tokens");
     require(feed.position >= 0 && feed.position <= limits_.context - count,
             "a position is outside the context");
-    require(Index(feed.pages.size()) * kPageTokens >= feed.position + count, "too few pages");
+    require(feed.position == 0 || !needs_whole_sequences_, "a sequence must be fed at once");
     require(feed.wanted >= 0 && feed.wanted <= count, "more outputs are wanted than tokens fed");
-    for (Index page : feed.pages)
-      require(page >= 0 && page < pages_, "a page is outside the cache");
+    require(feed.types.empty() || Index(feed.types.size()) == count, "types and tokens differ");
+    if (own_bytes_ > 0) check_pages(feed.pages, feed.position + count);
+    if (source_bytes_ > 0) add_source(feed, row > 0 ? &feed - 1 : nullptr, row);
     for (Index i = 0; i < count; ++i) {
-      require(feed.tokens[i] >= 0 && feed.tokens[i] < vocabulary_,
-              "a token is outside the vocabulary");
-      tokens_.push_back({feed.tokens[i], std::int32_t(feed.position + i), Index(spans_.size())});
+      const std::int32_t id = feed.tokens[i], type = feed.types.empty() ? 0 : feed.types[i];
+      require(id >= 0 && id < vocabulary_, "a token is outside the vocabulary");
+      require(type >= 0 && type < types_, "a token's type is unknown");
+      tokens_.push_back({id, std::int32_t(feed.position + i), type, Index(spans_.size())});
       if (i >= count - feed.wanted) wanted_.push_back(row + i);
     }
-    spans_.push_back({row, count, feed.position, feed.pages.data()});
+    spans_.push_back({row, count, feed.position, feed.pages.data(), feed.position + count});
   }
   rows_ = tokens_.size();
 }
@@ -78,23 +98,71 @@ void Program::multiply(const Layer& layer, Team& team) const {
   });
 }
 
-void Program::attend(const Attention& layer, Team& team) {
-  const Index piece_tokens = std::max<Index>(1, kAttentionRows * layer.kv_heads / layer.heads);
+// Some of a span's tokens, few enough for one call of the kernel.
+Span Program::piece_of(const Attention& layer, const Span& span, Index first) {
+  const Index most = std::max<Index>(1, kAttentionRows * layer.kv_heads / layer.heads);
+  const Index tokens = std::min(most, span.tokens - first), position = span.position + first;
+  return {span.row + first, tokens, position, span.pages,
+          layer.window ? position + tokens : span.keys};
+}
+
+void Program::attend(const Attention& layer, const std::vector<Span>& spans, Team& team) {
   pieces_.clear();
-  for (const Span& span : spans_) {
-    for (Index i = 0; i < span.tokens; i += piece_tokens) {
-      pieces_.push_back(
-          {span.row + i, std::min(piece_tokens, span.tokens - i), span.position + i, span.pages});
+  for (const Span& span : spans) {
+    for (Index i = 0; i < span.tokens; i += pieces_.back().tokens) {
+      pieces_.push_back(piece_of(layer, span, i));
     }
   }
   // While prefilling, a thread stays with one head, whose keys it has in its cache. While decoding,
   // it stays with one sequence, whose heads lie side by side.
   const Index pieces = pieces_.size();
-  const bool by_head = pieces_.size() > spans_.size();
+  const bool by_head = pieces_.size() > spans.size();
   team.for_each(pieces * layer.kv_heads, [&](Index task, Index thread) {
     const Index piece = by_head ? task % pieces : task / layer.kv_heads;
     const Index head = by_head ? task / pieces : task % layer.kv_heads;
     precise_.attend(layer, pieces_[piece], head, thread_scratch_ + thread * thread_scratch_bytes_);
+  });
+}
+
+// A task lays out one head's keys and values in its thread's scratch, and uses them while they are
+// in the core's cache. When heads are too few to go round, several tasks do so for the same one.
+void Program::attend_fully(const Attention& layer, Team& team) const {
+  const Index heads = spans_.size() * layer.kv_heads, shares = ceil_div(team.size(), heads);
+  team.for_each(heads * shares, [&](Index task, Index thread) {
+    const Index share = task % shares, head = task / shares % layer.kv_heads;
+    Byte* scratch = thread_scratch_ + thread * thread_scratch_bytes_;
+    Attention own = layer;
+    own.cache = scratch + scores_bytes_;
+    Span span = spans_[task / shares / layer.kv_heads];
+    span.pages = consecutive_pages_.data();
+    precise_.remember_all(own, span, head);
+    for (Index i = 0, turn = 0; i < span.tokens; ++turn) {
+      const Span piece = piece_of(layer, span, i);
+      if (turn % shares == share) precise_.attend(own, piece, head, scratch);
+      i += piece.tokens;
+    }
+  });
+}
+
+void Program::pool(const Rows& output, const Rows& input, Pooling pooling, Team& team) {
+  rows_ = spans_.size();
+  team.for_each(rows_, [&](Index sequence, Index) {
+    const Index count = spans_[sequence].tokens, width = input.width;
+    const auto row = [&](Index i) { return row_of(input, spans_[sequence].row + i); };
+    float* to = row_of(output, sequence);
+    std::copy_n(row(pooling == Pooling::last ? count - 1 : 0), width, to);
+    if (pooling == Pooling::first || pooling == Pooling::last) return;
+    float total = 1;
+    for (Index i = 1; i < count; ++i) {
+      const float weight = pooling == Pooling::weighted_mean ? i + 1 : 1;
+      std::transform(to, to + width, row(i), to, [&](float so_far, float x) {
+        return pooling == Pooling::max ? std::max(so_far, x) : so_far + weight * x;
+      });
+      total += weight;
+    }
+    if (pooling == Pooling::max) return;
+    if (pooling == Pooling::sum_over_root) total = std::sqrt(total);
+    for (Index i = 0; i < width; ++i) to[i] /= total;
   });
 }
 

@@ -1,5 +1,6 @@
 """Small random-weight checkpoints, made and saved by transformers."""
 
+import json
 from functools import cache
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import transformers
 PROSE = (Path(__file__).parent / "data/prose.txt").read_text()
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 VOCABULARY = 331
 CHAT_TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ eos_token }}{% endfor %}<assistant>"
@@ -25,14 +27,30 @@ _LLAMA = {
     "max_position_embeddings": 256,
 }
 _GPT = {"n_embd": 72, "n_layer": 2, "n_head": 3, "n_positions": 256}
+_BERT = {name: size for name, size in _LLAMA.items() if name != "num_key_value_heads"}
+_BART = {"d_model": 72, "max_position_embeddings": 256, "forced_eos_token_id": None}
+_BART |= {"encoder_layers": 2, "encoder_attention_heads": 6, "encoder_ffn_dim": 100}
+_BART |= {"decoder_layers": 3, "decoder_attention_heads": 3, "decoder_ffn_dim": 90}
+_T5 = {"d_model": 72, "d_kv": 20, "d_ff": 100, "num_heads": 3, "num_layers": 2}
+_SIZES = {
+    "gpt2": _GPT,
+    "gptj": _GPT,
+    **dict.fromkeys(["bert", "ernie", "roberta", "xlm-roberta"], _BERT),
+    "distilbert": {"dim": 72, "hidden_dim": 100, "n_layers": 2, "n_heads": 6},
+    "bart": {**_BART, "decoder_start_token_id": 2},
+    "t5": {**_T5, "num_decoder_layers": 3, "decoder_start_token_id": 2},
+}
 
 
-def model(kind="llama", **settings):
-    sizes = _GPT if kind.startswith("gpt") else _LLAMA
+def model(kind="llama", head="ForCausalLM", **settings):
+    """`head` ends the name of the class that builds it: AutoModelForCausalLM."""
+    sizes = _SIZES.get(kind, _LLAMA)
     settings = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 0, **sizes, **settings}
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **settings)
-    made = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    made = getattr(transformers, f"AutoModel{head}").from_config(
+        config, attn_implementation="eager"
+    )
     with torch.no_grad():  # as initialised, biases are 0 and norms are 1, which hides mistakes
         for name, parameter in made.named_parameters():
             is_gain = parameter.ndim == 1 and name.endswith("weight")
@@ -52,17 +70,40 @@ def tokenizer():
     )
 
 
+@cache
+def word_pieces():
+    """BERT's kind, with letters, a few words, and some Chinese."""
+    letters = [*"abcdefghijklmnopqrstuvwxyz"]
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "ferry", *".,渡船很好"]
+    words += letters + [f"##{letter}" for letter in letters]
+    return transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)})
+
+
 def save(made, folder, **options):
     made.save_pretrained(folder, **options)
-    tokenizer().save_pretrained(folder)
+    is_bert = made.config.model_type in ("bert", "distilbert", "ernie")
+    (word_pieces() if is_bert else tokenizer()).save_pretrained(folder)
     return folder
 
 
 @torch.no_grad()
-def logits(made, ids):
+def logits(made, ids, source=None):
+    if source:
+        inputs = {"input_ids": torch.tensor([source]), "decoder_input_ids": torch.tensor([ids])}
+        return made(**inputs).logits[0].float().numpy()
     return made(torch.tensor([ids])).logits[0].float().numpy()
 
 
-def token_ids(count, seed=0):
+def mean_kl(expected, actual):
+    p, q = (torch.from_numpy(each).double().log_softmax(-1) for each in (expected, actual))
+    return float((p.exp() * (p - q)).sum(-1).mean())
+
+
+def edit_json(file, **changes):
+    fields = json.loads(file.read_text()) if file.exists() else {}
+    file.write_text(json.dumps(fields | changes))
+
+
+def token_ids(count, seed=0, least=1):
     generator = torch.Generator().manual_seed(seed)
-    return torch.randint(1, VOCABULARY, (count,), generator=generator).tolist()
+    return torch.randint(least, VOCABULARY, (count,), generator=generator).tolist()

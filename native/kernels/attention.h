@@ -1,4 +1,4 @@
-// Causal attention over the paged cache.
+// Attention over paged keys and values.
 //
 // A page keeps each head's keys, then its values, already laid out as panels (see tile.h): keys
 // with the tokens as outputs, values with the tokens as inputs. So both products run on the tile
@@ -23,8 +23,14 @@ struct AttentionKernels {
   }
 
   static Byte* cached(const Attention& layer, const Span& span, Index page, Index kv_head) {
-    return layer.cache + span.pages[page] * layer.page_bytes +
-           kv_head * cached_head_bytes(layer.head_width);
+    return layer.cache + span.pages[page] * layer.page_bytes + kv_head * layer.head_bytes;
+  }
+  static Index key_offset(Index slot, Index head_width) {
+    return slot / kPanelWidth * key_steps(head_width) * kStepBytes + slot % kPanelWidth * 4;
+  }
+  static Index value_offset(Index slot, Index column, Index head_width) {
+    return half_bytes(head_width) + slot / Dot::kWeights * kStepBytes +
+           column / kPanelWidth * kValuePanelBytes + column % kPanelWidth * 4;
   }
 
   // Writes one token's keys and values into its page.
@@ -36,15 +42,13 @@ struct AttentionKernels {
     // where a page's earlier owner may have left a NaN: even a weight of zero wouldn't hide that.
     const bool whole_lane = slot % Dot::kWeights == 0 && token + 1 == span.tokens;
     for (Index head = 0; head < layer.kv_heads; ++head) {
-      Byte* keys = cached(layer, span, page, head);
-      store_column<Dot>(
-          keys + slot / kPanelWidth * key_steps(width) * kStepBytes + slot % kPanelWidth * 4,
-          layer.keys.data + row * layer.keys.stride + head * width, width);
+      Byte* to = cached(layer, span, page, head);
+      store_column<Dot>(to + key_offset(slot, width),
+                        layer.keys.data + row * layer.keys.stride + head * width, width);
 
       const float* value = layer.values.data + row * layer.values.stride + head * width;
-      Byte* step = keys + half_bytes(width) + slot / Dot::kWeights * kStepBytes;
       for (Index i = 0; i < width; i += kLanes) {
-        Byte* lanes = step + i / kPanelWidth * kValuePanelBytes + i % kPanelWidth * 4;
+        Byte* lanes = to + value_offset(slot, i, width);
         const Floats x = load_some(value + i, width - i);
         if constexpr (Dot::kWeights == 1) {
           store(lanes, x);
@@ -57,6 +61,56 @@ struct AttentionKernels {
         }
       }
     }
+  }
+
+  // The same for one head of a whole sequence, a vector of tokens at a time.
+  static void remember_all(const Attention& layer, const Span& span, Index kv_head) {
+    const Index width = layer.head_width;
+    for (Index first = 0; first < span.tokens; first += kLanes) {
+      Byte* to = cached(layer, span, first / kPageTokens, kv_head);
+      const Index slot = first % kPageTokens, count = span.tokens - first;
+      const auto read = [&](const Rows& array, Index token, Index column) {
+        if (token >= count) return Floats{};
+        const float* row = array.data + (span.row + first + token) * array.stride;
+        return load_some(row + kv_head * width + column, width - column);
+      };
+      for (Index step = 0; step < key_steps(width); step += kLanes) {
+        Bits lanes[kLanes];
+        for (int token = 0; token < kLanes; ++token) {
+          Weight<Dot> key[Dot::kWeights][kLanes];
+          UNROLL for (int i = 0; i < Dot::kWeights; ++i) {
+            store_inputs(key[i], read(layer.keys, token, step * Dot::kWeights + i * kLanes));
+          }
+          lanes[token] = load<Bits>(key);
+        }
+        transpose(lanes);
+        UNROLL for (int i = 0; i < kLanes; ++i) {
+          store(to + key_offset(slot, width) + (step + i) * kStepBytes, lanes[i]);
+        }
+      }
+      for (Index token = 0; token < kLanes; token += Dot::kWeights) {
+        for (Index i = 0; i < width; i += kLanes) {
+          Bits lanes = Bits(read(layer.values, token, i));
+          if constexpr (Dot::kWeights == 2) {
+            const Floats next = read(layer.values, token + 1, i);
+            lanes = __builtin_convertvector(to_bfloat16(Floats(lanes)), Bits) |
+                    __builtin_convertvector(to_bfloat16(next), Bits) << 16;
+          }
+          store(to + value_offset(slot + token, i, width), lanes);
+        }
+      }
+    }
+  }
+
+  // Adds one head's bias to the `seen` scores of a query, whose own key is at `own`.
+  static INLINE void add_bias(float* __restrict scores, Range seen, Index own, const float* bias,
+                              Index reach) {
+    Index i = seen.begin;
+    for (const Index end = min(seen.end, own - reach); i < end; ++i) scores[i] += bias[0];
+    for (const Index end = min(seen.end, own + reach); i < end; ++i) {
+      scores[i] += bias[reach + i - own];
+    }
+    for (; i < seen.end; ++i) scores[i] += bias[2 * reach];
   }
 
   // Turns the `seen` scores among `count` into unnormalised probabilities, in place and as inputs,
@@ -80,9 +134,12 @@ struct AttentionKernels {
   static void attend(const Attention& layer, const Span& span, Index kv_head, Byte* scratch) {
     const Index width = layer.head_width, group = layer.heads / layer.kv_heads;
     const Index rows = span.tokens * group;
-    const Index first_page = max<Index>(0, span.position + 1 - layer.window) / kPageTokens;
-    const Index first_key = first_page * kPageTokens;
-    const Index keys = span.position + span.tokens - first_key;
+    const auto seen_from = [&](Index position) {
+      if (layer.window == 0) return Range{0, span.keys};
+      return Range{max<Index>(0, position + 1 - layer.window), position + 1};
+    };
+    const Index first_page = seen_from(span.position).begin / kPageTokens;
+    const Index first_key = first_page * kPageTokens, keys = span.keys - first_key;
     const Index pages = ceil_div(keys, kPageTokens);
 
     const Index query_stride = padded(width) * sizeof(Input), stride = score_stride(keys);
@@ -129,9 +186,15 @@ struct AttentionKernels {
     });
 
     for (Index row = 0; row < rows; ++row) {
-      const Index end = span.position + row / group + 1 - first_key;
-      totals[row] = softmax(scores + row * stride, round_up(keys, kLanes),
-                            {max<Index>(0, end - layer.window), end}, layer.scale * kLog2E);
+      const Index position = span.position + row / group;
+      Range seen = seen_from(position);
+      seen.begin -= first_key, seen.end -= first_key;
+      if (layer.bias) {
+        const float* bias = layer.bias + (kv_head * group + row % group) * (2 * layer.reach + 1);
+        add_bias(scores + row * stride, seen, position - first_key, bias, layer.reach);
+      }
+      totals[row] =
+          softmax(scores + row * stride, round_up(keys, kLanes), seen, layer.scale * kLog2E);
     }
 
     for_each_tile({0, rows}, [&](Index row, auto height) {

@@ -35,6 +35,8 @@ INLINE void with_activation(Activation activation, Body&& body) {
     case Activation::relu: return body([](Floats x) { return max(Floats{}, x); });
     case Activation::gelu: return body([](Floats x) { return x * normal_cdf(x); });
     case Activation::silu: return body([](Floats x) { return x / (1 + exp2(x * -kLog2E)); });
+    case Activation::tanh:
+      return body([](Floats x) { return 2 / (1 + exp2(x * (-2 * kLog2E))) - 1; });
     case Activation::gelu_tanh:
       return body([](Floats x) {  // (1 + tanh u) / 2 is the sigmoid of 2u
         const Floats slope =

@@ -45,8 +45,8 @@ template <class WeightDot, class CacheDot>
 constexpr PrecisionKernels precision_kernels() {
   using L = LinearKernels<WeightDot>;
   using A = AttentionKernels<CacheDot>;
-  return {L::panel_bytes,       L::prepared_bytes, L::pack,     L::prepare, L::linear,
-          A::cached_head_bytes, A::scratch_bytes,  A::remember, A::attend};
+  return {L::panel_bytes,       L::prepared_bytes, L::pack,     L::prepare,      L::linear,
+          A::cached_head_bytes, A::scratch_bytes,  A::remember, A::remember_all, A::attend};
 }
 
 }  // namespace

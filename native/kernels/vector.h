@@ -73,6 +73,29 @@ INLINE Floats exchange(Floats x) {
   return exchange<kDistance>(x, std::make_integer_sequence<int, kLanes>{});
 }
 
+// Takes lanes from `a` and `b` in turn, starting at kFirst.
+template <int kFirst, int... kLane>
+INLINE Bits interleave(Bits a, Bits b, std::integer_sequence<int, kLane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (kFirst + kLane / 2 + kLane % 2 * kLanes)...);
+#else
+  return __builtin_shuffle(a, b, Ints{(kFirst + kLane / 2 + kLane % 2 * kLanes)...});
+#endif
+}
+// Each round rotates the bits of (row, lane) by one, until the two have changed places.
+INLINE void transpose(Bits (&rows)[kLanes]) {
+  constexpr int kHalf = kLanes / 2;
+  constexpr std::make_integer_sequence<int, kLanes> kAll;
+  UNROLL for (int round = 0; round < __builtin_ctz(kLanes); ++round) {
+    Bits mixed[kLanes];
+    UNROLL for (int i = 0; i < kHalf; ++i) {
+      mixed[2 * i] = interleave<0>(rows[i], rows[kHalf + i], kAll);
+      mixed[2 * i + 1] = interleave<kHalf>(rows[i], rows[kHalf + i], kAll);
+    }
+    UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = mixed[i];
+  }
+}
+
 template <int... kLane>
 INLINE Ints lane_numbers(std::integer_sequence<int, kLane...>) {
   return Ints{kLane...};

@@ -67,9 +67,9 @@ Table run(Target target, const Table& input, const Build& build, Index chunk, In
   table.values.resize(++table.rows * table.columns, NAN);
   Program program(target.kernels, target.precision, {threads, room, room});
   const View x = fresh(program, input.columns);
-  program.add_embed(x, table.source(), false, std::nullopt);
+  program.add_embed(x, table.source(), Lookup::token, std::nullopt);
   const View y = build(program, x);
-  program.finish(y, pages);
+  program.finish(y, std::make_shared<Cache>(pages, program.page_bytes()));
 
   std::vector<std::int32_t> order(pages);
   std::iota(order.rbegin(), order.rend(), 0);
@@ -87,7 +87,7 @@ Table run(Target target, const Table& input, const Build& build, Index chunk, In
 }
 
 void compare(Target target, const std::string& what, const Table& input, const Build& build,
-             const Expected& expected, double tolerance) {
+             const Expected& expected, double tolerance, bool in_chunks = true) {
   const Table whole = run(target, input, build, input.rows, 1);
   Index wrong = 0;
   for (Index row = 0; row < whole.rows; ++row) {
@@ -97,7 +97,7 @@ void compare(Target target, const std::string& what, const Table& input, const B
   }
   check(wrong == 0, what + " has " + std::to_string(wrong) + " wrong values");
   for (const auto& [chunk, threads] : {std::pair<Index, Index>{1, 2}, {7, 3}, {input.rows, 2}}) {
-    check(run(target, input, build, chunk, threads).values == whole.values,
+    check(run(target, input, build, in_chunks ? chunk : input.rows, threads).values == whole.values,
           what + " differs in chunks of " + std::to_string(chunk));
   }
 }
@@ -108,6 +108,7 @@ double activate(Activation activation, double x) {
     case Activation::relu: return std::max(x, 0.0);
     case Activation::gelu: return x / 2 * (1 + std::erf(x / std::sqrt(2)));
     case Activation::silu: return x / (1 + std::exp(-x));
+    case Activation::tanh: return std::tanh(x);
     default: return x / 2 * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
   }
 }
@@ -118,7 +119,7 @@ void check_linear(Target target) {
   int variant = 0;
   for (const auto& shape : shapes) {
     const Index rows = shape[0], inputs = shape[1], outputs = shape[2];
-    const auto activation = Activation(++variant % 5);
+    const auto activation = Activation(++variant % 6);
     const bool gated = variant % 2, biased = variant % 3, centered = variant % 4 == 0;
     const bool residual = variant % 7 < 4;
     const float scale = std::exp2(-std::round(std::log2(inputs) / 2));  // outputs near 1 in size
@@ -139,7 +140,7 @@ void check_linear(Target target) {
 
     const auto build = [&](Program& program, View in) {
       const View summand = fresh(program, outputs), out = fresh(program, outputs);
-      program.add_embed(summand, added.source(), false, std::nullopt);
+      program.add_embed(summand, added.source(), Lookup::token, std::nullopt);
       program.add_linear(out, in, weights, activation,
                          residual ? std::optional(summand) : std::nullopt);
       return out;
@@ -162,39 +163,7 @@ void check_linear(Target target) {
   }
 }
 
-void check_attention(Target target) {
-  const Index shapes[][5] = {{1, 1, 1, 2, 0},   {33, 2, 2, 64, 0},  {70, 6, 2, 20, 0},
-                             {99, 3, 1, 33, 5}, {80, 1, 1, 96, 40}, {9, 40, 1, 8, 0},
-                             {64, 2, 1, 16, 32}};
-  for (const auto& shape : shapes) {
-    const Index rows = shape[0], heads = shape[1], kv_heads = shape[2], width = shape[3],
-                window = shape[4];
-    const Index keys = heads * width, values = keys + kv_heads * width;
-    const float scale = 1 / std::sqrt(width);
-    const Table x = random_table(rows, values + kv_heads * width);
-    const auto build = [&](Program& program, View in) {
-      const View out = fresh(program, keys);
-      program.add_attention(out, {in.buffer, 0, keys}, {in.buffer, keys, values - keys},
-                            {in.buffer, values, values - keys}, width, scale, window);
-      return out;
-    };
-    const auto expected = [&](Index row, Index column) {
-      const Index head = column / width, shared = head / (heads / kv_heads) * width;
-      double total = 0, sum = 0;
-      for (Index seen = window ? std::max<Index>(0, row + 1 - window) : 0; seen <= row; ++seen) {
-        double score = 0;
-        for (Index i = 0; i < width; ++i) {
-          score += double(x.at(row, head * width + i)) * x.at(seen, keys + shared + i);
-        }
-        total += std::exp(score * scale);
-        sum += std::exp(score * scale) * x.at(seen, values + shared + column % width);
-      }
-      return sum / total;
-    };
-    compare(target, "attention over " + std::to_string(rows), x, build, expected,
-            target.by_precision(5e-6, 5e-3, 5e-3));
-  }
-}
+#include "attention_checks.h"
 
 void check_norm(Target target, Index run, bool centered) {
   const Table x = random_table(5, 3 * run);
@@ -318,7 +287,9 @@ int main() {
     for (Precision precision : {Precision::fp32, Precision::bf16, Precision::int8}) {
       subject = std::string(kernels->name) + ", precision " + std::to_string(int(precision));
       check_linear({*kernels, precision});
-      check_attention({*kernels, precision});
+      for (bool causal : {true, false}) check_attention({*kernels, precision}, causal);
+      for (Index length : {1, 17, 32, 61})
+        check_cross_attention({*kernels, precision}, length, 3 + length);
     }
     subject = kernels->name;
     for (bool either : {false, true}) {

@@ -41,11 +41,6 @@ VARIANTS = {
 }
 
 
-def mean_kl(expected, actual):
-    p, q = (torch.from_numpy(each).double().log_softmax(-1) for each in (expected, actual))
-    return float((p.exp() * (p - q)).sum(-1).mean())
-
-
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_random_weights(variant, tmp_path, monkeypatch):
     model = tiny.model(variant.split()[0], **VARIANTS[variant])
@@ -59,7 +54,7 @@ def test_random_weights(variant, tmp_path, monkeypatch):
         np.testing.assert_allclose(exact.logits(ids), expected, atol=2e-4)
         for precision, limit in (("bf16", 1e-3), ("int8", 1e-2)):
             rounded = inferry.Generator(tmp_path, precision=precision)
-            assert mean_kl(expected, rounded.logits(ids)) < limit
+            assert tiny.mean_kl(expected, rounded.logits(ids)) < limit
 
     answer = exact.generate(ids[:30], max_tokens=60, temperature=0, ignore_eos=True).token_ids
     assert tiny.logits(model, ids[:30] + answer)[29:-1].argmax(-1).tolist() == answer
@@ -85,6 +80,6 @@ def test_real_weights_on_prose(name):
     expected = tiny.logits(model, ids)
     for precision, limit in (("fp32", 1e-5), ("bf16", 1e-3), ("int8", 1e-2)):
         actual = inferry.Generator(name, precision=precision).logits(tiny.PROSE)
-        print(f"{name} {precision}: KL {(kl := mean_kl(expected, actual)):.1e}")
+        print(f"{name} {precision}: KL {(kl := tiny.mean_kl(expected, actual)):.1e}")
         assert kl < limit
         assert np.abs(actual - expected).mean() < 2  # KL is blind to a shift: GPT-2's is 100

@@ -17,6 +17,7 @@ import sys, inferry
 sys.modules["torch"] = None
 print(inferry.Generator(sys.argv[1]).generate("Hi", max_tokens=3, ignore_eos=True).finish_reason)
 """
+EMBED = "import sys, inferry; print(len(inferry.Embedder(sys.argv[1]).embed('a')))"
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -25,10 +26,10 @@ class Hub(BaseHTTPRequestHandler):
         self.server.asked.append(path)
         content = b""
         if path == "/api/models/org/tiny":
-            files = [{"rfilename": file.name} for file in folder.iterdir()]
+            files = [{"rfilename": str(file.relative_to(folder))} for file in folder.rglob("*.*")]
             content = json.dumps({"id": "org/tiny", "sha": COMMIT, "siblings": files}).encode()
         elif path.startswith("/org/tiny/resolve/"):
-            content = (folder / path.rpartition("/")[2]).read_bytes()
+            content = (folder / path.split("/", 5)[5]).read_bytes()
         self.send_response(200 if content else 404)
         self.send_header("X-Repo-Commit", COMMIT)
         self.send_header("ETag", hashlib.sha1(content).hexdigest())
@@ -47,8 +48,8 @@ def hub(tmp_path):
         server.cache, server.asked = tmp_path / "cache", []
         env = {**os.environ, "HF_HOME": str(server.cache), "HF_HUB_CACHE": str(server.cache)}
         env |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0"}
-        server.load = lambda name: subprocess.run(
-            [sys.executable, "-c", LOAD, name], env=env, capture_output=True, text=True
+        server.load = lambda name, code=LOAD: subprocess.run(
+            [sys.executable, "-c", code, name], env=env, capture_output=True, text=True
         )
         threading.Thread(target=server.serve_forever).start()
         yield server
@@ -68,6 +69,28 @@ def test_a_model_is_fetched_once_and_a_gap_is_mended(hub):
 
     next(hub.cache.rglob("model-00002*.safetensors")).unlink()
     assert hub.load("org/tiny").stdout == "length\n"
+
+
+@pytest.mark.parametrize("has_modules", [False, True])
+def test_an_embedding_model_is_not_run_without_its_modules(hub, has_modules):
+    hub.folder = tiny.save(tiny.model("bert", ""), hub.folder.with_name("bert"))
+    if has_modules:
+        (hub.folder / "1_Pooling").mkdir()
+        tiny.edit_json(hub.folder / "1_Pooling/config.json", pooling_mode=["cls", "max"])
+        paths = {"Transformer": "", "Pooling": "1_Pooling"}
+        modules = [
+            {"type": f"sentence_transformers.models.{k}", "path": v} for k, v in paths.items()
+        ]
+        (hub.folder / "modules.json").write_text(json.dumps(modules))
+    expected = "144\n" if has_modules else "72\n"
+    assert hub.load("org/tiny", EMBED).stdout == expected
+    hub.asked.clear()
+    assert hub.load("org/tiny", EMBED).stdout == expected
+    assert hub.asked == []
+
+    next(hub.cache.rglob("modules.json")).unlink()  # as if transformers had filled the cache
+    assert hub.load("org/tiny", EMBED).stdout == expected
+    assert hub.asked
 
 
 def test_an_unknown_architecture_is_refused_before_its_weights_are_fetched(hub):

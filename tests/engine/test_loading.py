@@ -10,6 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
+from tiny import edit_json
 
 import inferry
 from inferry.engine import loading
@@ -21,10 +22,6 @@ IDS = tiny.token_ids(20)
 @pytest.fixture
 def folder(llama, tmp_path):
     return shutil.copytree(llama, tmp_path / "model")
-
-
-def edit_json(file, **changes):
-    file.write_text(json.dumps({**json.loads(file.read_text()), **changes}))
 
 
 def assert_matches(folder, model):
@@ -153,7 +150,7 @@ def test_a_shard_outside_the_folder_is_refused(folder):
 
 @pytest.mark.parametrize(
     "setting",
-    [{"precision": "fp16"}, {"threads": 0}, {"device": "cuda"}, {"cache_tokens": 2**28}],
+    [{"precision": "fp16"}, {"threads": 0}, {"device": "tpu"}, {"cache_tokens": 2**28}],
 )
 def test_a_setting_is_refused_by_name(llama, setting):
     with pytest.raises(inferry.LoadError, match=next(iter(setting))):

@@ -3,7 +3,17 @@
 import numpy as np
 import pytest
 
-from inferry.engine._native import Activation, Precision, Program, View, draw
+from inferry.engine._native import (
+    Activation,
+    Cache,
+    Lookup,
+    Pooling,
+    Precision,
+    Program,
+    View,
+    draw,
+)
+from inferry.engine.executors.base import Feed
 
 TABLE = np.ones((10, 8), np.float32)
 
@@ -11,7 +21,7 @@ TABLE = np.ones((10, 8), np.float32)
 def begun():
     program = Program("portable", Precision.fp32, 1, 40, 64)
     x, y = (View(program.add_buffer(8), 0, 8) for _ in range(2))
-    program.add_embed(x, TABLE, False, None)
+    program.add_embed(x, TABLE, Lookup.token, None)
     return program, x, y
 
 
@@ -26,15 +36,40 @@ def begun():
         (([1], 0, [2], 1), "outside the cache"),
         (([1], 0, [0], 2), "wanted"),
         (([1] * 41, 0, [0, 1], 1), "too many"),
+        (([1], 0, [0], 1, [0, 0]), "types and tokens"),
+        (([1], 0, [0], 1, [-1]), "type is unknown"),
     ],
 )
 def test_feeds(feed, message):
     program, x, y = begun()
-    program.add_attention(y, x, x, x, 4, 1.0, 0)
-    program.finish(y, 2)
+    program.add_causal_attention(y, x, x, x, 4, 1.0, None, 0)
+    program.finish(y, Cache(2, program.page_bytes))
+    with pytest.raises(ValueError, match=message):
+        program.run([Feed(*feed)])
+    assert program.run([Feed([9], 0, [1], 1)]).tolist() == [[1] * 8]
+
+
+@pytest.mark.parametrize(
+    ("feed", "message"),
+    [
+        (Feed([1], 0, [], 1, [], [0], 0), "source is empty"),
+        (Feed([1], 0, [], 1, [], [0, 1, 0], 65), "longer than the context"),
+        (Feed([1], 0, [], 1, [], [0], 33), "too few pages"),
+        (Feed([1], 0, [], 1, [], [2], 1), "outside the cache"),
+        (Feed([1], 1, [], 1, [], [0], 1), "fed at once"),
+        (Feed([1], 0, [], 1, [10], [0], 1), "type is unknown"),
+    ],
+)
+def test_sources_and_types(feed, message):
+    program, x, y = begun()
+    program.add_embed(y, TABLE, Lookup.type, x)
+    program.add_full_attention(x, y, y, y, 4, 1.0, None)
+    program.add_cross_attention(y, x, 4, 1.0)
+    with pytest.raises(ValueError, match="too small"):
+        program.finish(y, Cache(2, program.page_bytes - 1))
+    program.finish(y, Cache(2, program.page_bytes))
     with pytest.raises(ValueError, match=message):
         program.run([feed])
-    assert program.run([([9], 0, [1], 1)]).tolist() == [[1] * 8]
 
 
 def test_shapes():
@@ -43,11 +78,14 @@ def test_shapes():
     for message, attempt in {
         "outside its buffer": lambda: program.add_select(y, View(0, 1, 8)),
         "no such buffer": lambda: program.add_select(y, View(2, 0, 8)),
-        "fewer positions": lambda: program.add_embed(y, TABLE, True, None),
-        "must be floats": lambda: program.add_embed(y, TABLE.astype(np.int8), False, None),
+        "fewer positions": lambda: program.add_embed(y, TABLE, Lookup.position, None),
+        "must be floats": lambda: program.add_embed(y, TABLE.astype(np.int8), Lookup.token, None),
         "differ in width": lambda: program.add_linear(y, x, [TABLE], *none, Activation.none, None),
         "norm's widths": lambda: program.add_norm(y, x, TABLE[0, :3], None, 0.1, False),
-        "into heads": lambda: program.add_attention(y, x, x, x, 3, 1.0, 0),
+        "into heads": lambda: program.add_causal_attention(y, x, x, x, 3, 1.0, None, 0),
+        "wrong shape": lambda: program.add_full_attention(y, x, x, x, 4, 1.0, TABLE),
+        "of its own": lambda: program.add_pool(x, x, Pooling.mean),
+        "outside the cache": lambda: Cache(2, 64).copy(0, 2),
         "not finished": lambda: program.run([]),
         "no such row": lambda: draw("portable", 1, TABLE, [(10, 1, 0, 1, 0, 0.5)]),
     }.items():

@@ -168,3 +168,10 @@ def test_a_template_is_sandboxed_and_may_refuse_or_be_broken(caplog):
         ChatTemplate("{{ messages.__class__.__mro__ }}", {}).render(hello)
     with pytest.raises(inferry.InvalidRequestError, match="must alternate"):
         ChatTemplate("{{ raise_exception('Roles must alternate') }}", {}).render(hello)
+
+
+@given(st.lists(st.sampled_from([" ", ".", ",", "'", "n", "t", "s", "ve", "x", " '"]), max_size=12))
+def test_gaps_are_closed_as_in_transformers_however_the_text_is_cut(pieces):
+    stream = TextStream(closes_gaps=True)
+    text = "".join(stream.push(piece.encode()) for piece in pieces) + stream.push(b"", last=True)
+    assert text == tiny.word_pieces().clean_up_tokenization("".join(pieces))

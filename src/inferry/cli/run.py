@@ -32,6 +32,7 @@ def run(
     ] = None,
     seed: Annotated[int | None, typer.Option(help="Makes the answer repeatable.")] = None,
     stop: Annotated[list[str] | None, typer.Option(help="End at this text. Repeatable.")] = None,
+    num_beams: Annotated[int | None, typer.Option(help="Search with this many beams.")] = None,
     precision: Precision = Settings.precision,
     threads: Threads = None,
     device: Device = Settings.device,
@@ -44,7 +45,7 @@ def run(
     if not prompt:
         raise InvalidRequestError("The prompt is empty.")
     options = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed, "stop": stop}
-    options |= {"top_k": top_k, "top_p": top_p, "min_p": min_p}
+    options |= {"top_k": top_k, "top_p": top_p, "min_p": min_p, "num_beams": num_beams}
 
     with closing(TextGeneration(model, Settings(precision, threads, device))) as generation:
         sampling = generation.sampling(options)
@@ -60,7 +61,10 @@ def run(
                 _show("".join(delta.text for delta in deltas))
         _show("\n")
         if max_tokens is None and job.completions[0].finish_reason == "length":
-            print(f"Stopped: the context of {generation.context} tokens is full.", file=sys.stderr)
+            why = f"the context of {generation.context} tokens is full"
+            if generation.has_encoder:
+                why = f"the answer has {len(job.completions[0].token_ids)} tokens. See --max-tokens"
+            print(f"Stopped: {why}.", file=sys.stderr)
 
 
 def _decode(content: bytes) -> str:

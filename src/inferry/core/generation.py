@@ -30,6 +30,11 @@ class Options(TypedDict, total=False):
     stop: str | Sequence[str] | None
     logprobs: int | None
     ignore_eos: bool | None
+    min_tokens: int | None
+    no_repeat_ngram_size: int | None
+    num_beams: int | None
+    length_penalty: float | None
+    early_stopping: bool | Literal["never"] | None
 
 
 # The kind, least and greatest value of each number.
@@ -45,6 +50,10 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "seed": (Integral, -(2**63), 2**64 - 1),
     "logprobs": (Integral, 0, limits.TOP_LOGPROBS),
     "n": (Integral, 1, limits.CHOICES),
+    "min_tokens": (Integral, 0, math.inf),
+    "no_repeat_ngram_size": (Integral, 0, 2**16),
+    "num_beams": (Integral, 1, limits.BEAMS),
+    "length_penalty": (Real, -10, 10),
 }
 
 
@@ -66,6 +75,16 @@ class Sampling:
     logprobs: int | None = None  # how many alternatives to report beside each token
     ignore_eos: bool = False
     n: int = 1
+    min_tokens: int = 0
+    no_repeat_ngram_size: int = 0
+    num_beams: int = 1
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
+
+    @property
+    def width(self) -> int:
+        """How many sequences each prompt becomes."""
+        return self.num_beams if self.num_beams > 1 else self.n
 
     @classmethod
     def parse(cls, options: Mapping[str, object]) -> "Sampling":
@@ -94,6 +113,8 @@ def _check(name: str, value: object) -> object:
         return _check_stop([value] if isinstance(value, str) else value)
     if name == "logit_bias":
         return _check_logit_bias(value)
+    if name == "early_stopping" and isinstance(value, str) and value == "never":
+        return value
     if not isinstance(value, bool):
         raise InvalidRequestError(f"{name} must be true or false, not {quote(value)}.", param=name)
     return value

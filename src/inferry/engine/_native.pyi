@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 _Floats: TypeAlias = NDArray[np.float32]
 _Table: TypeAlias = NDArray[Any]  # float32, float16, or bfloat16 held as uint16
+_Ids: TypeAlias = Sequence[int]
+_Feed: TypeAlias = tuple[_Ids, int, _Ids, int, _Ids, _Ids, int]
 
 PAGE_TOKENS: int
 MAX_THREADS: int
@@ -31,6 +33,24 @@ class Activation(Enum):
     gelu = 2
     gelu_tanh = 3
     silu = 4
+    tanh = 5
+
+class Lookup(Enum):
+    token = 0
+    position = 1
+    type = 2
+
+class Pooling(Enum):
+    first = 0
+    last = 1
+    max = 2
+    mean = 3
+    sum_over_root = 4
+    weighted_mean = 5
+
+class Cache:
+    def __init__(self, pages: int, page_bytes: int, /) -> None: ...
+    def copy(self, source: int, target: int, /) -> None: ...
 
 class View:
     def __init__(self, buffer: int, offset: int, width: int, /) -> None: ...
@@ -40,9 +60,7 @@ class Program:
         self, isa: str, precision: Precision, threads: int, step_tokens: int, context: int, /
     ) -> None: ...
     def add_buffer(self, width: int, /) -> int: ...
-    def add_embed(
-        self, out: View, table: _Table, by_position: bool, added: View | None
-    ) -> None: ...
+    def add_embed(self, out: View, table: _Table, by: Lookup, added: View | None) -> None: ...
     def add_norm(
         self,
         out: View,
@@ -69,7 +87,7 @@ class Program:
     def add_rotary(
         self, out: View, x: View, angles: View, head_width: int, interleaved: bool, /
     ) -> None: ...
-    def add_attention(
+    def add_causal_attention(
         self,
         out: View,
         queries: View,
@@ -77,12 +95,27 @@ class Program:
         values: View,
         head_width: int,
         scale: float,
+        bias: _Table | None,
         window: int,
-        /,
+    ) -> None: ...
+    def add_full_attention(
+        self,
+        out: View,
+        queries: View,
+        keys: View,
+        values: View,
+        head_width: int,
+        scale: float,
+        bias: _Table | None,
+    ) -> None: ...
+    def add_remember(self, keys: View, values: View, head_width: int, /) -> None: ...
+    def add_cross_attention(
+        self, out: View, queries: View, head_width: int, scale: float, /
     ) -> None: ...
     def add_select(self, out: View, x: View, /) -> None: ...
-    def finish(self, output: View, pages: int, /) -> None: ...
-    def run(self, feeds: Sequence[tuple[list[int], int, list[int], int]], /) -> _Floats: ...
+    def add_pool(self, out: View, x: View, pooling: Pooling, /) -> None: ...
+    def finish(self, output: View | None, cache: Cache) -> None: ...
+    def run(self, feeds: Sequence[_Feed], /) -> _Floats | None: ...
     @property
     def weight_bytes(self) -> int: ...
     @property

@@ -32,6 +32,9 @@ class PagePool:
     def find(self, key: bytes) -> int | None:
         return self._page_by_key.get(key)
 
+    def is_shared(self, page: int) -> bool:
+        return self._holders[page] > 1
+
     def can_allocate(self, count: int, beside: list[int]) -> bool:
         """Whether `count` pages would be left after holding those found."""
         return count + sum(page in self._idle for page in beside) <= self.num_free

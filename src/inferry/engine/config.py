@@ -13,54 +13,82 @@ T = TypeVar("T")
 def read_json(file: Path, *, optional: bool = False) -> dict[str, Any]:
     if optional and not file.exists():
         return {}
-    try:
-        # Given bytes, the parser finds the encoding and skips a byte order mark.
-        content = json.loads(file.read_bytes())
-    except OSError as error:
-        raise LoadError(f"Can't read {file}: {error.strerror}.") from error
-    except (ValueError, RecursionError) as error:
-        raise LoadError(f"{file} is not valid JSON: {error}.") from error
-    if not isinstance(content, dict):
+    if not isinstance(content := _parse(file), dict):
         raise LoadError(f"{file} should hold a JSON object, not {quote(content)}.")
     return content
 
 
-class Config:
-    """The fields of `config.json`. A field that is null counts as absent."""
+def read_json_list(file: Path) -> list[dict[str, Any]]:
+    content = _parse(file)
+    if not isinstance(content, list) or not all(isinstance(each, dict) for each in content):
+        raise LoadError(f"{file} should hold a list of JSON objects, not {quote(content)}.")
+    return content
 
-    def __init__(self, fields: Mapping[str, Any]) -> None:
-        self.fields = fields
+
+def _parse(file: Path) -> object:
+    try:
+        # Given bytes, the parser finds the encoding and skips a byte order mark.
+        return json.loads(file.read_bytes())
+    except OSError as error:
+        raise LoadError(f"Can't read {file}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise LoadError(f"{file} is not valid JSON: {error}.") from error
+
+
+class Config:
+    """The fields of `config.json`, or of a file like it. A field that is null counts as absent."""
+
+    def __init__(self, fields: Mapping[str, Any], name: str = "config.json") -> None:
+        self.fields, self.name = fields, name
+
+    @classmethod
+    def read(cls, file: Path) -> "Config":
+        return cls(read_json(file), str(file))
 
     def get(self, name: str, kind: type[T], default: T | None = None) -> T:
         """The field, which is required unless there is a default."""
         value = self.fields.get(name)
         if value is None:
             if default is None:
-                raise LoadError(f"config.json lacks {name}.")
+                raise LoadError(f"{self.name} lacks {name}.")
             return default
         if kind is float and type(value) is int:
             value = float(value)
         if type(value) is not kind:
-            raise LoadError(f"config.json has {name} = {quote(value)}, not a {kind.__name__}.")
+            raise LoadError(f"{self.name} has {name} = {quote(value)}, not a {kind.__name__}.")
         return value
 
     def size(self, name: str, default: int | None = None) -> int:
         value = self.get(name, int, default)
         if not 1 <= value <= 2**24:
-            raise LoadError(f"config.json has {name} = {quote(value)}, not a size from 1 to 2^24.")
+            raise LoadError(f"{self.name} has {name} = {quote(value)}, not a size from 1 to 2^24.")
         return value
+
+    def token(self, name: str, vocabulary: int, default: int | None = None) -> int:
+        value = self.get(name, int, default)
+        if not 0 <= value < vocabulary:
+            raise LoadError(f"{self.name} has {name} = {value}, not from 0 to {vocabulary - 1}.")
+        return value
+
+    def labels(self) -> list[str]:
+        """The names of a classifier's outputs."""
+        unnamed = {str(i): f"LABEL_{i}" for i in range(self.size("num_labels", 2))}
+        names = self.get("id2label", dict, unnamed)
+        if not names or set(names) != set(map(str, range(len(names)))):
+            raise LoadError(f"{self.name} has id2label = {quote(names)}, not labels from 0 on.")
+        return [str(names[str(i)]) for i in range(len(names))]
 
     def share(self, whole: int, name: str, default: int | None = None) -> int:
         """The size of each part, when the field says how many parts `whole` has."""
         parts = self.size(name, default)
         if whole % parts:
-            raise LoadError(f"config.json has {name} = {parts}, which doesn't divide {whole}.")
+            raise LoadError(f"{self.name} has {name} = {parts}, which doesn't divide {whole}.")
         return whole // parts
 
     def positive(self, name: str, default: float | None = None) -> float:
         value = self.get(name, float, default)
         if not 0 < value < float("inf"):
-            raise LoadError(f"config.json has {name} = {value}, not a positive number.")
+            raise LoadError(f"{self.name} has {name} = {value}, not a positive number.")
         return value
 
     def choice(self, name: str, choices: Mapping[str, T], default: str | None = None) -> T:
@@ -77,4 +105,4 @@ class Config:
 
     def refuse(self, name: str, advice: str = "") -> NoReturn:
         setting = f"{name} = {quote(self.fields[name])}"
-        raise LoadError(f"Inferry doesn't implement {setting} in config.json. {advice}".strip())
+        raise LoadError(f"Inferry doesn't implement {setting} in {self.name}. {advice}".strip())

@@ -3,7 +3,7 @@
 A value has one row for each token in the step, whichever sequence that token belongs to.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, count
 from typing import Literal
@@ -11,7 +11,9 @@ from typing import Literal
 from inferry.engine.tensor_files import Stored
 from inferry.engine.weights import Affine
 
-Activation = Literal["none", "relu", "gelu", "gelu_tanh", "silu"]
+Activation = Literal["none", "relu", "gelu", "gelu_tanh", "silu", "tanh"]
+Lookup = Literal["token", "position", "type"]  # which of a token's numbers picks its embedding
+Pooling = Literal["first", "last", "max", "mean", "sum_over_root", "weighted_mean"]
 
 # By the names that configs use.
 ACTIVATIONS: dict[str, Activation] = {
@@ -50,7 +52,7 @@ class Operation:
 @dataclass(frozen=True)
 class Embed(Operation):
     table: Stored
-    by_position: bool
+    by: Lookup
     added: Value | None
 
 
@@ -97,7 +99,27 @@ class Attention(Operation):
     values: Value
     head_width: int
     scale: float
+    causal: bool
     window: int | None
+    # [heads, 2 * reach + 1]: added to the score of a key that lies -reach to reach tokens after its
+    # query. Keys further off get the nearer end.
+    bias: Stored | None
+
+
+@dataclass(frozen=True)
+class Remember(Operation):
+    """An encoder caches keys and values, for the `CrossAttention` of the same rank. No result."""
+
+    keys: Value
+    values: Value
+    head_width: int
+
+
+@dataclass(frozen=True)
+class CrossAttention(Operation):
+    queries: Value
+    head_width: int
+    scale: float
 
 
 @dataclass(frozen=True)
@@ -107,11 +129,21 @@ class Select(Operation):
     x: Value
 
 
-class Graph:
-    """Records a forward pass, which ends with `head`."""
+@dataclass(frozen=True)
+class Pool(Operation):
+    """Makes one row of each sequence. The results of several poolings lie side by side."""
 
-    def __init__(self, context: int) -> None:
+    x: Value
+    poolings: tuple[Pooling, ...]
+
+
+class Graph:
+    """Records a forward pass. A decoder's has its encoder's, which runs once for each source."""
+
+    def __init__(self, context: int, encoder: "Graph | None" = None, start_token: int = 0) -> None:
         self.context = context
+        self.encoder = encoder
+        self.start_token = start_token  # what a decoder is fed first, if it has an encoder
         self.operations: list[Operation] = []
         self._results = count()
 
@@ -119,10 +151,25 @@ class Graph:
     def output(self) -> Value:
         return self.operations[-1].out
 
-    def embed(
-        self, table: Stored, *, by_position: bool = False, added: Value | None = None
-    ) -> Value:
-        return self._add(Embed(self._new(table.shape[1]), table, by_position, added))
+    @property
+    def num_weights(self) -> int:
+        """Of the linear layers, the encoder's too."""
+        own = sum(op.num_weights for op in self.operations if isinstance(op, Linear))
+        return own + (self.encoder.num_weights if self.encoder else 0)
+
+    def table_size(self, by: Lookup) -> int:
+        """How many tokens, positions or types have an embedding. 0 if none is looked up."""
+        tables = (op.table for op in self.operations if isinstance(op, Embed) and op.by == by)
+        return min((table.shape[0] for table in tables), default=0)
+
+    def spent_results(self) -> list[set[int]]:
+        """For each operation, the results that it is the last to read."""
+        reads = [{x.result for x in op.operands().values()} for op in self.operations]
+        last_reader = {result: i for i, results in enumerate(reads) for result in results}
+        return [{each for each in own if last_reader[each] == i} for i, own in enumerate(reads)]
+
+    def embed(self, table: Stored, *, by: Lookup = "token", added: Value | None = None) -> Value:
+        return self._add(Embed(self._new(table.shape[1]), table, by, added))
 
     def rms_norm(self, x: Value, parameters: Affine, epsilon: float) -> Value:
         """Normalises each run of columns that is as long as the weight: a row, or each head."""
@@ -163,27 +210,66 @@ class Graph:
         head_width: int,
         *,
         scale: float | None = None,
+        causal: bool = True,
         window: int | None = None,
+        bias: Stored | None = None,
     ) -> Value:
-        """Causal attention. With fewer keys than queries, groups of heads share them."""
+        """Self-attention. With fewer keys than queries, groups of heads share them."""
         scale = head_width**-0.5 if scale is None else scale
         out = self._new(queries.width)
-        return self._add(Attention(out, queries, keys, values, head_width, scale, window))
+        return self._add(
+            Attention(out, queries, keys, values, head_width, scale, causal, window, bias)
+        )
+
+    def cross_attention(
+        self,
+        queries: Value,
+        keys: Value,
+        values: Value,
+        head_width: int,
+        *,
+        scale: float | None = None,
+    ) -> Value:
+        """Attends to the whole source. `keys` and `values` are results of the encoder."""
+        assert self.encoder
+        self.encoder._add(Remember(self.encoder._new(0), keys, values, head_width))
+        scale = head_width**-0.5 if scale is None else scale
+        return self._add(CrossAttention(self._new(queries.width), queries, head_width, scale))
+
+    def pool(self, *poolings: Pooling) -> Value:
+        """Makes one row of each sequence's outputs so far."""
+        if poolings == ("first",):
+            self._drop_rows_early(lambda out, x: Pool(out, x, poolings))
+            return self.output
+        return self._add(Pool(self._new(len(poolings) * self.output.width), self.output, poolings))
+
+    def select(self) -> Value:
+        """Keeps the outputs so far of the tokens that are wanted."""
+        self._drop_rows_early(Select)
+        return self.output
 
     def head(self, x: Value, parameters: Affine) -> None:
-        """Computes the logits, and ends the pass."""
+        """Computes the wanted tokens' logits, and ends the pass."""
         self._add(Linear(self._new(parameters.weight.shape[0]), x, (parameters,), is_head=True))
-        # After the last attention no token affects another, so only the wanted ones go on.
-        cut = 1 + max(i for i, op in enumerate(self.operations) if isinstance(op, Attention))
-        self.operations[cut:] = self._on_wanted_rows(self.operations[cut:])
+        self.select()
 
-    def _on_wanted_rows(self, tail: list[Operation]) -> Iterator[Operation]:
+    def remove_head(self) -> None:
+        """The pass then ends with the hidden states."""
+        last = self.operations.pop()
+        assert isinstance(last, Linear)
+        assert last.is_head
+
+    def _drop_rows_early(self, keep: Callable[[Value, Value], Operation]) -> None:
+        """After the last attention no token affects another, so only the rows kept go on."""
+        mixes = (Attention, CrossAttention)
+        cut = 1 + max(i for i, op in enumerate(self.operations) if isinstance(op, mixes))
+        tail = self.operations[cut:]
         own = {op.out.result for op in tail}
         incoming = (x for op in tail for x in op.operands().values() if x.result not in own)
-        selected = {x: self._new(x.width) for x in incoming}
-        yield from (Select(out, x) for x, out in selected.items())
+        kept = {x: self._new(x.width) for x in incoming}
+        self.operations[cut:] = [keep(out, x) for x, out in kept.items()]
         for op in tail:
-            yield replace(op, **{name: selected.get(x, x) for name, x in op.operands().items()})
+            self._add(replace(op, **{name: kept.get(x, x) for name, x in op.operands().items()}))
 
     def _new(self, width: int) -> Value:
         return Value(next(self._results), width)

@@ -1,6 +1,9 @@
 """From a folder to an engine that is ready to run."""
 
 import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,16 +12,23 @@ from inferry.core.machine import memory_budget, thread_budget
 from inferry.engine._native import PAGE_TOKENS
 from inferry.engine.cache import PagePool
 from inferry.engine.config import Config, read_json
-from inferry.engine.executors.base import Feed
+from inferry.engine.executors.base import Executor, Feed, Step
 from inferry.engine.executors.native import NativeExecutor
-from inferry.engine.graph import Graph, Linear
+from inferry.engine.graph import Graph
 from inferry.engine.loop import Engine, Request
 from inferry.engine.models import architecture_of
+from inferry.engine.models.outputs import Output
 from inferry.engine.scheduler import Scheduler
 from inferry.engine.weights import Weights
 
 _WEIGHT_BYTES = {"bf16": 2, "int8": 1, "fp32": 4}
+_GPU_PRECISIONS = ("bf16", "fp16", "fp32")
 _MAX_CACHE_TOKENS = 2**28
+_TASKS = {
+    Output.TOKENS: "inferry.Generator",
+    Output.STATES: "inferry.Embedder",
+    Output.CLASSES: "inferry.Classifier, Reranker or ZeroShot",
+}
 
 
 @dataclass(frozen=True)
@@ -34,10 +44,14 @@ class Settings:
     step_tokens: int | None = None
 
     def __post_init__(self) -> None:
-        if self.precision not in _WEIGHT_BYTES:
-            raise LoadError(f"precision must be bf16, int8 or fp32, not {quote(self.precision)}.")
-        if self.device != "cpu":
-            raise LoadError(f"device is {quote(self.device)}, but the engine runs only on 'cpu'.")
+        if not re.fullmatch(r"cpu|cuda(:\d{1,3})?", str(self.device)):
+            raise LoadError(f"device must be cpu, cuda or cuda:N, not {quote(self.device)}.")
+        precisions = tuple(_WEIGHT_BYTES) if self.device == "cpu" else _GPU_PRECISIONS
+        if self.precision not in precisions:
+            raise LoadError(
+                f"precision must be one of {', '.join(precisions)} on the device {self.device}, "
+                f"not {quote(self.precision)}."
+            )
         for name, least, greatest in (
             ("threads", 1, 2**16),
             ("cache_tokens", 1, _MAX_CACHE_TOKENS),
@@ -56,55 +70,90 @@ class Settings:
 @dataclass(frozen=True)
 class Loaded:
     engine: Engine
-    executor: NativeExecutor
-    vocabulary_size: int
+    executor: Executor
     context: int  # the model's, or the cache's size if that is less
     cache_tokens: int
+    max_running: int
 
 
-def read_config(folder: Path) -> Config:
-    """The folder's config, if it is that of a model which the engine implements."""
+def read_config(folder: Path, output: Output | None = None) -> Config:
+    """The folder's config, if the engine implements its model, and that has the output asked."""
     config = Config(read_json(folder / "config.json"))
-    architecture_of(config)
+    _, own = architecture_of(config)
+    if output and output is not own:
+        raise LoadError(
+            f"{folder} holds {own.value}, not {output.value}. "
+            f"In Python, load it with {_TASKS[own]}."
+        )
     return config
 
 
 def record(folder: Path) -> Graph:
     """The model's forward pass. No weights are read yet."""
     config, weights = read_config(folder), Weights(folder)
-    graph = architecture_of(config)(config, weights)
+    architecture, _ = architecture_of(config)
+    graph = architecture(config, weights)
     weights.check_all_used()
     return graph
 
 
-def load(folder: Path, settings: Settings) -> Loaded:
-    graph = record(folder)
-    _check_fits(graph, settings.precision)
+def load(folder: Path, graph: Graph, settings: Settings) -> Loaded:
+    """Loads a language model."""
+    step_tokens = settings.step_tokens or max(256, settings.max_batch_size)
+    with loading(folder):
+        executor = new_executor(graph, settings, step_tokens)
+        pages = _count_pages(settings, executor, graph)
+        executor.reserve_cache(pages)
+    # This touches the scratch memory before a request has to.
+    executor.run(Step([Feed([0], 0, [0], 1, (), [pages - 1], 1)], [Feed([0], 0, [pages - 1], 0)]))
 
+    pool = PagePool(pages, PAGE_TOKENS)
+    scheduler = Scheduler[Request](pool, settings.max_batch_size, step_tokens)
+    cache_tokens = pages * PAGE_TOKENS
+    return Loaded(
+        Engine(executor, scheduler, settings.max_batch_size + settings.max_queue),
+        executor,
+        context=min(graph.context, cache_tokens),
+        cache_tokens=cache_tokens,
+        max_running=scheduler.max_running,
+    )
+
+
+def new_executor(graph: Graph, settings: Settings, step_tokens: int) -> Executor:
+    """Reads the weights onto the device. The cache is still to be reserved."""
     budget = thread_budget()
     threads = min(settings.threads or budget, budget)
-    step_tokens = settings.step_tokens or max(256, settings.max_batch_size)
+    if settings.device == "cpu":
+        _check_fits(graph, settings.precision)
+        return NativeExecutor(graph, settings.precision, threads, step_tokens)
     try:
-        executor = NativeExecutor(graph, settings.precision, threads, step_tokens)
-        pages = _count_pages(settings, executor, graph.context)
-        executor.reserve_cache(pages)
+        from inferry.engine.executors.pytorch import TorchExecutor
+    except ImportError as error:
+        raise LoadError(
+            f"The device {settings.device} needs PyTorch, from Inferry's `torch` extra: "
+            "pip install '.[torch]'"
+        ) from error
+    return TorchExecutor(graph, settings.precision, threads, settings.device)
+
+
+@contextmanager
+def loading(folder: Path) -> Iterator[None]:
+    """Turns an executor's complaints into ones that name the model."""
+    try:
+        yield
     except MemoryError as error:
         raise LoadError(f"There is not enough memory to load {folder}.") from error
     except ValueError as error:
         raise LoadError(f"The sizes in {folder}/config.json don't agree: {error}.") from error
-    executor.run([Feed([0], 0, [0], 1)])  # touches the scratch memory before a request has to
 
-    pool = PagePool(pages, PAGE_TOKENS)
-    scheduler = Scheduler[Request](pool, settings.max_batch_size, step_tokens)
-    engine = Engine(executor, scheduler, settings.max_batch_size + settings.max_queue)
-    cache_tokens = pages * PAGE_TOKENS
-    context = min(graph.context, cache_tokens)
-    return Loaded(engine, executor, graph.output.width, context, cache_tokens)
+
+def pages_for(tokens: int) -> int:
+    return math.ceil(tokens / PAGE_TOKENS)
 
 
 def _check_fits(graph: Graph, precision: str) -> None:
     """Refuses what the system would only kill, part-way and without a word."""
-    count = sum(op.num_weights for op in graph.operations if isinstance(op, Linear))
+    count = graph.num_weights
     needed, memory = count * _WEIGHT_BYTES[precision], memory_budget()
     if needed > memory:
         advice = f" In int8 they need {count / 1e9:.1f} GB." if count < memory else ""
@@ -114,17 +163,17 @@ def _check_fits(graph: Graph, precision: str) -> None:
         )
 
 
-def _count_pages(settings: Settings, executor: NativeExecutor, context: int) -> int:
-    spare_pages = (memory_budget() - executor.weight_bytes) // executor.page_bytes
+def _count_pages(settings: Settings, executor: Executor, graph: Graph) -> int:
+    spare_pages = executor.spare_bytes() // executor.page_bytes
     if settings.cache_tokens:
-        pages = math.ceil(settings.cache_tokens / PAGE_TOKENS)
+        pages = pages_for(settings.cache_tokens)
         if pages > spare_pages:
             raise LoadError(
                 f"cache_tokens is {settings.cache_tokens}, but the memory left beside the weights "
                 f"holds {max(0, spare_pages) * PAGE_TOKENS}."
             )
         return pages
-    per_context = math.ceil(context / PAGE_TOKENS)
+    per_context = pages_for(graph.context) * (2 if graph.encoder else 1)
     wanted = max(4 * per_context, 2**30 // executor.page_bytes)
     usable = min(settings.max_batch_size * per_context, _MAX_CACHE_TOKENS // PAGE_TOKENS)
     return max(1, min(wanted, usable, spare_pages // 2))

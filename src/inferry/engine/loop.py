@@ -5,14 +5,23 @@ import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
 
 from inferry.core.errors import InferryError, QueueFullError, UnavailableError
 from inferry.core.model import Reading
+from inferry.engine.beams import BeamSearch
 from inferry.engine.executors.base import Executor, Feed, Floats
-from inferry.engine.sampling import Sampler
+from inferry.engine.sampling import Sampler, log_softmax
 from inferry.engine.scheduler import Scheduler, Sequence
 
 log = logging.getLogger("inferry")
+
+_NO_TOKEN = (
+    "No token can come next: the model's logits are NaN or infinite (check its weights), or the "
+    "options ban every token."
+)
 
 
 class Request(Sequence, ABC):
@@ -22,18 +31,28 @@ class Request(Sequence, ABC):
     """
 
     sampler: Sampler | None = None
+    beams: "Beams | None" = None  # if it is one of them
 
-    @abstractmethod
     def on_prompt_logits(self, position: int, logits: Floats) -> None:
         """The rows of logits from `position` on, if the request wants its prompt's."""
 
-    @abstractmethod
     def on_token(self, token: int, logits: Floats) -> bool:
         """A token has been added to `tokens`. Returns whether to go on."""
+        return False
 
     @abstractmethod
     def on_end(self, error: Exception | None) -> None:
         """Called exactly once, unless the request is cancelled. It must not raise."""
+
+
+class Beams(NamedTuple):
+    """The requests of one search, which are submitted together.
+
+    They hear of no token. When they end, the search has the answers.
+    """
+
+    search: BeamSearch
+    requests: list[Request]
 
 
 class Engine:
@@ -128,7 +147,7 @@ class Engine:
                 self._arrived, self._cancelled = [], []
                 for request in arrived:
                     self._scheduler.add(request)
-                    self._num_prompt_tokens += request.num_prompt_tokens
+                    self._num_prompt_tokens += request.num_input_tokens
                 for request in cancelled:
                     if request in self._live:
                         self._remove(request)
@@ -137,22 +156,25 @@ class Engine:
             return bool(self._live)
 
     def _step(self) -> None:
-        step = self._scheduler.schedule()
-        logits = self._executor.run([feed for _, feed in step])
+        requests, step = self._scheduler.schedule()
+        logits = self._executor.run(step)
         self._num_steps += 1
 
         drawing, draws = [], []
         row = 0
-        for request, feed in step:
+        for request, feed in zip(requests, step.feeds, strict=True):
             row += feed.wanted
             if not feed.wanted or not self._report_prompt(request, feed, logits[:row]):
                 continue
-            if request.num_pending:
+            if request.num_pending or request not in self._live:  # a beam fails with the others
                 continue
             if request.sampler is None:
                 self._end(request)
                 continue
             raw = logits[row - 1]
+            if request.beams:
+                self._extend(request.beams, request, request.sampler, raw)
+                continue
             if request.sampler.adjusts:
                 raw = raw.copy()
                 request.sampler.adjust(logits[row - 1], request.tokens, request.num_prompt_tokens)
@@ -176,7 +198,7 @@ class Engine:
     def _record(self, request: Request, token: int, logits: Floats) -> None:
         try:
             if token < 0:
-                raise InferryError("The model's logits are NaN or infinite: check its weights.")
+                raise InferryError(_NO_TOKEN)
             request.tokens.append(token)
             self._num_new_tokens += 1
             if request.on_token(token, logits):
@@ -185,6 +207,25 @@ class Engine:
             self._end(request, error)
         else:
             self._end(request)
+
+    def _extend(self, beams: Beams, request: Request, sampler: Sampler, logits: Floats) -> None:
+        """Offers one beam's next tokens. After the last beam's, all move on or all end."""
+        search, requests = beams
+        if not np.isfinite(logits.max()):
+            self._fail(requests, InferryError(_NO_TOKEN))
+            return
+        logprobs = log_softmax(logits)
+        sampler.adjust(logprobs, request.tokens, request.num_prompt_tokens)
+        if not search.offer(requests.index(request), logprobs):
+            return
+        self._num_new_tokens += 1
+        if moves := search.advance():
+            self._scheduler.branch(requests, [move.parent for move in moves])
+            for beam, move in zip(requests, moves, strict=True):
+                beam.tokens.append(move.token)
+        else:
+            for beam in list(requests):
+                self._end(beam)
 
     def _remove(self, request: Request) -> None:
         self._scheduler.remove(request)

@@ -2,6 +2,7 @@
 
 import secrets
 from hashlib import blake2b
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,21 +10,38 @@ from inferry.core.generation import Sampling, TokenLogprob
 from inferry.engine.executors.base import Draw, Floats
 
 
+class Bounds(NamedTuple):
+    """How an answer begins and ends."""
+
+    max_tokens: int
+    end_tokens: frozenset[int] = frozenset()
+    first_token: int | None = None  # forced
+    last_tokens: tuple[int, ...] = ()  # one is forced, if the answer reaches `max_tokens`
+
+
 class Sampler:
     """Picks the tokens of one choice."""
 
-    def __init__(self, options: Sampling, choice: int) -> None:
-        self._options = options
+    def __init__(self, options: Sampling, choice: int, bounds: Bounds) -> None:
+        self._options, self._bounds = options, bounds
         seed = secrets.randbits(64) if options.seed is None else options.seed
         self._stream = f"{seed}/{choice}/".encode()
         self._biased = np.fromiter(options.logit_bias, np.intp)
         self._biases = np.fromiter(options.logit_bias.values(), np.float32)
         self._counts = bool(options.presence_penalty or options.frequency_penalty)
-        self.adjusts = bool(options.logit_bias) or self._counts or options.repetition_penalty != 1
+        self.adjusts = bool(
+            options.logit_bias
+            or self._counts
+            or options.repetition_penalty != 1
+            or options.no_repeat_ngram_size
+            or options.min_tokens
+            or bounds.first_token is not None
+            or bounds.last_tokens
+        )
 
     def adjust(self, logits: Floats, tokens: list[int], num_prompt_tokens: int) -> None:
-        """Applies the penalties and biases, in place."""
-        options = self._options
+        """Applies the penalties, biases and bans, in place."""
+        options, bounds = self._options, self._bounds
         if (penalty := options.repetition_penalty) != 1:  # as in transformers: the prompt counts
             seen = np.array(tokens)
             old = logits[seen]
@@ -33,6 +51,15 @@ class Sampler:
             seen, counts = np.unique(answer, return_counts=True)
             logits[seen] -= options.presence_penalty + options.frequency_penalty * counts
         logits[self._biased] += self._biases
+        if options.no_repeat_ngram_size:
+            logits[_repeating(tokens, options.no_repeat_ngram_size)] = -np.inf
+        length = len(tokens) - num_prompt_tokens
+        if length < options.min_tokens:
+            logits[list(bounds.end_tokens)] = -np.inf
+        if length + 1 == bounds.max_tokens and bounds.last_tokens:
+            _force(logits, list(bounds.last_tokens))
+        elif length == 0 and bounds.first_token is not None:
+            _force(logits, [bounds.first_token])
 
     def plan_draw(self, row: int, position: int) -> Draw:
         """The random number depends on the seed, the choice and the position, and on no state."""
@@ -42,9 +69,28 @@ class Sampler:
         return Draw(row, options.temperature, options.top_k, options.top_p, options.min_p, uniform)
 
 
+def _repeating(tokens: list[int], size: int) -> list[int]:
+    """The tokens that would end a run of `size` which `tokens` already holds."""
+    if size == 1:
+        return tokens
+    stem, last = tokens[1 - size :], tokens[-1]
+    ends = (i for i in range(size - 1, len(tokens)) if tokens[i - 1] == last)
+    return [tokens[i] for i in ends if tokens[i + 1 - size : i] == stem]
+
+
+def _force(logits: Floats, tokens: list[int]) -> None:
+    logits[:] = -np.inf
+    logits[tokens] = 0
+
+
+def log_softmax(logits: Floats) -> Floats:
+    shifted: Floats = logits - logits.max()
+    shifted -= np.log(np.exp(shifted).sum())
+    return shifted
+
+
 def logprob_of(token: int, logits: Floats, alternatives: int) -> TokenLogprob:
-    shifted = logits - logits.max()
-    logprobs = shifted - np.log(np.exp(shifted).sum())
+    logprobs = log_softmax(logits)
     top = {}
     if count := min(alternatives, len(logits)):
         contenders = np.flatnonzero(logits >= np.partition(logits, -count)[-count])

@@ -36,6 +36,12 @@ class Stored:
     def transposed(self) -> "Stored":
         return Stored(self.shape[::-1], self.dtype, lambda: self.read().T)
 
+    def derived(
+        self, convert: Callable[[NDArray[np.float32]], NDArray[Any]], *shape: int
+    ) -> "Stored":
+        """A tensor that is computed from this one when it is read. The shape may be another."""
+        return Stored(shape or self.shape, "F32", lambda: convert(widen(self.read())))
+
 
 def widen(array: NDArray[Any]) -> NDArray[np.float32]:
     """A copy in float32."""

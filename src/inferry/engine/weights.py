@@ -1,5 +1,6 @@
 """A checkpoint's tensors, found by name and checked against the shapes that its config implies."""
 
+import re
 from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +17,18 @@ WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 # Constants that older versions of transformers saved beside the weights.
-_CONSTANTS = (".attn.bias", ".attn.masked_bias", ".attn.embed_positions", "rotary_emb.inv_freq")
+_CONSTANTS = (
+    ".attn.bias",
+    ".attn.masked_bias",
+    ".attn.embed_positions",
+    "rotary_emb.inv_freq",
+    "embeddings.position_ids",
+    "coder.version",
+)
+# A checkpoint saved without its head lacks these.
+_BODY = re.compile(
+    r"^(model\.)?(transformer\.)?((bert|roberta|distilbert|ernie)\.(transformer\.)?)?"
+)
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -42,11 +54,15 @@ class Affine:
     bias: Stored | None = None
 
 
+def _plain_name(name: str) -> str:
+    name = _BODY.sub("", name)
+    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("Norm.beta", "Norm.bias")
+
+
 class Weights:
     def __init__(self, folder: Path) -> None:
         self._tensors = {
-            # A checkpoint saved without its head lacks these prefixes.
-            name.removeprefix("model.").removeprefix("transformer."): tensor
+            _plain_name(name): tensor
             for file in weight_files(folder)
             for name, tensor in read_tensors(file).items()
         }
@@ -58,6 +74,14 @@ class Weights:
         module = copy(self)
         module._prefix += f"{name}."
         return module
+
+    def has(self, name: str) -> bool:
+        return self._prefix + name in self._tensors
+
+    def ignore(self, *beginnings: str) -> None:
+        """Excuses tensors from being used: those of a head that this task doesn't need."""
+        names = tuple(self._prefix + beginning for beginning in beginnings)
+        self._unused -= {name for name in self._unused if name.startswith(names)}
 
     def tensor(self, name: str, *shape: int) -> Stored:
         name = self._prefix + name
@@ -90,6 +114,16 @@ class Weights:
         if tied and f"{name}.weight" not in self._tensors and "lm_head.weight" in self._tensors:
             name = "lm_head"
         return self.tensor(f"{name}.weight", *shape)
+
+    def shared_embeddings(self, *shape: int) -> tuple[Stored, Stored]:
+        """An encoder's and its decoder's. Where they are one, any of its names may be saved."""
+        names = ("encoder.embed_tokens", "decoder.embed_tokens", "shared", "lm_head")
+        saved = {
+            name: self.affine(name, *shape).weight for name in names if self.has(f"{name}.weight")
+        }
+        common = saved.get("shared") or next(iter(saved.values()), None)
+        common = common or self.tensor("shared.weight", *shape)
+        return saved.get(names[0], common), saved.get(names[1], common)
 
     def head(self, embedding: Stored, *, tied: bool, bias: bool = False) -> Affine:
         """The output layer. A tied one is the embedding, unless the checkpoint has its own."""

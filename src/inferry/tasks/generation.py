@@ -2,42 +2,48 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from functools import partial
 
 import numpy as np
 
 from inferry.core import limits
-from inferry.core.errors import ContextLengthError, InvalidRequestError, LoadError, quote
+from inferry.core.errors import ContextLengthError, InvalidRequestError, quote
 from inferry.core.generation import Sampling
 from inferry.core.model import Capability, Reading, State
-from inferry.engine.config import read_json
+from inferry.engine._native import PAGE_TOKENS
 from inferry.engine.executors.base import Floats
 from inferry.engine.hub import locate
-from inferry.engine.loading import Settings, load, read_config
+from inferry.engine.loading import Settings, load, pages_for, read_config, record
 from inferry.engine.loop import Request
+from inferry.engine.models.outputs import Output
+from inferry.engine.sampling import Bounds
 from inferry.tasks.chat_template import ChatTemplate, Message
+from inferry.tasks.generation_config import read_suggestions
 from inferry.tasks.job import Job
-from inferry.tasks.requests import Choice, Logits
-from inferry.tasks.tokenizer import Tokenizer
+from inferry.tasks.requests import Beam, Choice, Logits
+from inferry.tasks.tokenizer import check_ids
 from inferry.tasks.tokenizer_files import read_tokenizer
-
-_SUGGESTED_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 class TextGeneration(Capability):
+    """An encoder-decoder's prompt goes to its encoder, and its answer starts afresh."""
+
     action = "generate text"
 
     def __init__(self, model: str | os.PathLike[str], settings: Settings) -> None:
-        folder = locate(model, vet=read_config)
-        config = read_config(folder)
+        vet = partial(read_config, output=Output.TOKENS)
+        folder = locate(model, vet)
+        config = vet(folder)
         self.tokenizer = read_tokenizer(folder, config.get("model_type", str))
         self._template = ChatTemplate.load(folder, self.tokenizer.specials)
-        own = read_json(folder / "generation_config.json", optional=True)
-        suggested = {**config.fields, **{k: v for k, v in own.items() if v is not None}}
-        self._defaults = _suggested_options(suggested, folder)
-        self._end_tokens = _end_tokens(suggested, self.tokenizer, folder)
-        self._loaded = load(folder, settings)
+        graph = record(folder)
+        self.has_encoder = graph.encoder is not None
+        self._vocabulary = graph.output.width
+        start = graph.start_token if self.has_encoder else None
+        self._suggested = read_suggestions(folder, config, self._vocabulary, start)
+        ends = (*self._suggested.end_tokens, self.tokenizer.id_of("eos_token"))
+        self._end_tokens = frozenset(t for t in ends if t is not None and 0 <= t < self._vocabulary)
+        self._loaded = load(folder, graph, settings)
         self._engine = self._loaded.engine
         self.context = self._loaded.context
         self.capacity = self._engine.capacity  # the most choices that can be in flight
@@ -50,9 +56,7 @@ class TextGeneration(Capability):
     def describe(self) -> dict[str, str | int]:
         executor = self._loaded.executor
         return {
-            "precision": executor.precision,
-            "instruction_set": executor.isa,
-            "threads": executor.threads,
+            **executor.describe(),
             "context_tokens": self.context,
             "cache_tokens": self._loaded.cache_tokens,
             "weight_bytes": executor.weight_bytes,
@@ -66,9 +70,15 @@ class TextGeneration(Capability):
 
     def sampling(self, options: Mapping[str, object]) -> Sampling:
         """Checks a caller's options. The checkpoint's suggestions fill the gaps."""
-        defaults = {key: value for key, value in self._defaults.items() if options.get(key) is None}
+        suggested = self._suggested.options.items()
+        defaults = {key: value for key, value in suggested if options.get(key) is None}
+        draws = Sampling.parse(options).temperature > 0 and options.get("temperature") is not None
+        if draws:
+            defaults.pop("num_beams", None)
         sampling = Sampling.parse({**options, **defaults})
-        self._check_ids(list(sampling.logit_bias), "logit_bias")
+        check_ids(list(sampling.logit_bias), self._vocabulary, "logit_bias")
+        if sampling.num_beams > 1:
+            self._check_search(sampling, draws)
         return sampling
 
     def encode(self, prompt: object, sampling: Sampling, name: str = "prompt") -> list[int]:
@@ -109,43 +119,91 @@ class TextGeneration(Capability):
 
         With `scores_prompt`, a choice's logprobs begin with those of its prompt's second token.
         """
-        size = len(prompts) * sampling.n
-        self.check_size(size)
-        job, requests = self._new_job(size, streams=streams)
-        for index in range(size):
-            prompt = prompts[index // sampling.n]
-            room = self.context - len(prompt)
-            requests.append(
+        if scores_prompt and self.has_encoder:
+            raise InvalidRequestError(
+                "An encoder-decoder gives no log-probabilities for its prompt.", param="echo"
+            )
+        self.check_size(len(prompts) * sampling.width)
+        job, requests = self._new_job(len(prompts) * sampling.n, streams=streams)
+        start = self._suggested.start_token
+        for number, prompt in enumerate(prompts):
+            bounds = self._bounds(prompt, sampling)
+            choices = [
                 Choice(
                     job,
-                    index,
-                    prompt,
+                    number * sampling.n + index,
+                    prompt if start is None else [start],
                     sampling,
-                    max_tokens=room if sampling.max_tokens is None else sampling.max_tokens,
-                    end_tokens=self._end_tokens,
+                    source=None if start is None else prompt,
+                    bounds=bounds,
                     tokenizer=self.tokenizer,
-                    opens_text=is_chat,
+                    opens_text=is_chat or self.has_encoder,
                     scores_prompt=scores_prompt,
                 )
-            )
+                for index in range(sampling.n)
+            ]
+            searches = sampling.num_beams > 1 and bounds.max_tokens > 0
+            requests += Beam.search_for(choices, sampling, bounds) if searches else choices
         self._engine.submit(requests)
         return job
 
     def check_size(self, choices: int) -> None:
         if choices > self.capacity:
             raise InvalidRequestError(
-                f"The request asks for {choices} choices, and the queue holds {self.capacity}."
+                f"The request asks for {choices} choices or beams, and the queue holds "
+                f"{self.capacity}."
             )
 
-    def logits(self, token_ids: object) -> Floats:
+    def logits(self, token_ids: object, source: object = None) -> Floats:
+        if (source is not None) != self.has_encoder:
+            raise InvalidRequestError(
+                "An encoder-decoder's logits need a source, and no other model's take one.",
+                param="source",
+            )
         prompt = self.encode(token_ids, Sampling(max_tokens=0), "token_ids")
+        read = None
+        if self.has_encoder:
+            read = self.encode(source, Sampling(max_tokens=len(prompt) - 1), "source")
         job, requests = self._new_job(1, streams=False)
-        request = Logits(job, prompt, self._loaded.vocabulary_size)
+        request = Logits(job, prompt, read, self._vocabulary)
         requests.append(request)
         self._engine.submit(requests)
         with job:
             job.result()
         return request.rows
+
+    def _check_search(self, sampling: Sampling, draws: bool) -> None:
+        beams, most = sampling.num_beams, self._loaded.max_running
+        complaints = {
+            "temperature": draws and "a beam search draws nothing, so temperature must be 0",
+            "logprobs": sampling.logprobs is not None and "a beam search gives no logprobs",
+            "n": sampling.n > beams
+            and f"a search has no more answers than that, but n is {sampling.n}",
+            "num_beams": beams > most and f"only {most} sequences may run together",
+        }
+        for name, complaint in complaints.items():
+            if complaint:
+                raise InvalidRequestError(
+                    f"num_beams is {beams}, and {complaint}. num_beams = 1 turns the search off.",
+                    param=name,
+                )
+
+    def _room(self, prompt_tokens: int, sampling: Sampling) -> int:
+        """The most tokens that can follow a prompt. Its beams must all fit the cache at once."""
+        pages = pages_for(self._loaded.cache_tokens)
+        if self.has_encoder:
+            pages, prompt_tokens = pages - pages_for(prompt_tokens), 1
+        return min(self.context, pages // sampling.num_beams * PAGE_TOKENS) - prompt_tokens
+
+    def _bounds(self, prompt: list[int], sampling: Sampling) -> Bounds:
+        suggested, max_tokens = self._suggested, sampling.max_tokens
+        if max_tokens is None:
+            max_tokens = min(
+                self._room(len(prompt), sampling), suggested.max_tokens or self.context
+            )
+        if sampling.ignore_eos:
+            return Bounds(max_tokens, first_token=suggested.first_token)
+        return Bounds(max_tokens, self._end_tokens, suggested.first_token, suggested.last_tokens)
 
     def _new_job(self, size: int, *, streams: bool) -> tuple[Job, list[Request]]:
         """A job, and the list of the requests that cancelling it ends."""
@@ -171,40 +229,20 @@ class TextGeneration(Capability):
         if not tokens:
             raise InvalidRequestError(f"{name} is empty.", param=name)
         asked = 1 if sampling.max_tokens is None else sampling.max_tokens
-        if len(tokens) + asked > self.context:
+        room = self._room(len(tokens), sampling)
+        if len(tokens) > self.context or asked > room:
             more = f" and max_tokens is {quote(asked)}" if sampling.max_tokens else ""
-            limited = self.context == self._loaded.cache_tokens
-            raise ContextLengthError(
-                f"{name} has {len(tokens)} tokens{more}, but the context holds {self.context} "
-                f"tokens, prompt and answer together{' (see cache_tokens)' if limited else ''}.",
-                param=name,
+            how = (
+                "for each of prompt and answer"
+                if self.has_encoder
+                else "prompt and answer together"
             )
-        return self._check_ids(tokens, name)
-
-    def _check_ids(self, tokens: list[int], name: str) -> list[int]:
-        size = self._loaded.vocabulary_size
-        for token in tokens:
-            if not (type(token) is int or isinstance(token, np.integer)) or not 0 <= token < size:
-                raise InvalidRequestError(
-                    f"{name} holds {quote(token)}, but token ids run from 0 to {size - 1}.",
-                    param=name,
-                )
-        return list(map(int, tokens))
-
-
-def _suggested_options(fields: Mapping[str, object], folder: Path) -> dict[str, object]:
-    options = {name: fields[name] for name in _SUGGESTED_OPTIONS if name in fields}
-    try:
-        Sampling.parse(options)
-    except InvalidRequestError as error:
-        raise LoadError(f"In the generation config of {folder}, {error}") from error
-    return options
-
-
-def _end_tokens(fields: Mapping[str, object], tokenizer: Tokenizer, folder: Path) -> frozenset[int]:
-    named = fields.get("eos_token_id")
-    tokens: list[Any] = [*named] if isinstance(named, list) else [named]
-    tokens.append(tokenizer.id_of("eos_token"))
-    if not all(token is None or type(token) is int for token in tokens):
-        raise LoadError(f"{folder} has eos_token_id = {quote(named)}, which is no token id.")
-    return frozenset(token for token in tokens if token is not None)
+            bound = f"the context holds {self.context} tokens, {how}"
+            if self.context == self._loaded.cache_tokens and not self.has_encoder:
+                bound += " (see cache_tokens)"
+            if room < self.context - (1 if self.has_encoder else len(tokens)):
+                bound += f", and cache_tokens leaves {max(0, room)} for each answer or beam"
+            raise ContextLengthError(
+                f"{name} has {len(tokens)} tokens{more}, but {bound}.", param=name
+            )
+        return check_ids(tokens, self._vocabulary, name)

@@ -32,15 +32,15 @@ _ROOM_SECONDS = 0.02  # how often a list that is part-way through asks a full qu
 
 
 class Generator:
-    """A language model on the native engine.
+    """A language model, or an encoder-decoder such as BART or T5.
 
     Any number of threads and event loops may call it at once, and their requests are batched.
 
     Args:
         model: A name on the Hugging Face hub, or a folder.
-        precision: "bf16", "int8" or "fp32".
+        precision: "bf16", "int8" or "fp32". On a GPU, "bf16", "fp16" or "fp32".
         threads: The most threads for a step. By default, and at most, all that the process may use.
-        device: Only "cpu".
+        device: "cpu", "cuda" or "cuda:N".
         cache_tokens: The size of the key-value cache. By default it suits the model and the memory.
         max_batch_size: How many sequences may run together.
         max_queue: How many more may wait. Beyond that, a call raises `QueueFullError`.
@@ -178,9 +178,12 @@ class Generator:
                     if delta.text:
                         yield delta.text
 
-    def logits(self, token_ids: Prompt) -> Floats:
-        """The logits after each token, as float32 of shape [tokens, vocabulary]."""
-        return self._model.logits(token_ids)
+    def logits(self, token_ids: Prompt, *, source: Prompt | None = None) -> Floats:
+        """The logits after each token, as float32 of shape [tokens, vocabulary].
+
+        In an encoder-decoder, `source` goes to the encoder and `token_ids` to the decoder.
+        """
+        return self._model.logits(token_ids, source)
 
     def close(self) -> None:
         """Fails the requests in flight, takes no more, and frees the model's memory."""
@@ -209,7 +212,7 @@ class Generator:
         Yields the job to wait for next, or None to wait for room. Only the first slice can be
         refused, so no finished work is ever thrown away.
         """
-        size = max(1, self._slice // sampling.n)
+        size = max(1, self._slice // sampling.width)
         begun = 0
         started: deque[Job] = deque()
         with ExitStack() as stack:

@@ -1,23 +1,28 @@
 """Turning an answer's bytes into text as they arrive."""
 
 import codecs
+import re
 from collections.abc import Sequence
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+# What transformers closes up, in this order, for a tokenizer with `clean_up_tokenization_spaces`.
+_GAPS = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+_MAY_BE_GAPS = re.compile(f" [{re.escape(''.join(_GAPS))}]*\\Z")
 
 
 class TextStream:
     """Gives out whole characters only, and nothing that may yet turn out to be a stop string."""
 
-    def __init__(self, stop: Sequence[str] = ()) -> None:
-        self._stop = stop
+    def __init__(self, stop: Sequence[str] = (), *, closes_gaps: bool = False) -> None:
+        self._stop, self._closes_gaps = stop, closes_gaps
         self._decoder = _Utf8Decoder("replace")
-        self._held = ""
+        self._held = self._loose = ""
         self.stopped = False
 
     def push(self, piece: bytes, *, last: bool = False) -> str:
         """Returns the text that is now certain."""
-        text = self._held + self._decoder.decode(piece, last)
+        text = self._decoder.decode(piece, last)
+        text = self._held + (self._close_gaps(text, last) if self._closes_gaps else text)
         end = len(text)
         # The stop string that is completed first wins, however the text was cut into pieces.
         if found := [(at + len(stop), at) for stop in self._stop if (at := text.find(stop)) >= 0]:
@@ -27,6 +32,14 @@ class TextStream:
             end = next((i for i in range(end) if self._begins_stop(text[i:])), end)
         self._held = text[end:]
         return text[:end]
+
+    def _close_gaps(self, text: str, last: bool) -> str:
+        text = self._loose + text
+        end = match.start() if not last and (match := _MAY_BE_GAPS.search(text)) else len(text)
+        text, self._loose = text[:end], text[end:]
+        for gap in _GAPS:
+            text = text.replace(gap, gap.strip())
+        return text
 
     def _begins_stop(self, tail: str) -> bool:
         return any(stop.startswith(tail) for stop in self._stop)

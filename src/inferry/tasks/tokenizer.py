@@ -1,16 +1,39 @@
 """Text to token ids, and token ids to bytes."""
 
 import re
+from collections.abc import Sequence
 from functools import cache
+from typing import Any, NamedTuple
 
+import numpy as np
 import tokenizers
 
-from inferry.core.errors import InvalidRequestError
+from inferry.core.errors import InvalidRequestError, quote
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
+class Frame(NamedTuple):
+    """The special tokens around one text, or around two."""
+
+    # For each token its id and type. Where a text goes, the id is -1, or -2 for the second.
+    places: list[tuple[int, int]]
+    num_specials: int
+
+    def fill(self, texts: list[list[int]]) -> tuple[list[int], list[int]]:
+        """The ids and types of the whole."""
+        ids: list[int] = []
+        types: list[int] = []
+        for token, kind in self.places:
+            part = [token] if token >= 0 else texts[~token]
+            ids += part
+            types += [kind] * len(part)
+        return ids, types
+
+
 class Tokenizer:
+    closes_gaps = False  # whether its texts lose the spaces before punctuation
+
     def __init__(self, inner: tokenizers.Tokenizer, specials: dict[str, str]) -> None:
         inner.no_padding()
         inner.no_truncation()
@@ -21,18 +44,30 @@ class Tokenizer:
         # Any word will do: it stands before a token to show how that reads in mid-text.
         self._anchor = inner.encode("a", add_special_tokens=False).ids
         self._pieces: dict[int, bytes] = {}
+        self._frames: dict[int, Frame] = {}
 
     def encode(self, text: str, *, add_specials: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InvalidRequestError(
-                f"The text is not valid Unicode at character {error.start}."
-            ) from error
-        # Unlike `encode`, this lets other threads run meanwhile.
-        encoding = self._inner.encode_batch_fast([text], add_special_tokens=add_specials)[0]
-        ids: list[int] = encoding.ids
-        return ids
+        return self.encode_all([check_unicode(text, "The text")], add_specials=add_specials)[0]
+
+    def encode_all(self, texts: list[str], *, add_specials: bool) -> list[list[int]]:
+        """The texts must be valid Unicode."""
+        # Unlike the library's `encode`, this lets other threads run meanwhile.
+        encodings = self._inner.encode_batch_fast(texts, add_special_tokens=add_specials)
+        return [encoding.ids for encoding in encodings]
+
+    def frame(self, num_texts: int) -> Frame:
+        """Lets a text be tokenized once, then cut to fit and paired with many others."""
+        if num_texts not in self._frames:
+            self.encode("a", add_specials=False)  # refused, if the model takes no text
+            probe = self._inner.encode("a", "a" if num_texts == 2 else None)
+            places: list[tuple[int, int]] = []
+            for token, kind, text in zip(
+                probe.ids, probe.type_ids, probe.sequence_ids, strict=True
+            ):
+                if text is None or (~text, kind) not in places:
+                    places.append((token if text is None else ~text, kind))
+            self._frames[num_texts] = Frame(places, len(places) - num_texts)
+        return self._frames[num_texts]
 
     def decode(self, tokens: list[int]) -> str:
         text: str = self._inner.decode(tokens, skip_special_tokens=False)
@@ -80,10 +115,10 @@ class NumberTokenizer(Tokenizer):
     def __init__(self) -> None:
         super().__init__(tokenizers.Tokenizer(tokenizers.models.BPE()), {})
 
-    def encode(self, text: str, *, add_specials: bool) -> list[int]:
+    def encode_all(self, texts: list[str], *, add_specials: bool) -> list[list[int]]:
         raise InvalidRequestError(
-            "This model takes token ids only: its folder has no tokenizer.json, nor vocab.json "
-            "with merges.txt."
+            "This model takes token ids only: its folder has no tokenizer.json, no vocab.txt, nor "
+            "vocab.json with merges.txt."
         )
 
     def decode(self, tokens: list[int]) -> str:
@@ -91,6 +126,28 @@ class NumberTokenizer(Tokenizer):
 
     def piece(self, token: int) -> bytes:
         return b" %d" % token
+
+
+def check_unicode(text: str, name: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(
+            f"{name} is not valid Unicode at character {error.start}."
+        ) from error
+    return text
+
+
+def check_ids(tokens: Sequence[Any], vocabulary: int, name: str) -> list[int]:
+    if {*map(type, tokens)} == {int} and min(tokens) >= 0 and max(tokens) < vocabulary:
+        return list(tokens)  # the usual case, several times faster than the loop
+    for token in tokens:
+        if not (type(token) is int or isinstance(token, np.integer)) or not 0 <= token < vocabulary:
+            raise InvalidRequestError(
+                f"{name} holds {quote(token)}, but token ids run from 0 to {vocabulary - 1}.",
+                param=name,
+            )
+    return list(map(int, tokens))
 
 
 def _ids_of(inner: tokenizers.Tokenizer, name: str) -> list[int]:

@@ -1,10 +1,13 @@
 """What the engine asks of an executor."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from inferry.engine import _native
 
 Floats = NDArray[np.float32]
 
@@ -14,8 +17,20 @@ class Feed(NamedTuple):
 
     tokens: list[int]
     position: int  # of the first token
-    pages: list[int]
+    pages: Sequence[int]
     wanted: int  # for how many of the last tokens to return logits
+    types: Sequence[int] = ()  # one for each token, or none if all are 0
+    # Where the encoder left the keys and values of the sequence's source.
+    source_pages: Sequence[int] = ()
+    source_tokens: int = 0
+
+
+class Step(NamedTuple):
+    """First the pages are copied, in order. Then the encoder runs, and then the feeds."""
+
+    feeds: Sequence[Feed]
+    sources: Sequence[Feed] = ()
+    copies: Sequence[tuple[int, int]] = ()  # from, to
 
 
 class Draw(NamedTuple):
@@ -29,15 +44,39 @@ class Draw(NamedTuple):
     uniform: float
 
 
-class Executor(Protocol):
-    def run(self, feeds: Sequence[Feed]) -> Floats:
-        """The wanted logits, in the order fed. They are valid until the next call.
+class Executor(ABC):
+    """Runs one graph, with its encoder if it has one. One thread at a time may use it."""
 
-        A feed may attend to pages that an earlier feed of the same call fills.
+    weight_bytes: int
+    page_bytes: int
+
+    def __init__(self, precision: str, threads: int, isa: str) -> None:
+        self.precision = precision
+        self.threads = min(threads, _native.MAX_THREADS)
+        self.isa = isa
+
+    def describe(self) -> dict[str, str | int]:
+        return {"precision": self.precision, "instruction_set": self.isa, "threads": self.threads}
+
+    @abstractmethod
+    def spare_bytes(self) -> int:
+        """The memory that the weights leave for a cache."""
+
+    @abstractmethod
+    def reserve_cache(self, pages: int) -> None:
+        """Call once, before the first step."""
+
+    @abstractmethod
+    def run(self, step: Step) -> Floats:
+        """The graph's output, in the order fed. It is valid until the next call.
+
+        A feed may attend to pages that an earlier feed of the same step fills.
         """
 
+    @abstractmethod
     def close(self) -> None:
         """Frees the weights and the cache."""
 
     def draw(self, logits: Floats, draws: Sequence[Draw]) -> list[int]:
         """A token for each draw, or -1 where the logits aren't numbers."""
+        return _native.draw(self.isa, self.threads, logits, draws)

@@ -4,26 +4,36 @@ from collections.abc import Callable
 
 from inferry.engine.config import Config
 from inferry.engine.graph import Graph
-from inferry.engine.models import gpt2, gptj, llama
+from inferry.engine.models import bart, bert, gpt2, gptj, llama, t5
+from inferry.engine.models.outputs import WAYS_ROUND, Output, output_of
 from inferry.engine.weights import Weights
 
 Architecture = Callable[[Config, Weights], Graph]
 
-_ARCHITECTURES: dict[str, Architecture] = {
-    "gpt2": gpt2.record,
-    "gptj": gptj.record,
-    "llama": llama.record,
-    "mistral": llama.record,
-    "qwen2": llama.record,
-    "qwen3": llama.record,
+# Each has what it outputs, by the ending of the checkpoint's class. The first is the default.
+_CAUSAL = {"ForCausalLM": Output.TOKENS, "Model": Output.TOKENS}
+_ARCHITECTURES: dict[str, tuple[Architecture, dict[str, Output]]] = {
+    "bart": (bart.record, bart.OUTPUTS),
+    "bert": (bert.record, bert.OUTPUTS),
+    "distilbert": (bert.record, bert.OUTPUTS),
+    "ernie": (bert.record, bert.OUTPUTS),
+    "gpt2": (gpt2.record, _CAUSAL),
+    "gptj": (gptj.record, _CAUSAL),
+    "llama": (llama.record, _CAUSAL),
+    "mistral": (llama.record, _CAUSAL),
+    "qwen2": (llama.record, _CAUSAL),
+    "qwen3": (llama.record, _CAUSAL),
+    "roberta": (bert.record, bert.OUTPUTS),
+    "t5": (t5.record, t5.OUTPUTS),
+    "xlm-roberta": (bert.record, bert.OUTPUTS),
 }
 
 
-def architecture_of(config: Config) -> Architecture:
-    architecture = config.choice("model_type", _ARCHITECTURES)
+def architecture_of(config: Config) -> tuple[Architecture, Output]:
+    kind = config.get("model_type", str)
+    if kind not in _ARCHITECTURES:
+        config.refuse("model_type", f"It implements {', '.join(_ARCHITECTURES)}. {WAYS_ROUND}")
     if config.fields.get("quantization_config"):
         config.refuse("quantization_config", "Load the unquantized model with precision int8.")
-    classes = config.get("architectures", list, [])
-    if classes and not any(str(name).endswith(("ForCausalLM", "Model")) for name in classes):
-        config.refuse("architectures", "It runs causal language models.")
-    return architecture
+    architecture, outputs = _ARCHITECTURES[kind]
+    return architecture, output_of(config, outputs)

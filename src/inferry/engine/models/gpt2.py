@@ -21,7 +21,7 @@ def record(config: Config, weights: Weights) -> Graph:
     g = Graph(context=config.size("n_positions", 1024))
     embedding = weights.embedding("wte", config.size("vocab_size", 50257), hidden, tied=tied)
     h = g.embed(embedding)
-    h = g.embed(weights.tensor("wpe.weight", g.context, hidden), by_position=True, added=h)
+    h = g.embed(weights.tensor("wpe.weight", g.context, hidden), by="position", added=h)
 
     for i in range(config.size("n_layer", 12)):
         layer = weights.under(f"h.{i}")

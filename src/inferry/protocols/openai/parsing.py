@@ -41,9 +41,11 @@ def parse_completion(body: dict[str, Any], model: TextGeneration) -> Call:
     fields, streams, streams_usage = _common(body)
     given = _required(fields, "prompt")
     echo = _flag(fields, "echo")
-    sampling = model.sampling({"max_tokens": _COMPLETION_TOKENS, **fields})
+    # An encoder-decoder's answer is a whole summary or translation, with an end of its own.
+    usual = None if model.has_encoder else _COMPLETION_TOKENS
+    sampling = model.sampling({"max_tokens": usual, **fields})
     if isinstance(given, list) and given and isinstance(given[0], str | list):
-        model.check_size(len(given) * sampling.n)
+        model.check_size(len(given) * sampling.width)
         prompts = [model.encode(each, sampling, f"prompt[{i}]") for i, each in enumerate(given)]
     else:
         given, prompts = [given], [model.encode(given, sampling)]

@@ -4,17 +4,20 @@ import asyncio
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from inferry.core.errors import InvalidRequestError, quote
 from inferry.core.model import Model, Registry
 from inferry.protocols.http import Exchange, Route
+from inferry.protocols.openai.encoders import ENDPOINTS, Endpoint, answer
 from inferry.protocols.openai.parsing import Call, parse_chat, parse_completion
 from inferry.protocols.openai.replies import ChatReply, CompletionReply, Json, Reply
 from inferry.tasks.generation import TextGeneration
 from inferry.tasks.job import Job
+
+T = TypeVar("T")
 
 _STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 # Tokenizing a body this small takes less time than handing it to a thread.
@@ -40,6 +43,7 @@ class OpenAIProtocol:
                 "/v1/completions",
                 partial(self._generate, parse_completion, CompletionReply),
             ),
+            *(Route("POST", each.path, partial(self._encode, each)) for each in ENDPOINTS),
             Route("GET", "/v1/models", self._list_models),
             Route("GET", "/v1/models/", self._show_model),
         ]
@@ -48,6 +52,9 @@ class OpenAIProtocol:
     def example(model: Model) -> tuple[str, Json] | None:
         """A route that the model answers, and what to send there."""
         task = model.capabilities[0]
+        for endpoint in ENDPOINTS:
+            if isinstance(task, endpoint.task):
+                return endpoint.path, {"model": model.name, **endpoint.example}
         if not isinstance(task, TextGeneration):
             return None
         request = {"model": model.name, "max_tokens": 40, "temperature": 0}
@@ -63,22 +70,24 @@ class OpenAIProtocol:
         name = exchange.path.removeprefix("/v1/models/")
         await exchange.respond_json(_card(self._models.find(name)))
 
+    async def _encode(self, endpoint: Endpoint, exchange: Exchange) -> None:
+        body = await _read_object(exchange)
+        model = self._model_named(body.get("model"))
+        task = model.require(endpoint.task)
+        work = await _parsed(exchange, partial(endpoint.read, body, task))
+        await answer(exchange, task, work, model.name)
+
     async def _generate(
         self,
         parse: Callable[[dict[str, Any], TextGeneration], Call],
         reply_type: type[Reply],
         exchange: Exchange,
     ) -> None:
-        body = await exchange.read_json()
-        if not isinstance(body, dict):
-            raise InvalidRequestError(f"The body must be a JSON object, not {quote(body)}.")
+        body = await _read_object(exchange)
         arrived = time.perf_counter()
         model = self._model_named(body.get("model"))
         generation = model.require(TextGeneration)
-        if exchange.body_bytes <= _INLINE_BYTES:
-            call = parse(body, generation)
-        else:
-            call = await asyncio.to_thread(parse, body, generation)
+        call = await _parsed(exchange, partial(parse, body, generation))
         reply = reply_type(model.name, call, generation.tokenizer)
         scores = call.sampling.logprobs is not None
         job = generation.start(
@@ -126,6 +135,17 @@ class OpenAIProtocol:
         raise InvalidRequestError(
             f"model must be one of {names}, not {quote(name)}.", param="model"
         )
+
+
+async def _read_object(exchange: Exchange) -> Json:
+    body = await exchange.read_json()
+    if not isinstance(body, dict):
+        raise InvalidRequestError(f"The body must be a JSON object, not {quote(body)}.")
+    return body
+
+
+async def _parsed(exchange: Exchange, parse: Callable[[], T]) -> T:
+    return parse() if exchange.body_bytes <= _INLINE_BYTES else await asyncio.to_thread(parse)
 
 
 def _card(model: Model) -> Json:

@@ -1,0 +1,102 @@
+// The checks of attention. checks.cpp includes this after its own helpers.
+#pragma once
+
+// Attention in plain loops. A row of `x` holds queries, keys and values.
+struct Heads {
+  const Table& x;
+  Index heads, kv_heads, width;
+  const Table* bias;
+
+  Index keys() const { return heads * width; }
+  Index values() const { return keys() + kv_heads * width; }
+  float scale() const { return 1 / std::sqrt(width); }
+
+  // `seen` gives the keys of each row.
+  Table attend(Index rows, const std::function<Range(Index)>& seen) const {
+    Table output{rows, keys()};
+    for (Index row = 0; row < rows; ++row) {
+      for (Index head = 0; head < heads; ++head) {
+        const Index own = head * width, shared = head / (heads / kv_heads) * width;
+        std::vector<double> sums(width);
+        double total = 0;
+        for (auto [key, end] = seen(row); key < end; ++key) {
+          const float* query = &x.values[row * x.columns + own];
+          const float* other = &x.values[key * x.columns + keys() + shared];
+          double score = std::inner_product(query, query + width, other, 0.0) * scale();
+          if (const Index reach = bias ? bias->columns / 2 : 0) {
+            score += bias->at(head, reach + std::clamp(key - row, -reach, reach));
+          }
+          const double weight = std::exp(score);
+          total += weight;
+          for (Index i = 0; i < width; ++i) sums[i] += weight * x.at(key, values() + shared + i);
+        }
+        for (Index i = 0; i < width; ++i) output.at(row, own + i) = sums[i] / total;
+      }
+    }
+    return output;
+  }
+};
+
+void check_attention(Target target, bool causal) {
+  // Rows, heads, heads of keys, a head's width, the window, and the bias's reach.
+  const Index shapes[][6] = {{1, 1, 1, 2, 0, 0},   {33, 2, 2, 64, 0, 5},  {70, 6, 2, 20, 0, 90},
+                             {99, 3, 1, 33, 5, 0}, {80, 1, 1, 96, 40, 7}, {9, 40, 1, 8, 0, 0},
+                             {64, 2, 1, 16, 32, 0}};
+  for (const auto& shape : shapes) {
+    const Index rows = shape[0], width = shape[3], window = shape[4], reach = shape[5];
+    const Table x = random_table(rows, (shape[1] + 2 * shape[2]) * width);
+    const Table bias = random_table(shape[1], 2 * reach + 1);
+    const Heads h{x, shape[1], shape[2], width, reach ? &bias : nullptr};
+    const auto build = [&](Program& program, View in) {
+      const Index shared = h.values() - h.keys();
+      const View out = fresh(program, h.keys()), q{in.buffer, 0, h.keys()};
+      const View k{in.buffer, h.keys(), shared}, v{in.buffer, h.values(), shared};
+      const Scoring scoring{width, h.scale(), reach ? std::optional(bias.source()) : std::nullopt};
+      if (causal) program.add_causal_attention(out, q, k, v, scoring, window);
+      else program.add_full_attention(out, q, k, v, scoring);
+      return out;
+    };
+    const Table attended = h.attend(rows, [&](Index row) {
+      const Index first = window ? std::max<Index>(0, row + 1 - window) : 0;
+      return causal ? Range{first, row + 1} : Range{0, rows};
+    });
+    const auto expected = [&](Index row, Index column) { return attended.at(row, column); };
+    compare(target,
+            (causal ? "causal attention over " : "full attention over ") + std::to_string(rows), x,
+            build, expected, target.by_precision(5e-6, 5e-3, 5e-3), causal);
+  }
+}
+
+// An encoder remembers the first `length` rows in pages full of NaNs. All rows attend to them.
+void check_cross_attention(Target target, Index length, Index width) {
+  constexpr Index kRows = 64, kHeads = 3;
+  Table x = random_table(kRows, 3 * kHeads * width);
+  x.values.resize(++x.rows * x.columns, NAN);
+  const Heads h{x, kHeads, kHeads, width, nullptr};
+  Program encoder(target.kernels, target.precision, {2, kRows, kRows});
+  Program decoder(target.kernels, target.precision, {2, kRows, kRows});
+  const View source = fresh(encoder, x.columns), in = fresh(decoder, x.columns);
+  const View out = fresh(decoder, h.keys());
+  encoder.add_embed(source, x.source(), Lookup::token, std::nullopt);
+  encoder.add_remember({source.buffer, h.keys(), h.keys()}, {source.buffer, h.values(), h.keys()},
+                       width);
+  decoder.add_embed(in, x.source(), Lookup::token, std::nullopt);
+  decoder.add_cross_attention(out, {in.buffer, 0, h.keys()}, width, h.scale());
+  const auto cache = std::make_shared<Cache>(2, decoder.page_bytes());
+  encoder.finish(std::nullopt, cache), decoder.finish(out, cache);
+
+  std::vector<std::int32_t> all(kRows);
+  std::iota(all.begin(), all.end(), 0);
+  encoder.run({{std::vector<std::int32_t>(kRows, kRows), 0, {1, 0}, 0}});
+  encoder.run({{{all.begin(), all.begin() + length}, 0, {1, 0}, 0}});
+  const auto [rows, count] = decoder.run({{all, 0, {}, kRows, {}, {1, 0}, length}});
+  const Table expected = h.attend(kRows, [&](Index) { return Range{0, length}; });
+  Index wrong = kRows - count;
+  for (Index row = 0; row < count; ++row) {
+    for (Index column = 0; column < out.width; ++column) {
+      const double error = rows.data[row * rows.stride + column] - expected.at(row, column);
+      wrong += !(std::abs(error) <= target.by_precision(5e-6, 5e-3, 5e-3));
+    }
+  }
+  check(wrong == 0, "cross-attention over " + std::to_string(length) + " is wrong");
+}

@@ -1,0 +1,128 @@
+"""Runs a graph with PyTorch, for CUDA. On a CPU it is a second opinion on the native kernels."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from inferry.core.errors import LoadError
+from inferry.core.machine import memory_budget
+from inferry.engine._native import PAGE_TOKENS
+from inferry.engine.executors.base import Executor, Feed, Floats, Step
+from inferry.engine.executors.native import instruction_set
+from inferry.engine.executors.torch_layout import Layout
+from inferry.engine.executors.torch_pass import Pass
+from inferry.engine.graph import Graph
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_MAX_RECORDINGS = 128  # decode steps of further shapes run without a CUDA graph
+# Models take turns by step, as on the CPU: nothing may wait for a device while a graph is captured.
+_turn = threading.RLock()
+
+
+class TorchExecutor(Executor):
+    def __init__(self, model: Graph, precision: str, threads: int, device: str) -> None:
+        super().__init__(precision, threads, instruction_set())  # tokens are drawn on the CPU
+        self._device, self._dtype = _open(device, precision), _DTYPES[precision]
+        with self._on_device():
+            self._encoder = model.encoder and Pass(model.encoder, self._device, self._dtype)
+            self._main = Pass(model, self._device, self._dtype)
+        self.weight_bytes = sum(each.weight_bytes for each in (self._encoder, self._main) if each)
+        self.page_bytes = PAGE_TOKENS * self._main.cache_width * self._dtype.itemsize
+        self._recordings: dict[object, tuple[Layout, Callable[[], Tensor]]] = {}
+        if self._device.type == "cuda":  # recordings share their memory, and so must their stream
+            self._pool = torch.cuda.graph_pool_handle()
+            self._stream = torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
+
+    def describe(self) -> dict[str, str | int]:
+        return {**super().describe(), "instruction_set": str(self._device)}
+
+    def spare_bytes(self) -> int:
+        if self._device.type == "cuda":
+            return torch.cuda.mem_get_info(self._device)[0]
+        return memory_budget() - self.weight_bytes
+
+    def reserve_cache(self, pages: int) -> None:
+        shape = pages, PAGE_TOKENS, self._main.cache_width
+        with self._on_device():
+            self._cache = torch.empty(shape, dtype=self._dtype, device=self._device)
+
+    def run(self, step: Step) -> Floats:
+        with self._on_device():
+            for source, target in step.copies:
+                self._cache[target] = self._cache[source]
+            if self._encoder and step.sources:
+                self._encoder.run(Layout.of(step.sources).to(self._device), self._cache)
+            if self.page_bytes and all(len(f.tokens) == f.wanted == 1 for f in step.feeds):
+                output = self._decode(step.feeds)
+            else:
+                output = self._main.run(Layout.of(step.feeds).to(self._device), self._cache)
+            return output.float().cpu().numpy()
+
+    def close(self) -> None:
+        for name in ("_recordings", "_encoder", "_main", "_cache"):
+            vars(self).pop(name, None)
+        if self._device.type == "cuda":
+            with _turn:
+                torch.cuda.empty_cache()
+
+    def _decode(self, feeds: Sequence[Feed]) -> Tensor:
+        """A step of one token a sequence, padded to one of a few shapes that can be replayed."""
+        layout = Layout.padded(feeds)
+        if layout.shape in self._recordings:
+            fixed, replay = self._recordings[layout.shape]
+            fixed.fill_from(layout)
+        else:
+            fixed = layout.to(self._device)
+            replay = partial(self._main.run, fixed, self._cache)
+            if len(self._recordings) < _MAX_RECORDINGS:
+                if self._device.type == "cuda":
+                    replay = self._record(replay)
+                self._recordings[layout.shape] = fixed, replay
+        return replay()[: len(feeds)]
+
+    def _record(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Captures a CUDA graph. The trial run does no harm: a step may be run twice."""
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            run()
+        torch.cuda.current_stream().wait_stream(self._stream)
+        recording = torch.cuda.CUDAGraph()
+        # The program's own threads may be using the device meanwhile.
+        with torch.cuda.graph(
+            recording, self._pool, self._stream, capture_error_mode="thread_local"
+        ):
+            output = run()
+
+        def replay() -> Tensor:
+            recording.replay()
+            return output
+
+        return replay
+
+    @contextmanager
+    def _on_device(self) -> Iterator[None]:
+        current = torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
+        try:
+            with _turn, current, torch.no_grad():
+                yield
+        except torch.OutOfMemoryError as error:
+            raise MemoryError(str(error)) from error
+
+
+def _open(name: str, precision: str) -> torch.device:
+    device = torch.device(name)
+    if device.type != "cuda":
+        return device
+    count = torch.cuda.device_count()
+    if not 0 <= (index := int(name.partition(":")[2] or 0)) < count:
+        build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU only"
+        raise LoadError(
+            f"device is {name!r}, but PyTorch finds {count} GPU(s). It was built for {build}."
+        )
+    if precision == "bf16" and torch.cuda.get_device_capability(index) < (8, 0):
+        raise LoadError(f"{torch.cuda.get_device_name(index)} has no bf16. Use precision fp16.")
+    return torch.device("cuda", index)

@@ -1,0 +1,30 @@
+"""What a checkpoint computes, which the class that saved it tells."""
+
+from collections.abc import Mapping
+from enum import Enum
+
+from inferry.engine.config import Config
+
+WAYS_ROUND = (
+    "To serve this model all the same, export it to ONNX, or wrap it in a function with "
+    "@inferry.batched."
+)
+
+
+class Output(Enum):
+    TOKENS = "a language model"  # logits for the token after each
+    STATES = "an embedding model"  # each token's hidden state
+    CLASSES = "a classifier"  # logits for each sequence
+
+
+def output_of(config: Config, by_ending: Mapping[str, Output]) -> Output:
+    """By the first ending that a class has. A config that names no class gets the first of all."""
+    classes = config.get("architectures", list, [])
+    endings = [
+        end for end in by_ending if not classes or any(str(c).endswith(end) for c in classes)
+    ]
+    if not endings:
+        config.refuse(
+            "architectures", f"It runs classes ending in {', '.join(by_ending)}. {WAYS_ROUND}"
+        )
+    return by_ending[endings[0]]

@@ -1,0 +1,43 @@
+"""A vector for each text."""
+
+from functools import partial
+from numbers import Integral
+from pathlib import Path
+
+import numpy as np
+
+from inferry.core.checks import check_number
+from inferry.engine.config import Config
+from inferry.engine.executors.base import Floats
+from inferry.engine.loading import Settings, record
+from inferry.tasks.encoding import EngineTask, Work, check_flag
+from inferry.tasks.inputs import Inputs
+from inferry.tasks.sentence_modules import add_modules
+
+
+class Embedding(EngineTask):
+    action = "embed text"
+
+    def __init__(self, folder: Path, config: Config, settings: Settings) -> None:
+        graph = record(folder)
+        self._recipe = add_modules(folder, graph)
+        self.dimensions = graph.output.width
+        self._load(folder, config, graph, settings, self._recipe.max_tokens)
+
+    def describe(self) -> dict[str, str | int]:
+        return {**super().describe(), "dimensions": self.dimensions}
+
+    def embed(
+        self, inputs: Inputs, *, dimensions: object = None, truncate: object = None
+    ) -> Work[Floats]:
+        width = self.dimensions if dimensions is None else dimensions
+        width = check_number("dimensions", width, Integral, 1, self.dimensions)
+        truncate = check_flag("truncate", truncate, self._recipe.truncates)
+        sequences, cuts = self._reader.read(inputs, truncate, self._recipe.edit)
+        return Work(sequences, cuts, partial(self._vectors, width))
+
+    def _vectors(self, width: int, rows: list[Floats]) -> Floats:
+        vectors = np.array([row[:width] for row in rows], np.float32).reshape(-1, width)
+        if self._recipe.normalizes:
+            vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+        return vectors

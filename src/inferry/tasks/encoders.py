@@ -1,0 +1,220 @@
+"""`inferry.Embedder`, `Classifier`, `Reranker` and `ZeroShot`: encoders for Python programs."""
+
+from __future__ import annotations
+
+import os
+import warnings
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar, overload
+
+from inferry.core.errors import LoadError, quote
+from inferry.engine.config import Config
+from inferry.engine.executors.base import Floats
+from inferry.engine.hub import locate
+from inferry.engine.loading import Settings, read_config
+from inferry.engine.models.outputs import Output
+from inferry.tasks.classification import Classification, Reranking
+from inferry.tasks.embedding import Embedding
+from inferry.tasks.encoding import QueuedTask, Work
+from inferry.tasks.inputs import Input, Inputs, Text
+from inferry.tasks.scores import Label, Ranked
+from inferry.tasks.utc import Utc, find_export
+from inferry.tasks.zero_shot import Entailment, ZeroShotTask
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+Source = str | os.PathLike[str]
+Task = TypeVar("Task", bound=QueuedTask)
+T = TypeVar("T")
+
+
+class _Keywords(TypedDict, total=False):
+    precision: str
+    threads: int | None
+    device: str
+    max_batch_size: int
+    max_queue: int
+    step_tokens: int | None
+
+
+class _Choosing(TypedDict, total=False):
+    multi_label: bool | None
+    threshold: float | None
+    max_length: int | None
+    truncate: bool | None
+    hypothesis_template: str | None
+
+
+def classifier_kind(config: Config) -> type[Classification]:
+    """The most that a classifier can do, which its labels tell."""
+    labels = config.labels()
+    if len(labels) == 1:
+        return Reranking
+    return Entailment if Entailment.fits(labels) else Classification
+
+
+class Front(ABC, Generic[Task]):
+    """A loaded model. Any number of threads may call it at once, and their texts are batched.
+
+    Args:
+        model: A name on the Hugging Face hub, or a folder.
+        precision: "bf16", "int8" or "fp32". On a GPU, "bf16", "fp16" or "fp32".
+        threads: The most threads for a step. By default, and at most, all that the process may use.
+        device: "cpu", "cuda" or "cuda:N".
+        max_batch_size: How many sequences may run together.
+        max_queue: With `max_batch_size`, how many calls may be in flight. One more raises
+            `QueueFullError`.
+        step_tokens: The most tokens in a batch. A longer sequence runs alone.
+    """
+
+    def __init__(self, model: Source, **settings: Unpack[_Keywords]) -> None:
+        if unknown := settings.keys() - _Keywords.__optional_keys__:
+            raise TypeError(f"{type(self).__name__} takes no argument {quote(min(unknown))}.")
+        self._name = os.fspath(model)
+        self._model = self._load(model, Settings(**settings))
+        self._finalizer = weakref.finalize(self, self._model.close)
+
+    def close(self) -> None:
+        """Fails the calls in flight, takes no more, and frees the model's memory."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        details = ", ".join(f"{key}={value!r}" for key, value in self._model.describe().items())
+        return f"<{type(self).__name__} {self._name!r}: {details}>"
+
+    @abstractmethod
+    def _load(self, model: Source, settings: Settings) -> Task: ...
+
+    def _answer(self, inputs: Inputs, work: Work[T]) -> T:
+        if cut := [inputs.name_of(i) for i, is_cut in enumerate(work.truncated) if is_cut]:
+            more = f" and {len(cut) - 5} more" * (len(cut) > 5)
+            warnings.warn(f"Too long, and so truncated: {', '.join(cut[:5])}{more}.", stacklevel=3)
+        return self._model.run(work)
+
+
+class Embedder(Front[Embedding]):
+    """An embedding model, with the pooling and normalisation that its checkpoint names."""
+
+    def embed(
+        self,
+        texts: Input | Sequence[Input],
+        *,
+        dimensions: int | None = None,
+        truncate: bool | None = None,
+    ) -> Floats:
+        """A float32 array: [texts, dimensions] for a list, [dimensions] for one text.
+
+        `dimensions` keeps the first so many values of each vector, before it is normalised.
+        """
+        inputs = Inputs.of(texts, "texts")
+        work = self._model.embed(inputs, dimensions=dimensions, truncate=truncate)
+        vectors = self._answer(inputs, work)
+        return vectors.reshape(-1) if inputs.is_lone else vectors
+
+    def _load(self, model: Source, settings: Settings) -> Embedding:
+        folder = locate(model, vet=lambda folder: read_config(folder, Output.STATES))
+        return Embedding(folder, read_config(folder, Output.STATES), settings)
+
+
+class Classifier(Front[Classification]):
+    """A model that was trained on fixed labels."""
+
+    @overload
+    def classify(self, texts: Input, *, truncate: bool | None = None) -> list[Label]: ...
+    @overload
+    def classify(self, texts: _Many, *, truncate: bool | None = None) -> list[list[Label]]: ...
+    def classify(self, texts: Any, *, truncate: bool | None = None) -> Any:
+        """All the labels, best first: for one text or pair, or for each in a list."""
+        inputs = Inputs.of(texts, "texts")
+        answers = self._answer(inputs, self._model.classify(inputs, truncate=truncate))
+        return answers[0] if inputs.is_lone else answers
+
+    def _load(self, model: Source, settings: Settings) -> Classification:
+        return _load_classifier(model, settings, Classification, "")
+
+
+class Reranker(Front[Reranking]):
+    """A cross-encoder, which reads a query and a document together."""
+
+    def rank(
+        self,
+        query: Text,
+        documents: Sequence[Text],
+        *,
+        top_n: int | None = None,
+        truncate: bool | None = None,
+    ) -> list[Ranked]:
+        """The index of each document with its score from 0 to 1, best first."""
+        inputs = Inputs.of(list(documents) if type(documents) is tuple else documents, "documents")
+        return self._answer(inputs, self._model.rank(query, inputs, top_n=top_n, truncate=truncate))
+
+    def _load(self, model: Source, settings: Settings) -> Reranking:
+        return _load_classifier(model, settings, Reranking, "A reranker has one.")
+
+
+class ZeroShot(Front[ZeroShotTask]):
+    """An NLI checkpoint, or the folder of a UTC export, for which `backend` names a runtime."""
+
+    def __init__(
+        self, model: Source, *, backend: str | None = None, **settings: Unpack[_Keywords]
+    ) -> None:
+        self._backend = backend
+        super().__init__(model, **settings)
+
+    @overload
+    def classify(
+        self, texts: Input, labels: Sequence[str], **options: Unpack[_Choosing]
+    ) -> list[Label]: ...
+    @overload
+    def classify(
+        self, texts: _Many, labels: Sequence[str], **options: Unpack[_Choosing]
+    ) -> list[list[Label]]: ...
+    def classify(self, texts: Any, labels: Sequence[str], **options: Any) -> Any:
+        """The labels, best first: for one text or pair, or for each in a list.
+
+        Args:
+            multi_label: Scores each label by itself, rather than as shares of 1. By default true
+                for UTC, and false for NLI.
+            threshold: Keeps only the labels that score above it.
+            max_length: Truncates the text, so that with its labels it has at most so many tokens.
+            truncate: Whether a text that is too long is cut, rather than refused.
+            hypothesis_template: For NLI, a sentence with {} where the label goes.
+        """
+        inputs = Inputs.of(texts, "texts", allows_blank_half=True)
+        answers = self._answer(inputs, self._model.choose(inputs, labels, **options))
+        return answers[0] if inputs.is_lone else answers
+
+    def _load(self, model: Source, settings: Settings) -> ZeroShotTask:
+        if graph := find_export(Path(model).expanduser()):
+            return Utc(graph, settings, self._backend)
+        if self._backend is not None:
+            raise LoadError("backend is for a UTC export: a folder with vocab.txt and a graph.")
+        return _load_classifier(model, settings, Entailment, "An NLI model has 'entailment'.")
+
+
+_Many = list[str] | list[list[int]] | list[tuple[str, str]] | list[Input]
+_Classifying = TypeVar("_Classifying", bound=Classification)
+
+
+def _load_classifier(
+    model: Source, settings: Settings, kind: type[_Classifying], needs: str
+) -> _Classifying:
+    def vet(folder: Path) -> tuple[Config, type[_Classifying]]:
+        config = read_config(folder, Output.CLASSES)
+        if not issubclass(own := classifier_kind(config), kind):
+            raise LoadError(f"{model} has the labels {quote(config.labels())}. {needs}")
+        return config, own
+
+    folder = locate(model, vet)
+    config, own = vet(folder)
+    return own(folder, config, settings)

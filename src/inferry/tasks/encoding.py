@@ -1,0 +1,168 @@
+"""What the tasks that read whole texts share: a batching queue in front of a model."""
+
+import asyncio
+import sys
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Generic, Protocol, TypeVar
+
+import numpy as np
+
+from inferry.batching.capability import ItemBatching
+from inferry.batching.decorator import batched, batcher_of
+from inferry.core.errors import InferryError, InvalidRequestError, QueueFullError, quote
+from inferry.core.model import Capability, Reading, State
+from inferry.engine.config import Config, read_json
+from inferry.engine.direct import Encoder
+from inferry.engine.executors.base import Floats
+from inferry.engine.graph import Graph
+from inferry.engine.loading import Settings
+from inferry.tasks.inputs import Reader
+from inferry.tasks.tokenizer_files import read_tokenizer
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_INLINE_ROWS = 64  # finishing more would hold up the event loop
+
+
+class _HasIds(Protocol):
+    @property
+    def ids(self) -> list[int]: ...
+
+
+@dataclass(frozen=True)
+class Work(Generic[T]):
+    """A call that has been checked and tokenized."""
+
+    sequences: list[Any]
+    truncated: list[bool]  # for each of the call's inputs
+    finish: Callable[[list[Floats]], T]  # makes the answer from a row for each sequence
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(map(_cost, self.sequences))
+
+    def then(self, convert: Callable[[T], U]) -> "Work[U]":
+        return Work(self.sequences, self.truncated, lambda rows: convert(self.finish(rows)))
+
+
+class QueuedTask(Capability):
+    """Sequences from all callers leave together, up to a budget of tokens."""
+
+    def _start_queue(
+        self,
+        model: Callable[[list[Any]], Any],
+        settings: Settings,
+        step_tokens: int,
+        key: Callable[[Any], Hashable] | None = None,
+    ) -> None:
+        def run(sequences: list[Any]) -> Any:
+            return model(sequences)
+
+        run.__name__ = "the model"  # as the queue's errors speak of it
+        self._queue = batched(
+            run,
+            max_batch_size=settings.max_batch_size,
+            cost=_cost,
+            max_batch_cost=step_tokens,
+            key=key,
+            max_queue=sys.maxsize,
+        )
+        # The limit is on calls, each of which queues a few batches at a time. One on sequences
+        # would let a handful of long lists shut everyone out, or fail one of them part-way.
+        self._capacity = settings.max_batch_size + settings.max_queue
+        self._places = threading.Semaphore(self._capacity)
+        self._queue.start()
+        self._status = ItemBatching(self._queue)
+
+    @property
+    def state(self) -> State:
+        return self._status.state
+
+    def readings(self) -> list[Reading]:
+        return self._status.readings()
+
+    def close(self) -> None:
+        self._queue.close()
+
+    def run(self, work: Work[T]) -> T:
+        with self._place():
+            rows = batcher_of(self._queue).map(work.sequences, None, 0, "asyncio.to_thread")
+        return work.finish(_checked(rows))
+
+    async def arun(self, work: Work[T]) -> T:
+        with self._place():
+            rows = await self._queue.amap(work.sequences)
+        if len(rows) > _INLINE_ROWS:
+            return await asyncio.to_thread(lambda: work.finish(_checked(rows)))
+        return work.finish(_checked(rows))
+
+    @contextmanager
+    def _place(self) -> Iterator[None]:
+        if not self._places.acquire(blocking=False):
+            raise QueueFullError(
+                f"The queue is full, at {self._capacity} calls. Try again shortly."
+            )
+        try:
+            yield
+        finally:
+            self._places.release()
+
+
+class EngineTask(QueuedTask):
+    """A checkpoint on the engine."""
+
+    def _load(
+        self,
+        folder: Path,
+        config: Config,
+        graph: Graph,
+        settings: Settings,
+        limit: int | None = None,
+    ) -> None:
+        """`limit` is in tokens. By default it is what the tokenizer's settings say."""
+        tokenizer = read_tokenizer(folder, config.get("model_type", str))
+        graph.context = min(graph.context, limit or stated_length(folder) or graph.context)
+        sizes = graph.table_size("token"), graph.table_size("type"), graph.context
+        self._reader = Reader(tokenizer, *sizes)
+        self._encoder = Encoder(folder, graph, settings)
+        self._start_queue(self._encoder.run, settings, self._encoder.step_tokens)
+
+    def describe(self) -> dict[str, str | int]:
+        executor = self._encoder.executor
+        return {
+            **executor.describe(),
+            "context_tokens": self._reader.limit,
+            "weight_bytes": executor.weight_bytes,
+        }
+
+    def close(self) -> None:
+        super().close()
+        self._encoder.executor.close()
+
+
+def stated_length(folder: Path) -> int | None:
+    """The longest sequence that the tokenizer's settings allow. Many say 1e30."""
+    length = read_json(folder / "tokenizer_config.json", optional=True).get("model_max_length")
+    return int(length) if isinstance(length, Integral) and 0 < int(length) <= 2**24 else None
+
+
+def check_flag(name: str, value: object, default: bool) -> bool:
+    if value is not None and not isinstance(value, bool):
+        raise InvalidRequestError(f"{name} must be true or false, not {quote(value)}.", param=name)
+    return default if value is None else value
+
+
+def _cost(sequence: _HasIds) -> int:
+    return len(sequence.ids)
+
+
+def _checked(rows: list[Floats]) -> list[Floats]:
+    if rows and not np.isfinite(np.concatenate(rows)).all():
+        raise InferryError("The model's output is NaN or infinite: check its weights.")
+    return rows

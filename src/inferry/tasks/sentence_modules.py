@@ -1,0 +1,113 @@
+"""What sentence-transformers adds to a checkpoint: pooling, dense layers and normalisation."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from inferry.core.errors import LoadError, quote
+from inferry.engine.config import Config, read_json, read_json_list
+from inferry.engine.graph import Activation, Graph, Pooling
+from inferry.engine.models.outputs import WAYS_ROUND
+from inferry.engine.weights import Weights
+
+# By the name in `pooling_mode`, and the end of the older flag's. Flags apply in this order.
+_POOLINGS: dict[tuple[str, str], Pooling] = {
+    ("cls", "cls_token"): "first",
+    ("max", "max_tokens"): "max",
+    ("mean", "mean_tokens"): "mean",
+    ("mean_sqrt_len_tokens", "mean_sqrt_len_tokens"): "sum_over_root",
+    ("weightedmean", "weightedmean_tokens"): "weighted_mean",
+    ("lasttoken", "lasttoken"): "last",
+}
+_ACTIVATIONS: dict[str, Activation] = {
+    "torch.nn.modules.activation.Tanh": "tanh",
+    "torch.nn.modules.activation.ReLU": "relu",
+    "torch.nn.modules.activation.GELU": "gelu",
+    "torch.nn.modules.linear.Identity": "none",
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What is left to do around the graph."""
+
+    normalizes: bool
+    truncates: bool
+    max_tokens: int | None
+    prefix: str
+    lowers_case: bool
+
+    def edit(self, text: str) -> str:
+        text = self.prefix + text
+        return text.lower() if self.lowers_case else text
+
+
+def add_modules(folder: Path, graph: Graph) -> Recipe:
+    """Ends the graph with a row for each sequence. With no modules, that is the plain mean."""
+    modules = _read_modules(folder)
+    kinds = [kind for kind, _ in modules]
+    normalizes = kinds[-1:] == ["Normalize"]
+    dense = modules[2 : len(modules) - normalizes]
+    if modules and (kinds[:2] != ["Transformer", "Pooling"] or {*dict(dense)} - {"Dense"}):
+        raise LoadError(
+            f"{folder}/modules.json lists {quote(', '.join(kinds))}. Inferry implements a "
+            f"Transformer, a Pooling, any Dense layers and a Normalize, in that order. {WAYS_ROUND}"
+        )
+    pooling = Config.read(modules[1][1] / "config.json") if modules else Config({})
+    graph.pool(*_poolings(pooling))
+    for _, path in dense:
+        _add_dense(path, graph)
+
+    if prefix := _default_prompt(folder):
+        pooling.expect(include_prompt=True)
+    file = folder / "sentence_bert_config.json"
+    reading = Config(read_json(file, optional=True), str(file))
+    max_tokens = reading.size("max_seq_length") if reading.fields.get("max_seq_length") else None
+    lowers_case = reading.get("do_lower_case", bool, False)
+    return Recipe(normalizes, file.exists(), max_tokens, prefix, lowers_case)
+
+
+def _read_modules(folder: Path) -> list[tuple[str, Path]]:
+    """The class and the folder of each."""
+    file = folder / "modules.json"
+    modules = []
+    for entry in read_json_list(file) if file.exists() else ():
+        module = Config(entry, str(file))
+        path = module.get("path", str, "")
+        if Path(path).name != path or path == "..":
+            module.refuse("path", "A module's folder must lie in the model's.")
+        library, _, kind = module.get("type", str).rpartition(".")
+        is_standard = library.startswith("sentence_transformers.")
+        modules.append((kind if is_standard else module.get("type", str), folder / path))
+    return modules
+
+
+def _poolings(config: Config) -> list[Pooling]:
+    names = config.fields.get("pooling_mode")
+    if names is None:
+        flagged = _POOLINGS.items()
+        chosen = [
+            own for (_, flag), own in flagged if config.get(f"pooling_mode_{flag}", bool, False)
+        ]
+        return chosen or ["mean"]
+    known = {name: own for (name, _), own in _POOLINGS.items()}
+    names = names if names and isinstance(names, list) else [names]
+    if not all(isinstance(name, str) and name in known for name in names):
+        config.refuse("pooling_mode", f"It implements {', '.join(known)}.")
+    return [known[name] for name in names]
+
+
+def _add_dense(folder: Path, graph: Graph) -> None:
+    config, weights = Config.read(folder / "config.json"), Weights(folder)
+    config.expect(use_residual=False, module_input_name="sentence_embedding")
+    activation = config.choice("activation_function", _ACTIVATIONS, next(iter(_ACTIVATIONS)))
+    shape = config.size("out_features"), graph.output.width
+    layer = weights.affine("linear", *shape, bias=config.get("bias", bool, True))
+    graph.linear(graph.output, layer, activation=activation)
+    weights.check_all_used()
+
+
+def _default_prompt(folder: Path) -> str:
+    file = folder / "config_sentence_transformers.json"
+    config = Config(read_json(file, optional=True), str(file))
+    name = config.get("default_prompt_name", str, "")
+    return name and Config(config.get("prompts", dict, {}), str(file)).get(name, str)

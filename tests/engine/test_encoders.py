@@ -1,0 +1,123 @@
+"""BERT and its relatives, and the classifiers, against transformers."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file, save_file
+
+import inferry
+from inferry.engine import _native, loading
+from inferry.tasks.loading import capability_of
+
+VARIANTS = {
+    "bert": {},
+    "bert relu": {"hidden_act": "relu", "layer_norm_eps": 0.01},
+    "roberta": {"type_vocab_size": 1},
+    "xlm-roberta": {"pad_token_id": 3},
+    "distilbert": {},
+    "ernie": {},
+    "ernie tasks": {"use_task_id": True},
+}
+SEQUENCES = [tiny.token_ids(count, count, least=4) for count in (150, 1, 33, 32, 7, 64, 252)]
+
+
+@torch.no_grad()
+def outputs(model, name):
+    return [getattr(model(torch.tensor([ids])), name)[0].numpy() for ids in SEQUENCES]
+
+
+def scores_by_number(answers):
+    return np.array([[score for _, score in sorted(labels)] for labels in answers])
+
+
+@pytest.mark.parametrize("variant", [*VARIANTS, "t5"])
+def test_mean_states(variant, exact, tmp_path):
+    head = "ForTextEncoding" if variant == "t5" else ""
+    model = tiny.model(variant.split()[0], head, **VARIANTS.get(variant, {}))
+    model.save_pretrained(tmp_path)
+    expected = [states.mean(0) for states in outputs(model, "last_hidden_state")]
+    actual = inferry.Embedder(tmp_path, step_tokens=200, **exact).embed(SEQUENCES)
+    np.testing.assert_allclose(actual, expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_classifiers(variant, exact, tmp_path):
+    settings = {**VARIANTS[variant], "num_labels": 3, "problem_type": "regression"}
+    model = tiny.model(variant.split()[0], "ForSequenceClassification", **settings)
+    model.save_pretrained(tmp_path)
+    actual = inferry.Classifier(tmp_path, **exact).classify(SEQUENCES)
+    np.testing.assert_allclose(scores_by_number(actual), outputs(model, "logits"), atol=5e-5)
+
+
+def test_bart_classifies_at_its_end_token(exact, tmp_path):
+    model = tiny.model("bart", "ForSequenceClassification", num_labels=3, eos_token_id=2)
+    model.save_pretrained(tmp_path)
+    sequences = [[*ids, 2] for ids in SEQUENCES]
+    with torch.no_grad():
+        expected = [model(torch.tensor([ids])).logits[0].softmax(0) for ids in sequences]
+    actual = inferry.Classifier(tmp_path, step_tokens=100, **exact).classify(sequences)
+    np.testing.assert_allclose(scores_by_number(actual), expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert"])
+def test_a_pretraining_head_and_old_names_are_taken(kind, tmp_path):
+    model = tiny.model(kind, "ForMaskedLM")
+    model.save_pretrained(tmp_path)
+    file = tmp_path / "model.safetensors"
+    old = {
+        name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): tensor.clone()
+        for name, tensor in load_file(file).items()
+    }
+    save_file(old, file)
+    expected = [states.mean(0) for states in outputs(model.base_model, "last_hidden_state")]
+    actual = inferry.Embedder(tmp_path, precision="fp32").embed(SEQUENCES)
+    np.testing.assert_allclose(actual, expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "int8"])
+@pytest.mark.parametrize("isa", _native.instruction_sets())
+def test_a_vector_is_the_same_in_any_company(isa, precision, tmp_path, monkeypatch):
+    monkeypatch.setenv("INFERRY_ISA", isa)
+    monkeypatch.setattr(loading, "thread_budget", lambda: 8)
+    model = tiny.model("bert", "")
+    model.save_pretrained(tmp_path)
+    alone = inferry.Embedder(tmp_path, precision=precision, threads=1)
+    expected = np.array([alone.embed(ids) for ids in SEQUENCES])
+    reference = [states.mean(0) for states in outputs(model, "last_hidden_state")]
+    np.testing.assert_allclose(expected, reference, atol=0.15 if precision == "int8" else 0.05)
+
+    crowded = inferry.Embedder(tmp_path, precision=precision, threads=7, step_tokens=300)
+    rng = random.Random(0)
+    orders = [rng.choices(range(len(SEQUENCES)), k=rng.randint(1, 9)) for _ in range(20)]
+    with ThreadPoolExecutor(4) as pool:
+        answers = pool.map(lambda order: crowded.embed([SEQUENCES[i] for i in order]), orders)
+        for order, vectors in zip(orders, answers, strict=True):
+            np.testing.assert_array_equal(vectors, expected[order])
+
+
+def test_batches_keep_to_the_token_budget(tmp_path):
+    tiny.model("bert", "").save_pretrained(tmp_path)
+    embedder = inferry.Embedder(tmp_path, step_tokens=100)
+    embedder.embed([[5] * 30] * 6 + [[5] * 200] + [[5] * 10] * 10)
+    assert capability_of(embedder)._queue.stats().batch_sizes == {1: 1, 3: 2, 10: 1}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "mpnet"}, r"'mpnet'.*export it to ONNX.*@inferry\.batched"),
+        ({"architectures": ["BertForTokenClassification"]}, r"ONNX.*@inferry\.batched"),
+        ({"position_embedding_type": "relative_key"}, "relative_key"),
+        ({"is_decoder": True}, "is_decoder"),
+        ({"architectures": ["BertForSequenceClassification"]}, "holds a classifier.*Classifier"),
+    ],
+)
+def test_a_config_is_refused_by_name(changes, message, tmp_path):
+    tiny.model("bert", "").save_pretrained(tmp_path)
+    tiny.edit_json(tmp_path / "config.json", **changes)
+    with pytest.raises(inferry.LoadError, match=message):
+        inferry.Embedder(tmp_path)

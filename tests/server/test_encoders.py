@@ -1,0 +1,192 @@
+"""One server with every kind of model, called by the clients that people have."""
+
+import shlex
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import cohere
+import httpx
+import numpy as np
+import pytest
+import tiny
+from starlette.testclient import TestClient
+from support import serving
+
+import inferry
+from inferry.core.model import Model
+from inferry.engine.loading import Settings
+from inferry.protocols.openai.routes import OpenAIProtocol
+from inferry.tasks.loading import load_task
+
+TEXTS = ["The ferry.", "渡船很好", "the ferry " * 9]
+LONG = "a " * 300
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    head = "ForSequenceClassification"
+    models = {
+        "embed": tiny.model("bert", ""),
+        "rerank": tiny.model("bert", head, num_labels=1),
+        "classify": tiny.model("distilbert", head),
+        "nli": tiny.model("bert", head, id2label={0: "contradiction", 1: "entailment"}),
+        "bart": tiny.model("bart", "ForSeq2SeqLM"),
+    }
+    root = tmp_path_factory.mktemp("encoders")
+    saved = {name: tiny.save(model, root / name) for name, model in models.items()}
+    tiny.edit_json(
+        saved["bart"] / "generation_config.json", num_beams=3, max_length=25, min_length=20
+    )
+    return {**saved, "utc": Path(__file__).parents[1] / "data/utc"}
+
+
+@pytest.fixture(scope="module")
+def server(folders):
+    with serving(*folders.values()) as served:
+        yield served
+
+
+def post(server, route, **body):
+    response = server.http.post(route, json=body)
+    assert response.status_code == 200, response.text
+    return response.json()
+
+
+def labels_in(answer):
+    return [[(each["label"], each["score"]) for each in row["labels"]] for row in answer["data"]]
+
+
+def test_embeddings_with_the_openai_client(server, folders):
+    expected = inferry.Embedder(folders["embed"]).embed(TEXTS)
+    ids = tiny.word_pieces()(TEXTS).input_ids
+    create = server.client.embeddings.create
+    for answer in (  # left to itself, the client asks for base64
+        create(model="embed", input=TEXTS),
+        create(model="embed", input=ids, encoding_format="float", user="me"),
+    ):
+        np.testing.assert_array_equal(
+            np.float32([each.embedding for each in answer.data]), expected
+        )
+        assert [each.index for each in answer.data] == [0, 1, 2]
+        assert answer.usage.total_tokens == sum(map(len, ids))
+    assert create(model="embed", input=ids[0], dimensions=5).data[0].embedding == [*expected[0, :5]]
+
+    answer = post(server, "/v1/embeddings", model="embed", input=["a", LONG] * 50, truncate=True)
+    assert [each["truncated"] for each in answer["data"]] == [False, True] * 50
+
+
+def test_more_texts_at_once_than_max_queue(server):
+    def embed(_):
+        return post(server, "/v1/embeddings", model="embed", input=["a"] * 300)["data"]
+
+    before = server.metric("inferry_items_completed_total", model="embed")
+    with ThreadPoolExecutor(8) as pool:
+        first, *others = pool.map(embed, range(8))
+    assert all(each == first for each in others)
+    assert server.metric("inferry_items_completed_total", model="embed") - before == 2400
+
+
+def test_reranking_with_the_cohere_clients(server, folders):
+    expected = inferry.Reranker(folders["rerank"]).rank("ferry", TEXTS, top_n=2)
+    call = {"model": "rerank", "query": "ferry", "top_n": 2}
+    with httpx.Client(trust_env=False) as http:
+        old, new = (
+            kind("-", base_url=server.url, httpx_client=http)
+            for kind in (cohere.Client, cohere.ClientV2)
+        )
+        documents = [{"text": text} for text in TEXTS]
+        echoed = old.rerank(**call, documents=documents, return_documents=True)
+        for answer in (echoed, new.rerank(**call, documents=TEXTS)):
+            assert [(each.index, each.relevance_score) for each in answer.results] == expected
+    assert [each.document.text for each in echoed.results] == [TEXTS[i] for i, _ in expected]
+    jina = post(server, "/v1/rerank", **call, documents=[LONG], truncation=True)
+    assert (jina["results"][0]["truncated"], jina["usage"]["total_tokens"]) == (True, 256)
+
+
+@pytest.mark.parametrize("name", ["classify", "nli", "rerank"])
+def test_classifying(server, folders, name):
+    texts = [*TEXTS, ("a", "b")]
+    answer = post(server, "/v1/classify", model=name, input=texts)
+    assert labels_in(answer) == inferry.Classifier(folders[name]).classify(texts)
+
+
+@pytest.mark.parametrize("name", ["nli", "utc"])
+def test_zero_shot(server, folders, name):
+    texts, labels = [("明天会下雨吗", "the cat")], ["好评", "差评", "other"]
+    options = {"multi_label": False, "threshold": 0.3}
+    answer = post(server, "/v1/zero-shot", model=name, input=texts, labels=labels, **options)
+    assert labels_in(answer) == inferry.ZeroShot(folders[name]).classify(texts, labels, **options)
+    answer = post(server, "/v1/zero-shot", model=name, input=LONG, labels=labels, max_length=40)
+    assert (len(answer["data"][0]["labels"]), answer["data"][0]["truncated"]) == (3, True)
+
+
+def test_an_encoder_decoder_completes_as_its_checkpoint_says(server, folders):
+    expected = inferry.Generator(folders["bart"]).generate("The ferry")
+    create = server.client.completions.create
+    answer = create(model="bart", prompt="The ferry")
+    assert answer.choices[0].text == expected.text
+    assert answer.usage.completion_tokens >= 20
+    chunks = create(model="bart", prompt="The ferry", stream=True)
+    assert "".join(chunk.choices[0].text for chunk in chunks) == expected.text
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "message"),
+    [
+        ("embeddings", {"model": "embed"}, "input is required"),
+        ("embeddings", {"model": "embed", "input": []}, "input is empty"),
+        ("embeddings", {"model": "embed", "input": ["a", ""]}, "input[1] is empty"),
+        ("embeddings", {"model": "embed", "input": {"a": 1}}, "input must be text"),
+        ("embeddings", {"model": "embed", "input": [True]}, "input holds True"),
+        ("embeddings", {"model": "embed", "input": ["a", LONG]}, "input[1] has 302 tokens"),
+        ("embeddings", {"model": "embed", "input": ["a"] * 16385}, "limit is 16384"),
+        ("embeddings", {"model": "embed", "input": "a", "dimensions": 73}, "from 1 to 72"),
+        ("embeddings", {"model": "embed", "input": "a", "encoding_format": "int8"}, "base64"),
+        ("embeddings", {"model": "embed", "input": "a", "": 1}, "not a supported parameter"),
+        ("embeddings", {"model": "bart", "input": "a"}, "'bart' can't embed text"),
+        ("completions", {"model": "embed", "prompt": "a"}, "can't generate text"),
+        (
+            "completions",
+            {"model": "bart", "prompt": "a", "echo": True, "logprobs": 1, "num_beams": 1},
+            "its prompt",
+        ),
+        ("rerank", {"model": "nli", "query": "a", "documents": ["a"]}, "can't rerank"),
+        ("rerank", {"model": "rerank", "query": "a", "documents": [{"url": "a"}]}, "documents[0]"),
+        ("zero-shot", {"model": "classify", "input": "a", "labels": ["a"]}, "can't classify by"),
+        ("zero-shot", {"model": "nli", "input": ["a"] * 200, "labels": ["a"] * 99}, "19800 pairs"),
+        ("classify", {"model": "utc", "input": "a"}, "can't classify text"),
+    ],
+)
+def test_a_bad_request_is_named(server, route, body, message):
+    response = server.http.post(f"/v1/{route}", json=body)
+    assert response.status_code == 400
+    assert message in response.json()["error"]["message"]
+
+
+def test_each_models_example_works(server, folders):
+    curl = next(line for line in server.banner.splitlines() if "/v1/embeddings" in line)
+    assert b'"embedding":[' in subprocess.run(shlex.split(curl), capture_output=True).stdout
+    routes = []
+    for name, folder in folders.items():
+        route, body = OpenAIProtocol.example(
+            Model(name, task := load_task(str(folder), Settings()))
+        )
+        task.close()
+        routes.append(route.removeprefix("/v1/"))
+        post(server, route, **body)
+    assert routes == [
+        "embeddings",
+        "rerank",
+        "classify",
+        "zero-shot",
+        "chat/completions",
+        "zero-shot",
+    ]
+
+
+def test_a_programs_own_models_are_served(folders):
+    embedder = inferry.Embedder(folders["embed"])
+    with TestClient(inferry.Server({"mine": embedder}).asgi) as client:
+        answer = client.post("/v1/embeddings", json={"input": "a"}).json()
+    assert answer["data"][0]["embedding"] == embedder.embed("a").tolist()

@@ -1,0 +1,3 @@
+from executors import exact, torch_on_cpu
+
+__all__ = ["exact", "torch_on_cpu"]
