@@ -1,7 +1,6 @@
 """Inferry in int8 beside the 8-bit peers, which `peers/install.sh` sets up."""
 
 import argparse
-import json
 import math
 import subprocess
 from contextlib import ExitStack
@@ -17,26 +16,13 @@ from workloads import (
     Workload,
     in_process,
     race,
+    worker,
 )
 
 import inferry
 from inferry.engine.graph import Attention, Linear
 from inferry.engine.hub import locate
 from inferry.engine.loading import read_config, record
-
-
-def worker(stack: ExitStack, home: Path, peer: str, model: str, threads: int) -> Contender:
-    script = Path(__file__).parent / "peers/worker.py"
-    command = [home / "env/bin/python", script, peer, home / "models" / model, str(threads)]
-    process = stack.enter_context(
-        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-    )
-
-    def run(prompts: list[list[int]], new_tokens: int) -> float:
-        print(json.dumps([prompts, new_tokens]), file=process.stdin, flush=True)
-        return float(process.stdout.readline())
-
-    return run
 
 
 def llama_cpp(home: Path, model: str, threads: int, flash_attention: str) -> Contender:
@@ -100,7 +86,8 @@ def main() -> None:
             print(f"\n{generator}")
             contenders = {"inferry": in_process(generator)}
             for peer in ("openvino-sdpa", "openvino-pa", "ctranslate2"):
-                contenders[peer] = worker(stack, args.peers, peer, model, args.threads)
+                python, folder = args.peers / "env/bin/python", args.peers / "models" / model
+                contenders[peer] = worker(stack, python, peer, folder, args.threads)
             for mode in ("on", "off"):
                 contenders[f"llama.cpp, flash {mode}"] = llama_cpp(
                     args.peers, model, args.threads, mode

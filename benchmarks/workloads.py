@@ -1,11 +1,15 @@
 """The workloads, and timing several contenders on them in turns."""
 
+import json
 import os
 import random
 import statistics
+import subprocess
 import time
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 
 import inferry
 
@@ -26,6 +30,7 @@ class Workload:
     streams: int
     prompt_tokens: int
     new_tokens: int
+    vocabulary: int = 40_000
 
     @property
     def counted_tokens(self) -> int:
@@ -33,7 +38,7 @@ class Workload:
 
     def fresh_prompts(self) -> list[list[int]]:
         """Never the same twice, so that no one's prefix cache helps."""
-        ids = range(100, 40_000)
+        ids = range(100, self.vocabulary)
         return [_random.choices(ids, k=self.prompt_tokens) for _ in range(self.streams)]
 
 
@@ -42,10 +47,12 @@ SIXTEEN_STREAMS = Workload("16 streams", 16, 64, 64)
 PREFILL = Workload("prefill", 1, 512, 1)
 
 
-def in_process(generator: inferry.Generator) -> Contender:
+def in_process(generator: inferry.Generator, **options: object) -> Contender:
+    options |= {"temperature": 0, "ignore_eos": True}
+
     def run(prompts: list[list[int]], new_tokens: int) -> float:
         start = time.perf_counter()
-        answers = generator.generate(prompts, max_tokens=new_tokens, temperature=0, ignore_eos=True)
+        answers = generator.generate(prompts, max_tokens=new_tokens, **options)
         seconds = time.perf_counter() - start
         assert all(len(each.token_ids) == new_tokens and not each.cached_tokens for each in answers)
         return seconds
@@ -53,13 +60,32 @@ def in_process(generator: inferry.Generator) -> Contender:
     return run
 
 
-def race(contenders: Mapping[str, Contender], workload: Workload, rounds: int) -> dict[str, float]:
+def worker(stack: ExitStack, python: object, peer: str, model: object, threads: int) -> Contender:
+    """A peer in a process of its own, which that Python runs."""
+    command = map(str, [python, Path(__file__).parent / "peers/worker.py", peer, model, threads])
+    process = stack.enter_context(
+        subprocess.Popen([*command], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    )
+
+    def run(prompts: list[list[int]], new_tokens: int) -> float:
+        print(json.dumps([prompts, new_tokens]), file=process.stdin, flush=True)
+        return float(process.stdout.readline())
+
+    return run
+
+
+def race(
+    contenders: Mapping[str, Contender],
+    workload: Workload,
+    rounds: int,
+    warm_up: Workload | None = None,
+) -> dict[str, float]:
     """Each contender's median tokens/s, prefill time included, after a round to warm up."""
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds + 1):
+    for each in [warm_up or workload] + [workload] * rounds:
         for name, run in contenders.items():
             time.sleep(0.25)  # for the last contender's threads to stop spinning
-            seconds[name].append(run(workload.fresh_prompts(), workload.new_tokens))
+            seconds[name].append(run(each.fresh_prompts(), each.new_tokens))
     return {
         name: workload.counted_tokens / statistics.median(times[1:])
         for name, times in seconds.items()

@@ -1,21 +1,25 @@
 """Holds one peer's model, in the peers' environment, and times it on request.
 
-    worker.py PEER FOLDER THREADS
+    worker.py PEER[:ARGUMENT...] MODEL THREADS
 
 Each line of input is `[prompts, new_tokens]` in JSON, and is answered with the seconds taken.
 """
 
 import json
 import os
+import re
 import sys
 import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+for switch in ("OPENVINO_TELEMETRY_OPTOUT", "ORT_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY"):
+    os.environ[switch] = "1"
 
-# Generates greedily with no early stop, and returns the number of new tokens for each prompt.
+# Generates greedily with no early stop, and returns the number of new tokens for each prompt. An
+# embedding has none.
 Generate = Callable[[list[list[int]], int], list[int]]
 
 
@@ -59,16 +63,136 @@ def ctranslate2(folder: str, threads: int) -> Generate:
     return generate
 
 
+def ctranslate2_translator(folder: str, threads: int) -> Generate:
+    import ctranslate2
+
+    translator = ctranslate2.Translator(
+        f"{folder}/ctranslate2", compute_type="int8", intra_threads=threads
+    )
+    vocabulary = json.loads(Path(folder, "ctranslate2/shared_vocabulary.json").read_bytes())
+
+    def generate(prompts: list[list[int]], new_tokens: int) -> list[int]:
+        results = translator.translate_batch(
+            [[vocabulary[token] for token in prompt] for prompt in prompts],
+            beam_size=1,
+            min_decoding_length=new_tokens,
+            max_decoding_length=new_tokens,
+        )
+        return [len(result.hypotheses[0]) for result in results]
+
+    return generate
+
+
+def in_batches(size: str, embed: Callable[[list[list[int]]], Any]) -> Generate:
+    def generate(prompts: list[list[int]], _: int) -> list[int]:
+        starts = range(0, len(prompts), int(size))
+        return [0 for start in starts for _ in embed(prompts[start : start + int(size)])]
+
+    return generate
+
+
+def onnxruntime_embedding(batch: str, name: str, threads: int) -> Generate:
+    import numpy as np
+    import onnxruntime
+    from huggingface_hub import hf_hub_download
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(
+        hf_hub_download(name, "onnx/model_quantized.onnx"), options
+    )
+
+    def embed(prompts: list[list[int]]) -> Any:
+        ids = np.array(prompts, np.int64)
+        inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": ids * 0}
+        means = session.run(None, inputs)[0].mean(axis=1)
+        return means / np.linalg.norm(means, axis=1, keepdims=True)
+
+    return in_batches(batch, embed)
+
+
+def pretrained(kind: Any, dtype: str, device: str, name: str, threads: int) -> Any:
+    import torch
+
+    torch.set_num_threads(threads)
+    return kind.from_pretrained(name, dtype=getattr(torch, dtype)).to(device)
+
+
+def transformers_embedding(batch: str, *loading: Any) -> Generate:
+    import torch
+    import transformers
+
+    model = pretrained(transformers.AutoModel, *loading)
+
+    @torch.inference_mode()
+    def embed(prompts: list[list[int]]) -> Any:
+        states = model(torch.tensor(prompts, device=model.device)).last_hidden_state
+        return torch.nn.functional.normalize(states.mean(1).float()).cpu().numpy()
+
+    return in_batches(batch, embed)
+
+
+def transformers_generation(dtype: str, device: str, name: str, threads: int) -> Generate:
+    import torch
+    import transformers
+
+    has_encoder = transformers.AutoConfig.from_pretrained(name).is_encoder_decoder
+    kind = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
+    model = pretrained(kind, dtype, device, name, threads)
+    greedy = {"do_sample": False, "num_beams": 1, "no_repeat_ngram_size": 0}
+
+    def generate(prompts: list[list[int]], new_tokens: int) -> list[int]:
+        ids = torch.tensor(prompts, device=device)
+        rows = model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            min_new_tokens=new_tokens,
+            max_new_tokens=new_tokens,
+            **greedy,
+        )
+        return [len(row) - (1 if has_encoder else ids.shape[1]) for row in rows.tolist()]
+
+    return generate
+
+
+def transformers_stepping(dtype: str, device: str, name: str, threads: int) -> Generate:
+    import torch
+    import transformers
+
+    model = pretrained(transformers.AutoModel, dtype, device, name, threads)
+
+    @torch.inference_mode()
+    def generate(prompts: list[list[int]], passes: int) -> list[int]:
+        ids = torch.tensor(prompts, device=device)
+        output = model(ids, decoder_input_ids=ids, use_cache=True)
+        kept = {
+            "encoder_outputs": (output.encoder_last_hidden_state,),
+            "cache": output.cache,
+        }
+        for step in range(passes - 1):
+            output = model(decoder_input_ids=ids[:, step, None], use_cache=True, **kept)
+        states = output.last_hidden_state.cpu()  # which waits for a GPU to finish
+        return [output.cache.get_seq_length() - ids.shape[1] + 1] * len(states)
+
+    return generate
+
+
 PEERS = {
     "openvino-sdpa": partial(openvino, "SDPA"),
     "openvino-pa": partial(openvino, "PA"),
     "ctranslate2": ctranslate2,
+    "ctranslate2-translator": ctranslate2_translator,
+    "onnxruntime-embedding": onnxruntime_embedding,
+    "transformers-embedding": transformers_embedding,
+    "transformers-generation": transformers_generation,
+    "transformers-stepping": transformers_stepping,
 }
 
 
 def main() -> None:
-    peer, folder, threads = sys.argv[1:]
-    generate = PEERS[peer](folder, int(threads))
+    peer, model, threads = sys.argv[1:]
+    name, *arguments = re.split(r"(?<!cuda):", peer)
+    generate = PEERS[name](*arguments, model, int(threads))
     for line in sys.stdin:
         prompts, new_tokens = json.loads(line)
         start = time.perf_counter()

@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# Installs the peers of the encoder benchmarks, and converts BART for CTranslate2.
+#
+#   install_encoders.sh FOLDER
+#
+# They have an environment of their own, since OpenVINO's exporter holds transformers back.
+set -euo pipefail
+
+mkdir -p "$1"
+home=$(cd "$1" && pwd)
+env=$home/encoder-env
+export HF_HUB_DISABLE_TELEMETRY=1 ORT_DISABLE_TELEMETRY=1
+
+if [ ! -e "$env/installed" ]; then
+    python3 -m venv "$env"
+    "$env/bin/python" -m pip install --quiet torch==2.13.0 transformers ctranslate2 onnxruntime
+    touch "$env/installed"
+fi
+
+out=$home/models/facebook/bart-base
+if [ ! -e "$out/exported" ]; then
+    "$env/bin/ct2-transformers-converter" --model facebook/bart-base --quantization int8 --force \
+        --output_dir "$out/ctranslate2"
+    touch "$out/exported"
+fi
