@@ -8,6 +8,7 @@ NATIVE := $(shell find native -name '*.h' -o -name '*.cpp')
 export PATH := $(BIN):$(PATH)
 
 .PHONY: serve test lint format bench bench-serving bench-large bench-batching bench-tensors
+.PHONY: bench-encoders bench-gpu
 
 serve: $(VENV)/built
 	exec $(BIN)/inferry serve $(MODEL) $(ARGS)
@@ -29,6 +30,13 @@ format: $(VENV)/tools
 bench: $(VENV)/built
 	benchmarks/peers/install.sh $(PEERS) HuggingFaceTB/SmolLM2-135M-Instruct openai-community/gpt2
 	$(BIN)/python benchmarks/generation.py $(PEERS) $(ARGS)
+
+bench-encoders: $(VENV)/built $(VENV)/tools
+	benchmarks/peers/install_encoders.sh $(PEERS)
+	$(BIN)/python benchmarks/encoders.py $(PEERS) $(ARGS)
+
+bench-gpu: $(VENV)/built $(VENV)/tools
+	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
 bench-serving: $(VENV)/built $(VENV)/tools
 	$(BIN)/python benchmarks/serving.py $(ARGS)
