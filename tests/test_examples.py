@@ -1,15 +1,23 @@
 """Each example, under its real framework, with enough callers to make batches."""
 
+import runpy
+import shutil
 import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from importlib.resources import files
 from pathlib import Path
 
 import httpx
+import numpy as np
 import pytest
+import torch
+import transformers
+from clients import inferry_serving
 from support import wait_until
+from tritonclient.utils import InferenceServerException
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -62,3 +70,23 @@ def test_fastapi_and_flask(arguments):
     with running(arguments) as client:
         answers = in_a_crowd(lambda i: client.get("/score", params={"text": "a " * i}).json())
     assert [answer["words"] for answer in answers] == list(range(96))
+
+
+def test_resnet_through_tritonclient(tmp_path):
+    example = shutil.copytree(EXAMPLES / "resnet", tmp_path / "resnet")
+    subprocess.run([sys.executable, example / "export.py"], check=True)
+    picture = files("sklearn.datasets.images") / "flower.jpg"
+    with inferry_serving(example / "models") as server:
+        command = [sys.executable, example / "client.py", picture, server.addresses["http"]]
+        lines = subprocess.check_output(command, text=True).splitlines()
+        with pytest.raises(InferenceServerException, match=r"INVALID_ARGUMENT.*JPEG"):
+            server.infer("classify", {"jpeg": np.array([[b"GIF89a"]], object)})
+    expected = transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
+    pixels = runpy.run_path(f"{example}/models/decode/1/pictures.py")["prepare"](
+        picture.read_bytes()
+    )
+    score, index = expected(torch.tensor(pixels[None])).logits[0].max(0)
+    for line, label in zip(lines, ([], *[[expected.config.id2label[int(index)]]] * 2), strict=True):
+        _, found_score, found_index, *found_label = line.split(":")
+        assert float(found_score) == pytest.approx(score.item(), abs=1e-3)
+        assert (int(found_index), found_label) == (index, label)

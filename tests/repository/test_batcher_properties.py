@@ -109,7 +109,8 @@ def test_each_request_gets_its_own_answer_or_its_own_failure(seed):
 def test_a_sequence_runs_in_order_on_one_instance_and_frees_its_seat(seed):
     rng = random.Random(seed)
     instances = [Negator(rng) for _ in range(rng.randint(1, 2))]
-    strategy = rng.choice(["direct {}", "oldest { max_candidate_sequences: 3 }"])
+    patient = "direct { max_queue_delay_microseconds: 300 minimum_slot_utilization: 0.5 }"
+    strategy = rng.choice(["direct {}", patient, "oldest { max_candidate_sequences: 3 }"])
     idle = "max_sequence_idle_microseconds: 60000000"
     model = model_of(f"sequence_batching {{ {strategy} {idle} }}", instances)
 

@@ -73,6 +73,14 @@ def test_a_stream_keeps_its_order_and_ends_when_its_requests_do(server):
     assert asyncio.run(converse()) == [3 * i for i in range(200)]
 
 
+def test_a_streams_errors_keep_their_places(server):
+    with server.stream() as (send, receive):
+        for _ in range(20):
+            send("diamond", {"x": floats(1)})
+            send("nobody", {"x": floats(1)})
+        assert [isinstance(receive(), Exception) for _ in range(40)] == [False, True] * 20
+
+
 def test_a_stream_can_ask_to_end_at_an_error(server):
     with server.stream(headers={"triton_grpc_error": "true"}) as (send, receive):
         send("nobody", {"x": floats(1)})

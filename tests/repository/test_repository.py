@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import numpy as np
 import psutil
 import pytest
+import tritonclient.grpc
 import tritonclient.http
 import zoo
 from clients import floats, inferry_serving, inputs_of
@@ -277,3 +278,16 @@ def test_a_language_model_in_a_repository(tmp_path, llama, generator):
             served.http.post("/v2/models/tiny/generate", json=body).json()["text_output"]
             == expected
         )
+
+
+def test_grpc_alone(tmp_path):
+    zoo.onnx_model(tmp_path, "m", zoo.times(2))
+    flags = ["--allow-http=false", "--allow-metrics=false", "--grpc-port=0"]
+    command = [*INFERRY, "serve", f"--model-repository={tmp_path}", *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        address = process.stdout.readline().split()[2].rstrip(",")
+        with tritonclient.grpc.InferenceServerClient(address) as client:
+            ready = wait_until(client.is_server_ready)
+            listening = [s for s in psutil.Process(process.pid).net_connections() if not s.raddr]
+            process.terminate()
+            assert (ready, len(listening), process.wait(30)) == (True, 1, 0)

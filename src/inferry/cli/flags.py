@@ -11,8 +11,8 @@ def flag(name: str, meaning: str, **settings: Any) -> Any:
     return typer.Option(f"--{name}", envvar=variable, help=meaning, **settings)
 
 
-Precision = Annotated[str, flag("precision", "bf16, int8 or fp32.")]
+Precision = Annotated[str, flag("precision", "bf16, int8 or fp32. On a GPU, fp16 too.")]
 Threads = Annotated[
     int | None, flag("threads", "The most threads for a step.", show_default="all available")
 ]
-Device = Annotated[str, flag("device", "Where to run: cpu.")]
+Device = Annotated[str, flag("device", "Where to run: cpu, cuda or cuda:N.")]

@@ -31,7 +31,6 @@ _IGNORED = {
     "output.is_non_linear_format_io",
     "output.is_shape_tensor",
     "runtime",
-    "sequence_batching.direct.minimum_slot_utilization",
     "sequence_batching.state.use_growable_memory",
     "sequence_batching.state.use_same_buffer_for_input_output",
 }

@@ -2,8 +2,10 @@
 
 import asyncio
 import itertools
+import math
 from collections.abc import Callable, Coroutine
 from functools import partial
+from time import monotonic
 from typing import Any
 
 from inferry.batching.process import RemoteTraceback
@@ -15,6 +17,8 @@ from inferry.core.inference import NO_MORE, Response
 from inferry.repository.python import wire
 from inferry.repository.python.services import Services
 from inferry.repository.scheduling.call import Call
+
+_WATCH_SECONDS = 0.5
 
 
 class RaisedError(ModelError):
@@ -43,6 +47,7 @@ class WorkerProcess:
         self._loop = asyncio.get_running_loop()
         # One that has closed its socket is of no more use, if it isn't ending anyway.
         self._orders.lost.add_done_callback(lambda _: self._loop.call_later(1, self._child.kill))
+        self._patience = self._deadline = math.inf
         self.ended = asyncio.create_task(self._await_end())
 
     @property
@@ -60,11 +65,8 @@ class WorkerProcess:
             raise CrashError(self._ending)
         self._outcome = self._loop.create_future()
         self._orders.send(order)
-        alarm = self._loop.call_later(seconds, self.kill, f"gave no answer in {seconds:g} s")
-        try:
-            return await self._outcome
-        finally:
-            alarm.cancel()
+        self._patience, self._deadline = seconds, monotonic() + seconds
+        return await self._outcome
 
     async def execute(self, calls: list[Call], seconds: float) -> wire.Done:
         requests = [self._register(call) for call in calls]
@@ -153,9 +155,14 @@ class WorkerProcess:
         task.add_done_callback(lambda _: self._errands.pop(number))
 
     async def _await_end(self) -> None:
-        ending = await in_thread(self._child.wait, "inferry-worker-watch")
+        exited = in_thread(self._child.wait, "inferry-worker-watch")
+        # Looking now and then costs a batch less than a timer of its own would.
+        while not exited.done():
+            await asyncio.wait([exited], timeout=_WATCH_SECONDS)
+            if not self.is_idle and monotonic() > self._deadline:
+                self.kill(f"gave no answer in {self._patience:g} s")
         await asyncio.wait([self._orders.lost], timeout=1)  # what it said last still counts
-        self._ending = self._ending or ending
+        self._ending = self._ending or exited.result()
         self._orders.close()
         self._news.close()
         if self.on_end:

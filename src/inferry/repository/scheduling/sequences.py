@@ -2,6 +2,7 @@
 
 import asyncio
 import heapq
+import math
 from collections import deque
 from collections.abc import Collection, Sequence
 from functools import partial
@@ -9,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from inferry.core import limits
 from inferry.core.errors import InvalidRequestError, UnavailableError, quote
 from inferry.core.inference import Request
 from inferry.core.model import State
@@ -81,6 +83,17 @@ class Controls:
         return tensors
 
 
+def _policy(config: Message) -> Policy:
+    batching, rows = config.sequence_batching, min(config.max_batch_size, limits.SEQUENCE_SEATS)
+    if batching.HasField("oldest"):
+        delay_us = batching.oldest.max_queue_delay_microseconds
+        return Policy(rows, delay_us / 1e6, tuple(batching.oldest.preferred_batch_size))
+    if not 0 < (share := batching.direct.minimum_slot_utilization) <= 1:
+        return Policy(rows)
+    enough = range(math.ceil(round(share * rows, 4)), rows + 1)
+    return Policy(rows, batching.direct.max_queue_delay_microseconds / 1e6, enough)
+
+
 class Sequences(Executor):
     def __init__(
         self,
@@ -89,16 +102,13 @@ class Sequences(Executor):
         initial_state: Tensors,
         statistics: Statistics,
     ) -> None:
-        batching, rows = config.sequence_batching, config.max_batch_size
-        is_direct = not batching.HasField("oldest")
-        strategy = batching.direct if is_direct else batching.oldest
-        delay = strategy.max_queue_delay_microseconds / 1e6
-        policy = Policy(rows, delay, tuple(batching.oldest.preferred_batch_size))
-        arrange = self._place_in_slots if is_direct else None
+        batching, policy = config.sequence_batching, _policy(config)
+        arrange = None if batching.HasField("oldest") else self._place_in_slots
         self._batchers = [
             Batcher([each], policy, statistics, arrange, self._on_release) for each in instances
         ]
-        slots = batching.oldest.max_candidate_sequences or rows or 1
+        slots = max(batching.oldest.max_candidate_sequences, 0) or config.max_batch_size or 1
+        slots = min(slots, limits.SEQUENCE_SEATS)
         self._seats = [_Seat(slot, i) for slot in range(slots) for i in range(len(instances))]
         self._controls, self._initial_state = Controls(config), initial_state
         self._state_inputs = {each.output_name: each.input_name for each in batching.state}

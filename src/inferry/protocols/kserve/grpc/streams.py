@@ -1,20 +1,33 @@
 """`ModelStreamInfer`: many requests, to any models, over one stream."""
 
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 
 from tritonclient.grpc import service_pb2
 
-from inferry.core.errors import InferryError
+from inferry.core import limits
+from inferry.core.errors import InferryError, QueueFullError
 from inferry.core.inference import NO_MORE, Answer, Response
 from inferry.protocols.http import as_refusal
 from inferry.protocols.kserve.grpc import messages
 from inferry.protocols.kserve.service import Service
 
 
+class _Turn:
+    """One request of the stream."""
+
+    id = ""
+    asked: messages.Asked
+    answer: Answer | None = None
+    last: Response | None = None
+
+
 class InferenceStream:
-    """A model that isn't decoupled answers in the order of its requests."""
+    """Requests that get one response or one error get it in their order.
+
+    tritonclient doesn't show which request an error is for, so its users count.
+    """
 
     def __init__(
         self,
@@ -26,72 +39,86 @@ class InferenceStream:
     ) -> None:
         self._service, self._write, self._end = service, write, end
         self._stops_on_error = stops_on_error
-        self._open: dict[Answer, messages.Asked] = {}
-        self._orders: dict[str, deque[Answer]] = {}  # by model
+        self._line: OrderedDict[_Turn, None] = OrderedDict()
+        self._streaming: set[_Turn] = set()
         self._expects_more = True
 
     def receive(self, content: bytes) -> None:
-        identity = ""
+        if len(self._line) >= limits.GRPC_STREAM_REQUESTS:
+            self._stop(QueueFullError(f"{len(self._line)} requests of the stream are unanswered."))
+            return
+        turn = _Turn()
+        self._line[turn] = None
         try:
             message = messages.decode(service_pb2.ModelInferRequest, content)
-            identity = message.id
-            asked = messages.parse(message, self._service)
-            answer = asked.model.submit(asked.request, partial(self._send, asked))
+            turn.id = message.id
+            turn.asked = asked = messages.parse(message, self._service)
+            turn.answer = asked.model.submit(asked.request, partial(self._on_part, turn))
         except Exception as error:
-            self._send_error(identity, as_refusal(error), is_last=True)
+            self._finish(turn, Response({}, error=as_refusal(error)))
             return
-        self._open[answer] = asked
-        if not asked.model.is_decoupled:
-            self._orders.setdefault(asked.model.name, deque()).append(answer)
-        answer.add_done_callback(self._on_answer)
+        if asked.model.is_decoupled:
+            self._leave_line(turn)
+        turn.answer.add_done_callback(partial(self._on_answer, turn))
 
     def half_close(self) -> None:
         self._expects_more = False
-        self._end_if_finished()
+        self._advance()
 
     def cancel(self) -> None:
-        answers, self._open = self._open, {}
-        for answer in answers:
-            answer.cancel()
+        for turn in (*self._line, *self._streaming):
+            if turn.answer:
+                turn.answer.cancel()
+        self._line.clear()
+        self._streaming.clear()
 
-    def _on_answer(self, answer: Answer) -> None:
-        if (asked := self._open.get(answer)) is None:
-            return
-        line = deque([answer]) if asked.model.is_decoupled else self._orders[asked.model.name]
-        while line and line[0].done() and line[0] in self._open:
-            first = line.popleft()
+    def _leave_line(self, turn: _Turn) -> None:
+        if turn in self._line:
+            del self._line[turn]
+            self._streaming.add(turn)
+            self._advance()
+
+    def _on_part(self, turn: _Turn, response: Response) -> None:
+        self._leave_line(turn)
+        self._send(turn, response)
+
+    def _on_answer(self, turn: _Turn, answer: Answer) -> None:
+        if not answer.cancelled():
             try:
-                response = first.result()
+                self._finish(turn, answer.result())
             except InferryError as error:
-                response = Response({}, error=error)
-            self._send(self._open.pop(first), response)
-        self._end_if_finished()
+                self._finish(turn, Response({}, error=as_refusal(error)))
 
-    def _end_if_finished(self) -> None:
-        if not (self._expects_more or self._open):
+    def _finish(self, turn: _Turn, last: Response) -> None:
+        turn.last, turn.answer = last, None
+        if turn in self._streaming:
+            self._streaming.remove(turn)
+            self._send(turn, last)
+        self._advance()
+
+    def _advance(self) -> None:
+        while self._line and (last := next(iter(self._line)).last):
+            self._send(self._line.popitem(last=False)[0], last)
+        if not (self._expects_more or self._line or self._streaming):
             self._end(None)
 
-    def _send(self, asked: messages.Asked, response: Response) -> None:
-        if response is NO_MORE and not asked.wants_empty_final:
+    def _send(self, turn: _Turn, response: Response) -> None:
+        if response is NO_MORE and not turn.asked.wants_empty_final:
             return
-        message = service_pb2.ModelStreamInferResponse()
+        message, error = service_pb2.ModelStreamInferResponse(), response.error
         try:
-            if response.error:
-                raise response.error
-            messages.render(asked, response, message.infer_response)
-            message.infer_response.parameters["triton_final_response"].bool_param = response.is_last
-            content = message.SerializeToString()
-        except Exception as error:
-            self._send_error(asked.request.id, as_refusal(error), is_last=response.is_last)
-        else:
-            self._write(content)
-
-    def _send_error(self, identity: str, error: InferryError, *, is_last: bool) -> None:
-        if self._stops_on_error:
-            self.cancel()
-            self._end(error)
+            if error is None:
+                messages.render(turn.asked, response, message.infer_response)
+        except Exception as failure:
+            message, error = service_pb2.ModelStreamInferResponse(), as_refusal(failure)
+        if error and self._stops_on_error:
+            self._stop(error)
             return
-        message = service_pb2.ModelStreamInferResponse(error_message=str(error) or "It failed.")
-        message.infer_response.id = identity
-        message.infer_response.parameters["triton_final_response"].bool_param = is_last
+        if error:
+            message.error_message, message.infer_response.id = str(error) or "It failed.", turn.id
+        message.infer_response.parameters["triton_final_response"].bool_param = response.is_last
         self._write(message.SerializeToString())
+
+    def _stop(self, error: InferryError) -> None:
+        self.cancel()
+        self._end(error)

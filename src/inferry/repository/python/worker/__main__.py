@@ -154,9 +154,14 @@ def _failure(error: Exception) -> wire.Failed:
 def main() -> None:
     server.connect(*join_parent())
     sys.dont_write_bytecode = True  # a repository is not ours to write in
-    sys.path.pop(0)  # the server's working folder
+    if sys.path[0] == str(Path.cwd()):  # whose files would hide the model's own
+        del sys.path[0]
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     sys.modules["triton_python_backend_utils"] = sys.modules["c_python_backend_utils"] = pb_utils
+    if sys.platform == "linux":
+        # On waking, it doesn't take the core from the server, which has more requests to read.
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     host = Host()
     try:
         while order := server.next_order():
