@@ -3,16 +3,18 @@
 import asyncio
 import json
 import socket
+import sys
 
 import grpc
 import numpy as np
 import pytest
+import support
 import tritonclient.grpc
 import tritonclient.grpc.aio
 import tritonclient.http
 import tritonclient.http.aio
 import zoo
-from clients import floats, inputs_of
+from clients import floats, inferry_serving, inputs_of
 from tritonclient.utils import InferenceServerException
 
 
@@ -163,7 +165,7 @@ def exchange(server, sent, replies, port="http", cuts=()):
 
 
 def test_requests_are_answered_in_order_however_they_are_cut(server):
-    """Those that come whole take a short cut past uvicorn, and the others don't."""
+    """Those whose heads come whole take a short cut past uvicorn, and the others don't."""
     rng = np.random.default_rng(0)
     parts = [request("whole", [i], "Expect: nothing\r\n" * (i == 3)) for i in range(6)]
     borders = np.cumsum([len(part) for part in parts])[:-1]
@@ -178,3 +180,10 @@ def test_a_body_that_looks_like_a_request_is_not_one(server):
     inner = request("whole", [1])
     head = b"POST /v2/models/whole/infer HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % len(inner)
     assert exchange(server, head + inner, 1, cuts=[len(head)]).startswith(b"HTTP/1.1 400")
+
+
+def test_a_body_that_never_ends_is_given_up(tmp_path, monkeypatch):
+    impatient = "from inferry import cli, core; core.limits.BODY_SECONDS = 0.1; cli.main()"
+    monkeypatch.setattr(support, "INFERRY", [sys.executable, "-c", impatient])
+    with inferry_serving(tmp_path) as server:
+        assert exchange(server, request("whole", [1])[:-1], 1).startswith(b"HTTP/1.1 408")

@@ -1,7 +1,7 @@
-"""An HTTP connection: uvicorn's, with a short cut for small inferences.
+"""An HTTP connection: uvicorn's, with a short cut for inferences.
 
-For a small model, ASGI's task, scope and events cost more than all else together. So a POST that
-arrives whole, in one read, and has nothing unusual in its head, goes straight to its handler.
+For a small model, ASGI's task, scope and events cost more than all else together. So a POST
+whose head arrives in one read, and has nothing unusual in it, goes straight to its handler.
 """
 
 import re
@@ -11,7 +11,10 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from inferry.core import limits
+from inferry.core.errors import TooSlowError
 from inferry.protocols.http import Cancel, Quick, Reply
+from inferry.protocols.kserve.inference import refusal
 from inferry.server.app import App
 
 _HEAD_BYTES = 4096
@@ -55,10 +58,13 @@ class Connection(HttpToolsProtocol):
     _was_used = False  # since the idle timer was set
     _is_last = False
     _cancel: Cancel | None = None
+    _missing = 0  # bytes of the body
     _held = b""  # what came while it was answering
 
     def data_received(self, data: bytes) -> None:
-        if self._is_answering:
+        if self._missing:
+            self._take_body(data)
+        elif self._is_answering:
             self._held += data
             self.flow.pause_reading()
         elif self._is_parsing or not (self.cycle is None or self.cycle.response_complete):
@@ -97,13 +103,30 @@ class Connection(HttpToolsProtocol):
     def _take_short_cut(self, data: bytes) -> bool:
         end = data.find(b"\r\n\r\n", 0, _HEAD_BYTES)
         found = self._find(data[:end]) if end > 0 else None
-        if not found or len(data) != end + 4 + found[1] or self.flow.write_paused:
+        if not found or self.flow.write_paused:
             return False
         if self.server and self.server[1] == self._metrics_port:
             return False
         self._is_answering = self._was_used = True
-        self._cancel = found[0](data[end + 4 :], self._reply)
+        self._quick, self._missing = found
+        self._parts: list[bytes] = []
+        self._take_body(data[end + 4 :])
+        if self._missing:
+            self._cancel = self.loop.call_later(limits.BODY_SECONDS, self._give_up).cancel
         return True
+
+    def _take_body(self, data: bytes) -> None:
+        self._parts.append(data[: self._missing])
+        self._held, self._missing = data[self._missing :], self._missing - len(self._parts[-1])
+        if not self._missing:
+            if self._cancel:
+                self._cancel()
+            body, self._parts = b"".join(self._parts), []
+            self._cancel = self._quick(body, self._reply)
+
+    def _give_up(self) -> None:
+        self._is_last = True
+        self._write(refusal(TooSlowError(f"The body took over {limits.BODY_SECONDS} s to arrive.")))
 
     def _reply(self, reply: Reply) -> None:
         """A batch's replies are written back to back, which wakes their clients fewer times."""
