@@ -9,10 +9,11 @@ import warnings
 import weakref
 from collections.abc import Iterable
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from numbers import Integral, Real
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from inferry.batching import target
 from inferry.batching.calls import (
@@ -30,10 +31,15 @@ from inferry.batching.options import Options
 from inferry.batching.stats import Stats, Tally
 from inferry.batching.target import Recipe
 from inferry.batching.threads import new_reentrant_lock, thread_id
+from inferry.core import limits
 from inferry.core.checks import check_number
 from inferry.core.errors import InvalidRequestError, LoadError, quote
 
+if TYPE_CHECKING:
+    from inferry.batching.redis.courier import Courier
+
 _CLOSING_SECONDS = 5.0
+_REMOTE_WINDOW = 512  # the items of one call that lie in Redis, whose workers are uncounted
 
 
 class Batcher:
@@ -41,15 +47,14 @@ class Batcher:
 
     def __init__(self, name: str, recipes: list[Recipe], options: Options) -> None:
         self.name, self._recipes, self.options = name, recipes, options
-        self._has_terms = any(
-            each is not None for each in (options.key, options.cost, options.timeout)
-        )
-        self._crew: Crew | None = None
+        terms = (options.key, options.cost, options.timeout, options.broker)
+        self._has_terms = any(each is not None for each in terms)
+        self._crew: Crew | Courier | None = None
         self._starting = new_reentrant_lock()
         self._is_closed = self._has_warned = False
         _batchers.add(self)
 
-    def crew(self) -> Crew:
+    def crew(self) -> "Crew | Courier":
         if self._crew is None:
             if target.is_importing and self.options.workers:
                 raise LoadError(
@@ -58,12 +63,17 @@ class Batcher:
                 )
             with self._starting:
                 if self._crew is None:
-                    recipes = [] if self._is_closed else self._recipes
-                    crew = Crew(self.name, recipes, self.options)
+                    crew = self._hire()
                     if self._is_closed:
                         crew.close(0)
                     self._crew = crew
         return self._crew
+
+    def local(self) -> "Batcher":
+        """The same without its broker, for a worker, which gathers the batches itself."""
+        size = self.options.max_batch_size * len(self._recipes)
+        options = replace(self.options, broker=None, max_delay=0, max_queue=size)
+        return Batcher(self.name, self._recipes, options)
 
     def start(self, *, wait: bool) -> None:
         if not target.is_importing:
@@ -129,6 +139,13 @@ class Batcher:
         call.follow(self._send_many(call, items, None, 0).cancel, owner)
         return call
 
+    def _hire(self) -> "Crew | Courier":
+        if self.options.broker and not self._is_closed:
+            from inferry.batching.redis.courier import Courier
+
+            return Courier(self.name, self.options)
+        return Crew(self.name, [] if self._is_closed else self._recipes, self.options)
+
     def _blocking_call(self, instead: str) -> ThreadCall | GreenletCall:
         """`instead` names the awaitable way to make the same call."""
         if self._crew and thread_id() in self._crew.dispatcher.thread_ids:
@@ -162,6 +179,7 @@ class Batcher:
         options, deadline = self.options, self._deadline(timeout)
         # Enough to keep every worker's batches full, even if the items have several keys.
         window = options.max_batch_size * len(self._recipes) * (16 if options.key else 4)
+        window = max(window, _REMOTE_WINDOW) if options.broker else window
         many = Many(self.crew().dispatcher, whole, window)
         for item in items:
             part = many.new_part()
@@ -175,6 +193,9 @@ class Batcher:
             timeout = self.options.timeout
         elif type(timeout) not in (int, float) or not timeout >= 0:
             timeout = check_number("timeout", timeout, Real, 0, math.inf)
+        if self.options.broker:  # where no item may lie for ever
+            timeout = limits.REDIS_CALL_SECONDS if timeout is None else timeout
+            timeout = min(timeout, limits.REDIS_LONGEST_CALL_SECONDS)
         return math.inf if timeout is None else monotonic() + timeout
 
     def _set_terms(self, call: Call, deadline: float, priority: int) -> None:
@@ -186,7 +207,7 @@ class Batcher:
         if options.cost:
             call.cost = check_number("cost", options.cost(call.item), Real, 0, sys.float_info.max)
         if type(priority) is not int:
-            priority = check_number("priority", priority, Integral, -(2**63), 2**63)
+            priority = check_number("priority", priority, Integral, -(2**63), 2**63 - 1)
         call.deadline, call.priority = deadline, priority
 
     def _after_fork(self) -> None:

@@ -198,6 +198,7 @@ def batched(target: Any = None, /, **options: Any) -> Any:
         init_kwargs: Its keyword arguments.
         worker_timeout: Seconds after which a process that hasn't answered a batch is replaced.
         load_timeout: The same, for loading the model.
+        broker: The URL of a Redis. Calls then go there, and `inferry worker` runs the model.
     """
     checked = Options(**options)
     return partial(_Decorated, options=checked) if target is None else _Decorated(target, checked)

@@ -27,8 +27,10 @@ class Keywords(TypedDict, total=False):
     init_kwargs: Mapping[str, Any]
     worker_timeout: float
     load_timeout: float
+    broker: str | None
 
 
+_BROKERS = ("redis://", "rediss://", "unix://")
 _RANGES: dict[str, tuple[type, float, float]] = {
     "max_batch_size": (Integral, 1, math.inf),
     "max_delay": (Real, 0, 3600),
@@ -57,6 +59,7 @@ class Options:
     init_kwargs: Mapping[str, Any] = field(default_factory=dict)
     worker_timeout: float = 120.0
     load_timeout: float = 600.0
+    broker: str | None = field(default=None, repr=False)  # it may hold a password
 
     def __post_init__(self) -> None:
         for name, limits in _RANGES.items():
@@ -69,5 +72,7 @@ class Options:
         for name in ("devices", "init_args"):
             if not isinstance(value := getattr(self, name), list | tuple | range):
                 raise InvalidRequestError(f"{name} must be a list, not {quote(value)}.")
+        if self.broker is not None and not str(self.broker).startswith(_BROKERS):
+            raise InvalidRequestError(f"broker must start with one of {', '.join(_BROKERS)}.")
         if (self.cost is None) != (self.max_batch_cost is None):
             raise InvalidRequestError("cost and max_batch_cost go together: give both, or neither.")

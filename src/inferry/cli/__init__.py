@@ -9,11 +9,13 @@ from inferry.cli.check import check
 from inferry.cli.run import run
 from inferry.cli.serve import serve
 from inferry.cli.triton_flags import TritonCommand
+from inferry.cli.worker import worker
 from inferry.core.errors import InferryError, printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command(cls=TritonCommand)(serve)
 app.command()(run)
+app.command()(worker)
 app.command()(check)
 
 

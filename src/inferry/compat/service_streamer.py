@@ -4,6 +4,7 @@ import concurrent.futures
 import inspect
 import math
 import os
+import urllib.parse
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,7 +17,14 @@ from inferry.batching.target import Recipe
 from inferry.core.checks import check_number
 from inferry.core.errors import InvalidRequestError, quote
 
-__all__ = ["ManagedModel", "Streamer", "ThreadedStreamer"]
+__all__ = [
+    "ManagedModel",
+    "RedisStreamer",
+    "RedisWorker",
+    "Streamer",
+    "ThreadedStreamer",
+    "run_redis_workers_forever",
+]
 
 _Predict = Callable[[list[Any]], Any]
 
@@ -122,17 +130,81 @@ class Streamer(_Streamer):
         mp_start_method: str = "spawn",
         worker_timeout: float | None = 20,
     ) -> None:
-        check_number("worker_num", worker_num, Integral, 1, 1024)
-        if mp_start_method not in ("spawn", "fork", "forkserver"):
-            raise InvalidRequestError(f"There is no mp_start_method {quote(mp_start_method)}.")
-        gpus: Sequence[int | None] = cuda_devices or [None]
-        arguments = (model_init_args or (), model_init_kwargs or {})
-        recipes = [
-            _recipe(predict_function_or_model, gpus[i % len(gpus)], *arguments)
-            for i in range(worker_num)
-        ]
+        model = (predict_function_or_model, model_init_args, model_init_kwargs)
+        recipes = _recipes(*model, worker_num, cuda_devices, mp_start_method)
         super().__init__(recipes, batch_size, max_latency, worker_timeout, workers=worker_num)
         self._batcher.start(wait=wait_for_worker_ready)
+
+
+class RedisStreamer(_Streamer):
+    """Sends its items to the workers that have the same `redis_broker` and `prefix`."""
+
+    def __init__(self, redis_broker: str = "localhost:6379", prefix: str = "") -> None:
+        super().__init__([], 1, 0, 20, broker=_broker(redis_broker, prefix))
+
+
+class RedisWorker:
+    """Runs a function or a `ManagedModel` class, in this process, on items from Redis."""
+
+    def __init__(
+        self,
+        model_class: _Predict | type[ManagedModel],
+        batch_size: int,
+        max_latency: float = 0.1,
+        redis_broker: str = "localhost:6379",
+        prefix: str = "",
+        model_init_args: Sequence[Any] | None = None,
+        model_init_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._model, self._batching = model_class, (batch_size, max_latency)
+        self._arguments = (model_init_args or (), model_init_kwargs or {})
+        self._broker = _broker(redis_broker, prefix)
+
+    def run_forever(self, gpu_id: int | None = None) -> None:
+        recipe = _recipe(self._model, gpu_id, *self._arguments)
+        _work(_Streamer([recipe], *self._batching, None, broker=self._broker))
+
+
+def run_redis_workers_forever(
+    model_class: _Predict | type[ManagedModel],
+    batch_size: int,
+    max_latency: float = 0.1,
+    worker_num: int = 1,
+    cuda_devices: Sequence[int] | None = None,
+    redis_broker: str = "localhost:6379",
+    prefix: str = "",
+    mp_start_method: str = "spawn",
+    model_init_args: Sequence[Any] | None = None,
+    model_init_kwargs: Mapping[str, Any] | None = None,
+) -> None:
+    """Runs the model in supervised processes, on items from Redis."""
+    model = (model_class, model_init_args, model_init_kwargs)
+    recipes = _recipes(*model, worker_num, cuda_devices, mp_start_method)
+    broker = _broker(redis_broker, prefix)
+    _work(_Streamer(recipes, batch_size, max_latency, 600, workers=worker_num, broker=broker))
+
+
+def _work(streamer: _Streamer) -> None:
+    from inferry.batching.redis.worker import Worker
+
+    worker = Worker(streamer._batcher)
+    worker.start()
+    worker.run()
+
+
+def _broker(address: str, prefix: str) -> str:
+    url = address if "://" in address else f"redis://{address}"
+    return f"{url}#{urllib.parse.quote(f'streamer:{prefix}')}"
+
+
+def _recipes(
+    model: Any, args: Any, kwargs: Any, count: int, gpus: Sequence[int] | None, start_method: str
+) -> list[Recipe]:
+    check_number("worker_num", count, Integral, 1, 1024)
+    if start_method not in ("spawn", "fork", "forkserver"):
+        raise InvalidRequestError(f"There is no mp_start_method {quote(start_method)}.")
+    ids = [gpus[i % len(gpus)] if gpus else None for i in range(count)]
+    return [_recipe(model, gpu_id, args or (), kwargs or {}) for gpu_id in ids]
 
 
 def _showing_only(gpu_id: int | None) -> dict[str, str]:

@@ -1,15 +1,14 @@
 """From what a user names or hands over to the capabilities of a model."""
 
-import sys
 from collections.abc import Callable
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
 from inferry.backends.runtime import Runtime, is_model_file
 from inferry.batching.capability import ItemBatching
-from inferry.batching.decorator import Batched, batched
+from inferry.batching.decorator import Batched
+from inferry.batching.scripts import import_function
 from inferry.core.errors import LoadError, quote
 from inferry.core.model import Capability
 from inferry.engine.loading import Settings
@@ -61,18 +60,6 @@ def plan(
 
 
 def _load_function(file: Path, name: str) -> list[Capability]:
-    if not file.is_file():
-        raise LoadError(f"There is no file {quote(str(file))}.")
-    if "." in file.stem:
-        raise LoadError(f"Python can't import {file}. Rename it, without the extra dot.")
-    # Imported by name, so that it finds its neighbours, and worker processes find it.
-    sys.path.insert(0, str(file.parent.resolve()))
-    module = import_module(file.stem)
-    if not module.__file__ or not file.samefile(module.__file__):
-        raise LoadError(f"Another module is already called {quote(file.stem)}. Rename {file}.")
-    if not hasattr(module, name):
-        raise LoadError(f"{file} has no {quote(name)}.")
-    found = getattr(module, name)
-    function = found if isinstance(found, Batched) else batched(found)
+    function = import_function(file, name)
     function.start()
     return [ItemBatching(function)]

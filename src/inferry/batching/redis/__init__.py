@@ -1,0 +1,1 @@
+"""Batching across processes and machines, through a Redis stream with one consumer group."""

@@ -1,0 +1,36 @@
+"""`inferry worker`."""
+
+import logging
+import signal
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def worker(
+    function: Annotated[
+        str, typer.Argument(metavar="FILE.py:NAME", help="A batched function with a broker.")
+    ],
+) -> None:
+    """Run a batched function on the items that other processes send through Redis."""
+    from inferry.batching.decorator import batcher_of
+    from inferry.batching.redis.worker import Worker
+    from inferry.batching.scripts import import_function
+    from inferry.server.logs import start_logging
+
+    file, _, name = function.rpartition(":")
+    if not file.endswith(".py"):
+        raise typer.BadParameter("Name a file and a function in it, as in app.py:predict.")
+    taker = Worker(batcher_of(import_function(Path(file).expanduser(), name)))
+    start_logging((logging.INFO, logging.WARNING, logging.ERROR), None)
+    taker.start()
+
+    def drain(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_DFL)  # a second one ends it at once
+        taker.stop()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, drain)
+    print(f"Taking {taker.broker.items} from Redis at {taker.broker.address}", flush=True)
+    taker.run()
