@@ -52,6 +52,10 @@ bench-tensors: $(VENV)/built $(VENV)/tools $(VENV)/triton $(PEERS)/servers
 	PYTHONPATH=tests $(BIN)/python benchmarks/tensor_serving.py $(PEERS)/servers $(ARGS)
 	PYTHONPATH=tests $(BIN)/python benchmarks/served_resnet.py
 
+.PHONY: bench-redis
+bench-redis: $(VENV)/built $(VENV)/tools
+	$(BIN)/python benchmarks/redis_workers.py
+
 $(PEERS)/servers:
 	$(PYTHON) -m venv $@
 	$@/bin/python -m pip install --quiet numpy mosec==0.9.8 litserve==0.2.19
