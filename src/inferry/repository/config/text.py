@@ -1,6 +1,5 @@
 """Reading `config.pbtxt` and label files, as any editor may have saved them."""
 
-import codecs
 import re
 from collections import Counter, deque
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from google.protobuf import text_format
 
 from inferry.core import limits
 from inferry.core.errors import quote
+from inferry.core.text import EncodingError, decode, with_line_feeds
 from inferry.repository.config.report import ConfigError, Finding, Report
 from inferry.repository.config.schema import Message, ModelConfig
 
@@ -28,15 +28,11 @@ def read_text(file: Path, limit: int) -> str:
         raise _refusal(file, f"It can't be read: {error.strerror}.") from None
     if len(content) > limit:
         raise _refusal(file, f"It is larger than the limit of {limit} bytes.")
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise _refusal(f"{file}:{line}", "This isn't UTF-8. Save the file as UTF-8.") from None
-    if "\0" in text:
-        raise _refusal(file, "It holds NUL bytes. Save the file as UTF-8 text.")
-    return re.sub(r"\r\n?", "\n", text)
+        return with_line_feeds(decode(content))
+    except EncodingError as error:
+        advice = f"This {error.cause}. Save the file as UTF-8."
+        raise _refusal(f"{file}:{error.line}", advice) from None
 
 
 def read_labels(file: Path) -> list[str]:
