@@ -14,6 +14,7 @@ def announce(models: Registry, urls: dict[str, str]) -> None:
     lines = [f"{model.name}: {_summary(model)}" for model in models]
     lines += [f"{name} at {url}" for name, url in urls.items() if name != "HTTP"]
     if "HTTP" in urls:
+        lines.append(f"Console at {urls['HTTP']}/")
         loaded = (model for model in models if model.capabilities)
         lines += [f"Ready at {urls['HTTP']}. Try:", f"  {_curl(urls['HTTP'], next(loaded, None))}"]
     else:

@@ -13,6 +13,7 @@ from inferry.cli.flags import Device, Precision, Threads, flag
 from inferry.cli.triton_flags import is_on, switch, triton_flag
 from inferry.core import limits
 from inferry.engine.loading import Settings
+from inferry.protocols.spool.options import SpoolOptions
 
 
 class Mode(str, Enum):
@@ -27,6 +28,10 @@ def _port(name: str, usual: int) -> Any:
 
 def _address(name: str) -> Any:
     return triton_flag(f"{name}-address", "In place of --host, for this port.")
+
+
+def _spool(name: str, meaning: str, **settings: Any) -> Any:
+    return flag(name, meaning, rich_help_panel="Requests as files", **settings)
 
 
 def serve(
@@ -61,6 +66,28 @@ def serve(
     drain_seconds: Annotated[
         int, flag("drain-seconds", "How long requests may go on after SIGTERM.", min=0)
     ] = 30,
+    spool: Annotated[Path | None, _spool("spool", "The folder of requests/ and flags/.")] = None,
+    spool_requests: Annotated[
+        Path | None, _spool("spool-requests", "In place of its requests/.")
+    ] = None,
+    spool_flags: Annotated[Path | None, _spool("spool-flags", "In place of its flags/.")] = None,
+    spool_temperature: Annotated[
+        float, _spool("spool-temperature", "For plain prompts.", min=0, max=100)
+    ] = SpoolOptions.temperature,
+    spool_tokens: Annotated[
+        int, _spool("spool-tokens", "Of a plain prompt and its continuation together.", min=1)
+    ] = SpoolOptions.tokens,
+    spool_settle_seconds: Annotated[
+        float | None,
+        _spool(
+            "spool-settle-seconds",
+            "How long a request must lie unchanged.",
+            min=0,
+            max=3600,
+            show_default="2, where its writer can't be seen",
+        ),
+    ] = None,
+    echo: Annotated[bool, _spool("echo", "Answer each request with itself.")] = False,
     model_repository: Annotated[
         list[Path] | None, triton_flag("model-repository", "A folder of models. Repeatable.")
     ] = None,
@@ -108,7 +135,16 @@ def serve(
     log_file: Annotated[Path | None, triton_flag("log-file", "In place of standard error.")] = None,
 ) -> None:
     """Serve models to Triton's and OpenAI's clients, and batched functions as JSON."""
-    if not (models or model_repository):
+    spooling = SpoolOptions.of(
+        spool,
+        spool_requests,
+        spool_flags,
+        temperature=spool_temperature,
+        tokens=spool_tokens,
+        settle_seconds=spool_settle_seconds,
+        echoes=echo,
+    )
+    if not (models or model_repository or echo):
         raise typer.BadParameter("Name a model, or a --model-repository.")
     if load_model and model_control_mode is not Mode.explicit:
         raise typer.BadParameter("--load-model needs --model-control-mode=explicit.")
@@ -165,13 +201,14 @@ def serve(
         )
         if (is_on(allowed) if allowed else is_tritons or port is not None)
     }
-    if not wishes.keys() & {"http", "grpc"}:
+    if not (wishes.keys() & {"http", "grpc"} or spooling):
         raise typer.BadParameter("With neither HTTP nor gRPC, no one could reach the models.")
     ports = open_ports(wishes)
-    urls = ports.urls()
+    urls = ports.urls() | ({"Spool": str(spooling.requests)} if spooling else {})
     rules = Rules(http_max_input_size, is_on(allow_client_shm), is_on(strict_readiness))
     seconds = drain_seconds if exit_timeout_secs is None else exit_timeout_secs
-    process = Process(fleet, ports, rules, seconds, partial(announce, fleet.models, urls))
+    process = Process(fleet, ports, rules, seconds, partial(announce, fleet.models, urls), spooling)
     names = ", ".join(model.name for model in fleet.models) or "nothing"
-    print(f"Listening on {urls.get('HTTP') or urls['gRPC']}, and loading {names}", flush=True)
+    address = urls.get("HTTP") or urls.get("gRPC") or urls["Spool"]
+    print(f"Listening on {address}, and loading {names}", flush=True)
     process.run_until_stopped()

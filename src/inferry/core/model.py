@@ -165,3 +165,13 @@ class Control(Protocol):
 
     def families(self) -> list[Family]:
         """The metrics that its models have defined."""
+
+
+class Lifecycle(Protocol):
+    """The server's life, for a protocol that follows it or ends it. Any thread may call."""
+
+    @property
+    def has_loaded(self) -> bool: ...
+
+    def quit(self) -> None:
+        """Finishes what has begun, and exits with 0."""

@@ -15,6 +15,7 @@ import uvloop
 
 from inferry.protocols.kserve.grpc.endpoint import Endpoint
 from inferry.protocols.kserve.service import Rules
+from inferry.protocols.spool.options import SpoolOptions
 from inferry.server.app import App
 from inferry.server.connection import connection_class
 from inferry.server.fleet import Fleet
@@ -40,6 +41,7 @@ class Process(uvicorn.Server):
         rules: Rules,
         drain_seconds: int,
         on_ready: Callable[[], None],
+        spool: SpoolOptions | None = None,
     ) -> None:
         self._fleet, self._ports = fleet, ports
         self._drain_seconds, self._on_ready = drain_seconds, on_ready
@@ -48,6 +50,12 @@ class Process(uvicorn.Server):
         app = App(fleet.models, fleet.repository, rules, metrics_port=metrics_port)
         self._grpc = Endpoint(app.service)
         self._parted = asyncio.Event()
+        self.has_loaded = False
+        self._spool = None
+        if spool:
+            from inferry.protocols.spool.protocol import SpoolProtocol
+
+            self._spool = SpoolProtocol(spool, fleet.models, app, self)
         config = uvicorn.Config(
             app,
             http=connection_class(app),
@@ -74,6 +82,9 @@ class Process(uvicorn.Server):
             sys.stdout.flush()
             os._exit(0)
 
+    def quit(self) -> None:
+        self._loop.call_soon_threadsafe(lambda: None if self.should_exit else self._drain())
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         """Unlike uvicorn's own, this doesn't raise the signal again: a drain is a clean exit."""
@@ -85,12 +96,17 @@ class Process(uvicorn.Server):
         await asyncio.gather(super().shutdown(sockets), self._grpc.drain(self._parted))
 
     async def _run(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        if self._spool:
+            self._spool.start()
         if self._ports.grpc:
             await self._grpc.listen(self._ports.grpc)
         loading = asyncio.create_task(self._load())
         await self.serve([each for each in (self._ports.http, self._ports.metrics) if each])
         loading.cancel()
         await asyncio.wait([loading])
+        if self._spool:
+            await self._spool.join()
         await self._fleet.stop()
 
     def _drain(self) -> None:
@@ -99,6 +115,8 @@ class Process(uvicorn.Server):
         loop.call_later(seconds, self._fleet.close)
         loop.call_later(seconds + _PARTING_SECONDS, self._parted.set)
         self.should_exit = True
+        if self._spool:
+            self._spool.drain()
 
     async def _load(self) -> None:
         try:
@@ -107,5 +125,8 @@ class Process(uvicorn.Server):
             self._failure = error
             self._drain()
         else:
+            self.has_loaded = True
+            if self._spool:
+                self._spool.wake()
             self._on_ready()
             await self._fleet.watch()

@@ -1,0 +1,105 @@
+"""From a request's bytes to its answer's, by way of the server's own HTTP routes."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import msgspec
+
+from inferry.core.errors import InferryError, InvalidRequestError, quote
+from inferry.core.generation import Sampling
+from inferry.core.model import Model, Registry
+from inferry.core.text import decode, with_line_feeds
+from inferry.protocols.http import Event, Receive, Send
+from inferry.protocols.openai.encoders import ENDPOINTS
+from inferry.protocols.spool.options import SpoolOptions
+from inferry.tasks.generation import TextGeneration
+
+Application = Callable[[Event, Receive, Send], Awaitable[None]]
+
+_LATE_TOKENS = 20  # follow a prompt that has used up the total by itself
+_RETRY_SECONDS = 0.05
+
+
+class Answerer:
+    def __init__(self, options: SpoolOptions, models: Registry, app: Application) -> None:
+        self._options, self._models, self._app = options, models, app
+
+    async def answer(self, name: str, content: bytes) -> bytes:
+        text = decode(content)
+        if not name.endswith(".json"):
+            answer = f"debug-echo: {text}" if self._options.echoes else await self._continue(text)
+            return answer.encode()
+        try:
+            body = msgspec.json.decode(text, type=dict[str, Any])
+        except (ValueError, RecursionError) as error:
+            raise InvalidRequestError(f"The request is not a JSON object: {error}.") from None
+        if self._options.echoes:
+            return msgspec.json.encode({"debug-echo": body})
+        if body.get("stream"):
+            raise InvalidRequestError("An answer in a file comes whole. Leave out stream.")
+        return await self._post(self._route(body), body)
+
+    async def _continue(self, prompt: str) -> str:
+        model = next((each for each in self._models if each.offer(TextGeneration)), None)
+        if model is None:
+            raise InvalidRequestError("No model here generates text. Send a NAME.request.json.")
+        generation = model.require(TextGeneration)
+        tokens = await asyncio.to_thread(generation.encode, with_line_feeds(prompt), Sampling())
+        used = 1 if generation.has_encoder else len(tokens)
+        wanted = self._options.tokens - used if used < self._options.tokens else _LATE_TOKENS
+        body = {"model": model.name, "prompt": tokens, "temperature": self._options.temperature}
+        body |= {"min_tokens": 1, "max_tokens": min(wanted, generation.context - used)}
+        reply = msgspec.json.decode(await self._post("/v1/completions", body))
+        gap = "\n" * (generation.has_encoder and not prompt.endswith("\n"))
+        return f"{prompt}{gap}{reply['choices'][0]['text']}"
+
+    def _route(self, body: dict[str, Any]) -> str:
+        """Its fields and its model say which it is."""
+        if "messages" in body:
+            return "/v1/chat/completions"
+        if "prompt" in body:
+            return "/v1/completions"
+        if "inputs" in body:
+            return f"/v2/models/{self._model(body.pop('model', None)).name}/infer"
+        if fitting := [each for each in ENDPOINTS if body.keys() >= {*each.required}]:
+            model = self._model(body.get("model"))
+            return next((each for each in fitting if model.offer(each.task)), fitting[0]).path
+        raise InvalidRequestError(
+            "A request needs messages, prompt, input, inputs, or query and documents. This has "
+            f"{quote(list(body))}."
+        )
+
+    def _model(self, name: object) -> Model:
+        models = list(self._models)
+        if name is None and len(models) == 1:
+            return models[0]
+        if not isinstance(name, str):
+            names = ", ".join(model.name for model in models)
+            raise InvalidRequestError(f"model must be one of {names}, not {quote(name)}.")
+        return self._models.find(name)
+
+    async def _post(self, path: str, body: object) -> bytes:
+        """A file can wait, so a full queue is no reason to fail it."""
+        while (reply := await _call(self._app, path, msgspec.json.encode(body)))[0] == 429:
+            await asyncio.sleep(_RETRY_SECONDS)
+        status, content = reply
+        if status == 200:
+            return content
+        cause = msgspec.json.decode(content)["error"]
+        error = InferryError(cause if isinstance(cause, str) else cause["message"])
+        error.status = status
+        raise error
+
+
+async def _call(app: Application, path: str, body: bytes) -> tuple[int, bytes]:
+    incoming: asyncio.Queue[Event] = asyncio.Queue()
+    incoming.put_nowait({"type": "http.request", "body": body})
+    sent: list[Event] = []
+
+    async def send(event: Event) -> None:
+        sent.append(event)
+
+    scope = {"type": "http", "method": "POST", "path": path, "headers": [], "server": ("", 0)}
+    await app(scope, incoming.get, send)
+    return sent[0]["status"], b"".join(event["body"] for event in sent[1:])

@@ -1,0 +1,186 @@
+"""The spool's two threads. One tends the requests, and one the flags, so that neither a slow drive
+nor a long listing holds up the event loop, a status or a heartbeat.
+"""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from datetime import datetime, timezone
+from time import monotonic, sleep
+
+from inferry.core.child import in_thread
+from inferry.core.errors import InferryError, LoadError
+from inferry.core.model import Lifecycle, Registry
+from inferry.protocols.http import as_refusal
+from inferry.protocols.spool.answering import Answerer, Application
+from inferry.protocols.spool.backlog import Backlog
+from inferry.protocols.spool.claims import Desk
+from inferry.protocols.spool.options import SpoolOptions
+from inferry.protocols.spool.watching import Change, Watcher
+
+log = logging.getLogger("inferry")
+
+POLL_SECONDS = 0.25
+_HEARTBEAT_SECONDS = 2
+_IN_FLIGHT = 64  # fills a batch, and leaves the rest to other servers
+
+
+class SpoolProtocol:
+    def __init__(
+        self, options: SpoolOptions, models: Registry, app: Application, lifecycle: Lifecycle
+    ) -> None:
+        self._flags, self._lifecycle = options.flags, lifecycle
+        self._in_flight: dict[str, Future[bytes]] = {}
+        self._undelivered: dict[str, Future[bytes]] = {}
+        self._num_handled = 0
+        self._next_poll = 0.0
+        self._is_draining = self._is_drained = False
+        try:
+            for folder in (options.requests, options.flags):
+                folder.mkdir(parents=True, exist_ok=True)
+            self._desk = Desk(options.requests)
+            self._heartbeat = options.flags / f"{self._desk.id}.hb.flag"
+            self._beat()
+        except OSError as error:
+            raise LoadError(f"The spool can't use {error.filename}: {error.strerror}.") from None
+        self._answerer = Answerer(options, models, app)
+        self._backlog = Backlog(options.requests, options.settle_seconds)
+        self._request_news, self._flag_news = Watcher(options.requests), Watcher(options.flags)
+
+    def start(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._threads = [in_thread(self._tend_requests, "inferry-spool")]
+        self._threads.append(in_thread(self._tend_flags, "inferry-spool-flags"))
+        for thread in self._threads:  # a server whose spool has failed must not seem well
+            thread.add_done_callback(lambda _: self._lifecycle.quit())
+
+    def wake(self) -> None:
+        self._request_news.wake()
+
+    def drain(self) -> None:
+        self._is_draining = True
+        self.wake()
+
+    async def join(self) -> None:
+        await asyncio.gather(*self._threads)
+
+    def _tend_requests(self) -> None:
+        try:
+            _repeat(self._serve, lambda: self._is_draining and not self._in_flight)
+            self._desk.leave()
+        finally:
+            self._is_drained = True
+            self._flag_news.wake()
+
+    def _serve(self) -> None:
+        for name, change in self._request_news.wait(max(0, self._next_poll - monotonic())):
+            if change is Change.UNKNOWN:
+                self._backlog.forget_changes()
+            self._backlog.note(name, change)
+        if monotonic() >= self._next_poll:
+            self._next_poll = monotonic() + POLL_SECONDS
+            self._desk.set_up()
+            for dead in self._desk.clear_abandoned():
+                log.info("Took over the requests of %s.", dead)
+                (self._flags / f"{dead}.hb.flag").unlink(missing_ok=True)
+            self._backlog.poll()
+            for name, answer in list(self._undelivered.items()):
+                self._deliver(name, answer)
+        for name in [name for name, answer in self._in_flight.items() if answer.done()]:
+            self._deliver(name, self._in_flight.pop(name))
+        while self._has_room() and (waiting := self._backlog.take(self._is_busy)):
+            if self._desk.claim(waiting):
+                self._in_flight[waiting] = self._begin(waiting)
+                self._in_flight[waiting].add_done_callback(lambda _: self.wake())
+
+    def _has_room(self) -> bool:
+        is_open = self._lifecycle.has_loaded and not self._is_draining
+        return is_open and len(self._in_flight) + len(self._undelivered) < _IN_FLIGHT
+
+    def _is_busy(self, name: str) -> bool:
+        return name in self._in_flight or name in self._undelivered
+
+    def _begin(self, name: str) -> Future[bytes]:
+        try:
+            content = self._desk.read(name)
+        except InferryError as error:
+            failure: Future[bytes] = Future()
+            failure.set_exception(error)
+            return failure
+        return asyncio.run_coroutine_threadsafe(self._answerer.answer(name, content), self._loop)
+
+    def _deliver(self, name: str, answer: Future[bytes]) -> None:
+        self._num_handled += 1  # first, so that whoever sees the answer finds it in the status
+        try:
+            try:
+                content = answer.result()
+            except Exception as error:
+                refusal = as_refusal(error)
+                if not (self._is_draining and refusal.status == 503):  # else `leave` puts it back
+                    self._desk.finish(name, "error", f"{refusal}\n".encode(errors="replace"))
+            else:
+                self._desk.finish(name, "back", content)
+        except OSError as error:  # such as a full disk
+            if name not in self._undelivered:
+                log.error("Can't write the answer to %r yet: %s.", name, error.strerror)
+            self._num_handled -= 1
+            self._undelivered[name] = answer
+        else:
+            self._undelivered.pop(name, None)
+
+    def _tend_flags(self) -> None:
+        _repeat(self._answer_flags, lambda: self._is_drained)
+        self._heartbeat.unlink(missing_ok=True)
+
+    def _answer_flags(self) -> None:
+        if monotonic() >= self._next_beat:
+            self._beat()
+        with suppress(FileNotFoundError):
+            flag = self._flags / "status.flag"
+            raised = flag.lstat()
+            self._write_flag("status.back")
+            if flag.lstat().st_mtime_ns == raised.st_mtime_ns:  # or it has been raised again
+                flag.unlink()
+        if not self._is_draining:  # or the flag is meant for another server
+            with suppress(FileNotFoundError):
+                (self._flags / "quit.flag").unlink()
+                self.drain()
+                self._lifecycle.quit()
+        self._flag_news.wait(POLL_SECONDS)
+
+    def _beat(self) -> None:
+        self._next_beat = monotonic() + _HEARTBEAT_SECONDS
+        self._desk.pulse()
+        self._flags.mkdir(parents=True, exist_ok=True)
+        self._write_flag(self._heartbeat.name)
+
+    def _write_flag(self, name: str) -> None:
+        status = "generating_text" if self._in_flight else "running"
+        draft = self._flags / f".{secrets.token_hex(8)}"
+        try:
+            with draft.open("x") as stream:
+                stream.write(
+                    f"DateTime: {datetime.now(timezone.utc):%Y-%m-%dT%H:%M:%S}\n"
+                    # Front ends rely on this spelling.
+                    f"Status: {status if self._lifecycle.has_loaded else 'initilising'}\n"
+                    f"HandledRequestsCount: {self._num_handled}\n"
+                )
+            draft.replace(self._flags / name)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def _repeat(step: Callable[[], None], is_over: Callable[[], bool]) -> None:
+    """A drive that is full or away may come back. Its trouble is logged when it begins."""
+    trouble = ""
+    while not is_over():
+        try:
+            step()
+        except OSError as error:
+            if trouble != str(error):
+                log.error("The spool is held up: %s", error)
+            trouble = str(error)
+            sleep(POLL_SECONDS)
