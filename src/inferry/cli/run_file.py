@@ -1,0 +1,90 @@
+"""`inferry run` with `--input`."""
+
+import os
+import sys
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+from rich import progress
+from rich.console import Console
+
+from inferry.core.errors import InvalidRequestError, printable
+from inferry.core.model import Capability
+from inferry.tools.files.job import answered
+from inferry.tools.files.output import Output, open_output
+from inferry.tools.files.row import Format
+from inferry.tools.files.rows import Rows
+from inferry.tools.files.tasks import Question, Task, task_for
+from inferry.tools.files.writing import Writer, writer_for
+
+_FAILURES_SHOWN = 5
+
+
+def run_file(
+    load: Callable[[], Capability],
+    question: Question,
+    job: dict[str, object],
+    source: Path,
+    target: Path | None,
+    *,
+    input_format: Format | None,
+    column: str | None,
+    overwrites: bool,
+) -> None:
+    """The files are looked at first, since the model may take long to load."""
+    is_piped = str(source) == "-"
+    # Not `sys.stdin`, which Python can't close at its exit while a thread waits on it.
+    stream = open(os.dup(0) if is_piped else source, "rb")  # noqa: SIM115, PTH123
+    status = os.fstat(stream.fileno())
+    if target and target.is_file() and os.path.samestat(status, target.stat()):
+        raise InvalidRequestError("The output would replace the input. Name another file.")
+    name = "Standard input" if is_piped else str(source)
+    rows = Rows(stream, name, input_format, column)
+    job = {**job, "column": column, "header": rows.columns}
+    with open_output(target, job, overwrites=overwrites) as output, closing(load()) as model:
+        task = task_for(model, question)
+        writer = writer_for(target, rows.columns, task.columns)
+        output.resume(iter(rows), writer.opening())
+        if output.progress.rows:
+            _tell(f"Resuming after row {output.progress.rows}.")
+        try:
+            _work(rows, task, writer, output, is_on_screen=not target and sys.stdout.isatty())
+        except KeyboardInterrupt:
+            output.save()
+            _tell("Interrupted." + " The same command resumes." * (target is not None))
+            os._exit(130)  # the model's threads are in the middle of rows that no one will read
+        output.complete()
+    done = output.progress
+    _tell(f"{done.rows} row(s), of which {done.failures} failed.")
+    if done.failures == done.rows:
+        raise InvalidRequestError("No row was answered." if done.rows else f"{name} has no rows.")
+
+
+def _work(rows: Rows, task: Task, writer: Writer, output: Output, *, is_on_screen: bool) -> None:
+    console = Console(stderr=True)
+    bar = progress.Progress(
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TextColumn("{task.fields[rows]:,} rows"),
+        progress.TimeElapsedColumn(),
+        progress.TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        refresh_per_second=4,
+        redirect_stdout=False,
+        disable=is_on_screen or not console.is_terminal,
+    )
+    with bar:
+        total = None if bar.disable else rows.count_lines()
+        gauge = bar.add_task("", total=total, rows=output.progress.rows)
+        for row, answer in answered(iter(rows), task):
+            line = writer.line(output.progress.rows + 1, row, answer)
+            output.add(row, line, failed="error" in answer)
+            if "error" in answer and output.progress.failures <= _FAILURES_SHOWN:
+                _tell(answer["error"])
+            bar.update(gauge, completed=row.line, rows=output.progress.rows)
+
+
+def _tell(news: str) -> None:
+    print(printable(news), file=sys.stderr, flush=True)

@@ -1,0 +1,1 @@
+"""Running a text task over every row of a file."""

@@ -1,0 +1,133 @@
+"""CSV and its kin: finding the header and the delimiter, and getting past a broken row."""
+
+import csv
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import NamedTuple
+
+from inferry.core import limits
+from inferry.core.errors import InvalidRequestError
+from inferry.tools.files.row import Line, Row, find_column, no_such_column
+
+_DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\uffff"
+_EXCELS_HINT = re.compile(r'"?sep=(.)"?\n?', re.IGNORECASE)
+
+
+class _Record(NamedTuple):
+    line: int
+    cells: list[str]
+    fault: str = ""
+
+    @property
+    def width(self) -> int:
+        return sum(map(bool, self.cells))
+
+
+class _Header(NamedTuple):
+    record: _Record
+    delimiter: str
+    index: int  # type: ignore[assignment]  # of the text's column
+
+
+class Table:
+    def __init__(self, lines: Iterator[Line], column: str | None) -> None:
+        csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_CHARACTERS))
+        head = list(islice(lines, limits.HEADER_LINES))
+        header, delimiter, self._index = _find_header(head, column)
+        # A spreadsheet with one column has no delimiter, and so quotes no commas.
+        delimiter = delimiter if len(header.cells) > 1 else _NO_DELIMITER
+        self._records = _records(chain(head[header.line - 1 :], lines), delimiter)
+        cells = next(self._records).cells
+        self._names: dict[int, str] = {}
+        for index, name in enumerate(cells):
+            if name or index < max(i for i, cell in enumerate(cells) if cell):
+                self._names[index] = unused(name or "unnamed", self._names.values())
+        self._header = cells
+        self.columns = list(self._names.values())
+
+    def __iter__(self) -> Iterator[Row]:
+        for line, cells, fault in self._records:
+            if cells == self._header:  # as on each page of a report, or in files that were joined
+                continue
+            if not fault and any(cells[len(self._names) :]):
+                fault = (
+                    f"has {len(cells)} cells, and the header names {len(self._names)}. Put "
+                    "quotation marks around a text that holds the delimiter"
+                )
+            cells += [""] * (len(self._names) - len(cells))
+            fields = {name: cells[index] for index, name in self._names.items()}
+            yield Row(line, fields, cells[self._index], fault)
+
+
+def unused(name: str, taken: Iterable[str]) -> str:
+    """The name, or else the first of `name_2`, `name_3`... that is free."""
+    known, free, number = {each.casefold() for each in taken}, name, 1
+    while free.casefold() in known:
+        number += 1
+        free = f"{name}_{number}"
+    return free
+
+
+def _find_header(head: list[Line], column: str | None) -> _Header:
+    """The first row that names the column, unless that is a lone title above a wider one."""
+    hint = _EXCELS_HINT.fullmatch(head[0].text)
+    readings = {d: list(_records(iter(head), d)) for d in (hint[1] if hint else _DELIMITERS)}
+    found = []
+    for delimiter, records in readings.items():
+        for place, record in enumerate(records):
+            try:
+                index = None if record.fault else find_column(record.cells, column)
+            except InvalidRequestError as error:
+                if found:  # it is a row of data
+                    continue
+                raise InvalidRequestError(f"Line {record.line} {error} Rename one.") from None
+            heads_rows = all(len(each.cells) > 1 for each in records[place + 1 : place + 3])
+            if index is not None:
+                rank = not (record.width > 1 and heads_rows), record.line, -len(record.cells)
+                found.append((rank, _Header(record, delimiter, index)))
+    if found:
+        return min(found)[1]
+    records = list(chain(*readings.values()))
+    likeliest = min(records, key=lambda each: (-each.width, each.line), default=_Record(1, []))
+    raise InvalidRequestError(
+        f"Line {likeliest.line} {likeliest.fault or no_such_column(likeliest.cells, column)}. "
+        f"The header must be within the first {limits.HEADER_LINES} lines. For a file with no "
+        "header and one column, give --input-format lines."
+    )
+
+
+def _records(lines: Iterator[Line], delimiter: str) -> Iterator[_Record]:
+    """A stray quotation mark would swallow the rows after it, so those are read again."""
+    again: deque[Line] = deque()
+    used: list[Line] = []
+
+    def feed() -> Iterator[str]:
+        size = 0
+        while line := again.popleft() if again else next(lines, None):
+            size = len(line.text) + (size if used else 0)
+            used.append(line)
+            if size > limits.ROW_CHARACTERS + 1:
+                raise csv.Error(f"the row is over the limit of {limits.ROW_CHARACTERS} characters")
+            yield line.text
+
+    while True:
+        try:
+            for cells in csv.reader(
+                feed(), delimiter=delimiter, skipinitialspace=True, strict=True
+            ):
+                fault = next((line.fault for line in used if line.fault), "")
+                record = _Record(used[0].number, [cell.strip() for cell in cells], fault)
+                used.clear()
+                if record.width or fault:
+                    yield record
+            return
+        except csv.Error as error:
+            first, *rest = used
+            again.extendleft(reversed(rest))
+            used.clear()
+            cause = str(error).replace(_NO_DELIMITER, "the end of the line")
+            cells = [cell.strip() for cell in first.text.split(delimiter)]
+            yield _Record(first.number, cells, f"has a quotation mark out of place: {cause}")
