@@ -1,0 +1,1 @@
+"""Loading a server, ours or another, and timing its answers."""
