@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from inferry.cli.bench import bench
 from inferry.cli.check import check
 from inferry.cli.run import run
 from inferry.cli.serve import serve
@@ -16,6 +17,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command(cls=TritonCommand)(serve)
 app.command()(run)
 app.command()(worker)
+app.command()(bench)
 app.command()(check)
 
 
