@@ -2,7 +2,7 @@
 
 import bisect
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
 from prometheus_client import (
@@ -16,6 +16,7 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from inferry.core.model import Control, Registry, State
+from inferry.core.statistics import Duration
 from inferry.protocols.http import Exchange, Route
 from inferry.protocols.kserve.metrics import TritonMetrics
 
@@ -33,6 +34,10 @@ class _Timings:
     def observe(self, label: str, seconds: float) -> None:
         self._counts[label][bisect.bisect_left(_SECONDS, seconds)] += 1
         self._sums[label] += seconds
+
+    def total(self, labels: Iterable[str]) -> Duration:
+        known = self._counts.keys() & labels
+        return Duration(sum(sum(self._counts[k]) for k in known), sum(self._sums[k] for k in known))
 
     def family(self) -> Metric:
         family = HistogramMetricFamily(self._name, self._meaning, labels=[self._label])
@@ -53,6 +58,7 @@ class Monitoring(Collector):
         self._durations = _Timings("http_request", "Time to the end of a response.", "route")
         self._first_tokens = _Timings("first_token", "Time to a stream's first text.", "model")
         self.note_first_token = self._first_tokens.observe
+        self.time_spent_on = self._durations.total
         self.routes = [
             Route("GET", "/health", self._answer_health),
             Route("GET", "/metrics", self._answer_metrics),

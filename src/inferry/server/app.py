@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 
 from inferry.core.errors import InferryError, NotFoundError, WrongMethodError, quote
 from inferry.core.model import Control, Model, Registry
+from inferry.core.statistics import Duration
+from inferry.protocols.console.routes import ConsoleProtocol
 from inferry.protocols.http import (
     Cancel,
     ClientLeftError,
@@ -20,8 +22,10 @@ from inferry.protocols.http import (
 from inferry.protocols.kserve.routes import KServeProtocol
 from inferry.protocols.kserve.service import Rules, Service
 from inferry.protocols.monitoring import Monitoring
+from inferry.protocols.openai.encoders import ENDPOINTS
 from inferry.protocols.openai.replies import error_json
 from inferry.protocols.openai.routes import OpenAIProtocol
+from inferry.protocols.openapi import OpenApiProtocol
 from inferry.protocols.predict import PredictProtocol
 from inferry.server.sources import capabilities_of
 
@@ -61,6 +65,8 @@ class App:
             *self._kserve.routes,
             *PredictProtocol(models).routes,
             *self._monitoring.routes,
+            *OpenApiProtocol().routes,
+            *ConsoleProtocol(models, control, self._text_requests).routes,
         ]
 
     async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
@@ -93,6 +99,11 @@ class App:
 
         return counted
 
+    def _text_requests(self) -> Duration:
+        """Those that are counted by their routes. A model of tensors keeps its own count."""
+        generating = ("/v1/chat/completions", "/v1/completions", "/predict/")
+        return self._monitoring.time_spent_on([*generating, *(each.path for each in ENDPOINTS)])
+
     async def _serve(self, exchange: Exchange, routes: list[Route]) -> None:
         started = time.perf_counter()
         methods = ("*", exchange.method.replace("HEAD", "GET"))
@@ -117,7 +128,7 @@ class App:
 
 
 def _no_route(path: str, routes: list[Route]) -> NotFoundError:
-    known = dict.fromkeys(each.path + "..." * (each.path[-1] == "/") for each in routes)
+    known = dict.fromkeys(each.path + "..." * each.matches(f"{each.path}x") for each in routes)
     return NotFoundError(f"There is no route {quote(path)}. Try {', '.join(known)}.")
 
 

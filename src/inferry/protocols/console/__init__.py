@@ -1,0 +1,1 @@
+"""The page at `/`, which shows the models and lets a user try them."""

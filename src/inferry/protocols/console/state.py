@@ -1,0 +1,78 @@
+"""What the console shows. Only its own page reads this, so any release may change its shape."""
+
+from collections import defaultdict
+from time import monotonic
+from typing import Any
+
+from inferry.batching.capability import ItemBatching
+from inferry.core.inference import TensorModel
+from inferry.core.model import Capability, Listing, Model, Registry, State
+from inferry.core.statistics import Duration
+from inferry.tasks.classification import Classification, Reranking
+from inferry.tasks.embedding import Embedding
+from inferry.tasks.generation import TextGeneration
+from inferry.tasks.zero_shot import ZeroShotTask
+
+Json = dict[str, Any]
+
+# A model is shown as the first of these that it is.
+_TASKS: dict[type[Capability], str] = {
+    TextGeneration: "complete",
+    Embedding: "embed",
+    Reranking: "rerank",
+    ZeroShotTask: "zero-shot",
+    Classification: "classify",
+    ItemBatching: "function",
+    TensorModel: "tensors",
+}
+# What each of the models' readings adds to. A step's rows are the tokens that it generates.
+_TOTALS = {
+    "sequences_waiting": "waiting",
+    "items_waiting": "waiting",
+    "steps_total": "batches",
+    "batches_total": "batches",
+    "generated_tokens_total": "rows",
+    "items_completed_total": "rows",
+}
+
+
+def snapshot(models: Registry, listings: list[Listing], text_requests: Duration) -> Json:
+    """The page makes rates of the differences between two snapshots' totals."""
+    totals: defaultdict[str, float] = defaultdict(float)
+    totals.update(requests=text_requests.count, seconds=text_requests.seconds)
+    for model in models.every_version():
+        for capability in model.capabilities:
+            for name, _, value in capability.readings():
+                if name in _TOTALS:
+                    totals[_TOTALS[name]] += value
+        if tensors := model.offer(TensorModel):
+            figures = tensors.statistics
+            totals["requests"] += figures.requests["success"].count
+            totals["seconds"] += figures.requests["success"].seconds
+            if len(model.capabilities) == 1:  # or else the engine has told of these
+                totals["waiting"] += figures.waiting
+                totals["batches"] += figures.executions
+                totals["rows"] += figures.rows
+    cards = {model.name: _card(model, models.versions(model.name)) for model in models}
+    # Only the repository knows of a failed load that a client asked for, or of a failed reload.
+    for name, version, state, reason in listings:
+        if not version and (reason or state == State.LOADING.name):
+            cards.setdefault(name, _card(Model(name, failure=reason), []))["error"] = reason
+    return {"clock": monotonic(), "totals": totals, "models": list(cards.values())}
+
+
+def _card(model: Model, versions: list[Model]) -> Json:
+    task = next((name for kind, name in _TASKS.items() if model.offer(kind)), None)
+    if (generation := model.offer(TextGeneration)) and generation.can_chat:
+        task = "chat"
+    facts: Json = {"backend": "python" if task == "function" else "inferry"} if task else {}
+    card: Json = {"name": model.name, "state": model.state, "task": task, "error": model.failure}
+    card["versions"] = [each.version for each in versions if each.capabilities]
+    if task == "tensors":
+        tensors = model.require(TensorModel)
+        facts = {"backend": tensors.config().get("backend") or tensors.platform}
+        facts["precision"] = "the model's own"
+        card["streams"] = tensors.is_decoupled
+        for role, specs in (("inputs", tensors.inputs), ("outputs", tensors.outputs)):
+            card[role] = [spec._asdict() for spec in specs.values()]
+    return {**card, "facts": facts | model.describe()}

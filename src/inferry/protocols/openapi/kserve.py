@@ -1,0 +1,103 @@
+"""The KServe v2 protocol, with Triton's extensions."""
+
+from inferry.core.tensors import DTYPES
+from inferry.protocols.openapi.vocabulary import (
+    ANYTHING,
+    BOOLEAN,
+    BYTES,
+    EVENTS,
+    INTEGER,
+    OBJECT,
+    STRING,
+    Operation,
+    array,
+    named,
+    one_of,
+    record,
+)
+
+TAG, ERROR = "KServe", record({"error": STRING})
+
+_SPEC = {"name": STRING, "datatype": one_of(*DTYPES), "shape": array(INTEGER)}
+_TENSORS, _SPECS = array(named("Tensor")), array(record(_SPEC))
+_PARAMETERS = record({}, parameters=OBJECT)
+_REGIONS = array(record({"name": STRING, "key": STRING, "offset": INTEGER, "byte_size": INTEGER}))
+
+SCHEMAS = {
+    "Tensor": record(_SPEC, data=array(ANYTHING), parameters=OBJECT),
+    "InferRequest": record(
+        {"inputs": _TENSORS},
+        outputs=array(record({"name": STRING}, parameters=OBJECT)),
+        id=STRING,
+        parameters=OBJECT,
+    ),
+    "InferResponse": record(
+        {"model_name": STRING, "model_version": STRING, "outputs": _TENSORS},
+        id=STRING,
+        parameters=OBJECT,
+    ),
+    "ModelMetadata": record(
+        {"name": STRING, "versions": array(STRING), "platform": STRING}
+        | {"inputs": _SPECS, "outputs": _SPECS}
+    ),
+    "Statistics": record({"model_stats": array(record({"name": STRING, "version": STRING}))}),
+}
+_OF_A_MODEL = [
+    Operation("GET", "", "Describe a model's tensors", None, named("ModelMetadata")),
+    Operation("GET", "/ready", "200 if the model is ready, and else 400"),
+    Operation("GET", "/config", "Its completed configuration", None, record({"name": STRING})),
+    Operation("GET", "/stats", "Its counts and times", None, named("Statistics")),
+    Operation(
+        "POST",
+        "/infer",
+        "Run it. Raw tensors may follow Inference-Header-Content-Length bytes of JSON",
+        named("InferRequest"),
+        named("InferResponse"),
+        (BYTES,),
+        (BYTES,),
+    ),
+    Operation("POST", "/generate", "Run it on a flat object of inputs", OBJECT, OBJECT),
+    Operation("POST", "/generate_stream", "Stream its responses", OBJECT, None, (), (EVENTS,)),
+]
+_SHARED = "/v2/systemsharedmemory"
+
+OPERATIONS = [
+    Operation(
+        "GET",
+        "/v2",
+        "Describe the server",
+        None,
+        record({"name": STRING, "version": STRING, "extensions": array(STRING)}),
+    ),
+    Operation("GET", "/v2/health/live", "200 while the server runs"),
+    Operation("GET", "/v2/health/ready", "200 if the models are ready, and else 400"),
+    Operation("GET", "/v2/models/stats", "Every model's figures", None, named("Statistics")),
+    *(
+        each._replace(path=f"/v2/models/{{model}}{version}{each.path}")
+        for version in ("", "/versions/{version}")
+        for each in _OF_A_MODEL
+    ),
+    Operation(
+        "POST",
+        "/v2/repository/index",
+        "List the models, loaded or not",
+        record({}, ready=BOOLEAN),
+        array(record({"name": STRING}, version=STRING, state=STRING, reason=STRING)),
+    ),
+    Operation("POST", "/v2/repository/models/{model}/load", "Load or reload", _PARAMETERS),
+    Operation("POST", "/v2/repository/models/{model}/unload", "Unload", _PARAMETERS),
+    Operation(
+        "POST",
+        f"{_SHARED}/region/{{region}}/register",
+        "Register shared memory, given --allow-client-shm",
+        record({"key": STRING, "byte_size": INTEGER}, offset=INTEGER),
+    ),
+    *(
+        operation
+        for path, which in ((_SHARED, "every region"), (f"{_SHARED}/region/{{region}}", "a region"))
+        for operation in (
+            Operation("GET", f"{path}/status", f"Describe {which}", None, _REGIONS),
+            Operation("POST", f"{path}/unregister", f"Let go of {which}"),
+        )
+    ),
+]
