@@ -15,8 +15,8 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-# No text holds these, and in UTF-16 they are half of each letter of most alphabets.
-_HIGH_HALVES = re.compile(rb"[\x00-\x06]")
+# What UTF-16 is full of when it is read as UTF-8: control characters, and bytes that make no sense.
+_ODDITIES = re.compile("[\0-\x08\x0e-\x19\x1c-\x1f\udc80-\udcff]")
 _WESTERN = re.compile(rb"[\s -~\x80\x85\x91-\x97\xa0-\xff]*")
 _NATIONAL_SETS = ("gb2312", "shift_jis", "euc_kr", "big5")
 
@@ -49,10 +49,11 @@ def encoding_of(content: bytes) -> str:
     head = content[:SNIFFED_BYTES]
     if marked := next((name for mark, name in _MARKS.items() if head.startswith(mark)), None):
         return marked
-    has_halves = bool(_HIGH_HALVES.search(head))
-    if not has_halves and (_start_of(head, "utf-8") is not None or _WESTERN.fullmatch(head)):
+    # Two letters of ASCII are an ideograph in UTF-16, so a stray byte must not be enough.
+    oddities = _ODDITIES.findall(head.decode(errors="surrogateescape"))
+    if len(oddities) <= len(head) / 8 or _WESTERN.fullmatch(head):
         return "utf-8"
-    readings = {name: _start_of(head, name) or "" for name in ("utf-16-le", "utf-16-be")}
+    readings = {name: _start_of(head, name) for name in ("utf-16-le", "utf-16-be")}
     # A letter with its halves swapped is an ideograph, so the letters have the casting vote.
     name, text = max(
         readings.items(), key=lambda each: _familiar(each[1]) + sum(map(str.isascii, each[1]))
@@ -60,11 +61,11 @@ def encoding_of(content: bytes) -> str:
     return name if text and _familiar(text) >= 0.9 * len(text) else "utf-8"
 
 
-def _start_of(head: bytes, encoding: str) -> str | None:
+def _start_of(head: bytes, encoding: str) -> str:
     try:
         return codecs.getincrementaldecoder(encoding)().decode(head, len(head) < SNIFFED_BYTES)
     except UnicodeDecodeError:
-        return None
+        return ""
 
 
 def _familiar(text: str) -> int:

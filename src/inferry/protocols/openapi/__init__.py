@@ -24,7 +24,8 @@ def _document() -> dict[str, Any]:
     from importlib.metadata import version
 
     paths: dict[str, dict[str, Any]] = {}
-    tags, schemas = [], {}
+    schemas: dict[str, Any] = {}
+    tags = []
     for module in (import_module(f"{__name__}.{name}") for name in _PROTOCOLS):
         tags.append({"name": module.TAG, "description": module.__doc__})
         schemas |= module.SCHEMAS

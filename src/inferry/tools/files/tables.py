@@ -75,7 +75,7 @@ def _find_header(head: list[Line], column: str | None) -> _Header:
     """The first row that names the column, unless that is a lone title above a wider one."""
     hint = _EXCELS_HINT.fullmatch(head[0].text)
     readings = {d: list(_records(iter(head), d)) for d in (hint[1] if hint else _DELIMITERS)}
-    found = []
+    found: list[tuple[tuple[bool, int, int], _Header]] = []
     for delimiter, records in readings.items():
         for place, record in enumerate(records):
             try:
