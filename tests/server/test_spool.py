@@ -43,9 +43,6 @@ class FrontEnd:
     def names(self):
         return sorted(file.name for file in self.requests.glob("[!.]*"))
 
-    def claimed(self):
-        return list(self.requests.glob(".inferry-v1/*/request/*"))
-
 
 @pytest.fixture
 def front(tmp_path):
@@ -92,6 +89,15 @@ def test_a_failure_keeps_its_prompt_and_can_be_sent_again(echo, tmp_path):
     echo.send("list.request.json", "[]")
     for name, cause in (("link", "plain"), ("pipe", "plain"), ("big", "limit"), ("list", "object")):
         assert cause in echo.read(f"{name}.error")
+
+
+def test_an_answer_that_cannot_be_written_waits_and_holds_up_no_other(echo):
+    (echo.requests / "stuck.back").mkdir()
+    for name in ("stuck", "free"):
+        echo.send(f"{name}.request", name)
+    assert echo.read("free.back") == "debug-echo: free"
+    (echo.requests / "stuck.back").rmdir()
+    assert echo.read("stuck.back") == "debug-echo: stuck"
 
 
 def test_a_model_answers_prompts_and_tasks_and_quits(front, llama, generator, tmp_path):
@@ -264,6 +270,8 @@ def test_on_a_network_drive_a_request_settles_unless_events_tell_more(front, mon
     waiting = Backlog(front.requests, None)
     for name in ("far", "growing", "open", "closed"):
         front.send(f"{name}.request", "Hi")
+    front.send("unwritten.request", "")
+    waiting.note("unwritten.request", Change.CREATED)
     waiting.note("open.request", Change.WRITTEN)
     waiting.note("closed.request", Change.CLOSED)
     for now[0], expected in ((100, "closed"), (101, None), (102, "far"), (103, "growing")):

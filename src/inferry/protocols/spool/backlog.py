@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from time import monotonic, thread_time
+from time import monotonic, sleep, thread_time
 from typing import NamedTuple
 
 from inferry.core import limits
@@ -15,6 +15,7 @@ from inferry.protocols.spool.watching import Change, has_writer, is_local
 SETTLE_SECONDS = 2.0
 # An event that says "still open" is doubted after this long: a change of date gives one, too.
 _PAUSE_SECONDS = 600
+_CLOSING_SECONDS = 0.002
 # How many times its own cost must pass before the next listing, if the folder has changed and if
 # it hasn't. So listings take a fixed share of the time, however many files there are.
 _REST_IF_CHANGED, _REST_IF_SAME = 20, 500
@@ -92,20 +93,30 @@ class Backlog:
         return None
 
     def _look(self, name: str) -> _Sighting | None:
-        with suppress(FileNotFoundError):
+        with suppress(OSError):  # if it is still there, a listing will find it again
             status = (self._folder / name).lstat()
             order = next(self._order)
             return _Sighting(status.st_mtime_ns, order, name, status.st_size, monotonic())
         return None
 
     def _is_whole(self, seen: _Sighting) -> bool:
-        quiet, change = monotonic() - seen.since, self._last_changes[seen.name]
-        is_open = has_writer(self._folder / seen.name) if self._is_local else None
-        if is_open is None and change is not Change.UNKNOWN:
-            is_open = change is Change.WRITTEN and quiet < _PAUSE_SECONDS
-        if is_open:
+        if is_open := self._is_open(seen):
             return False
+        quiet = monotonic() - seen.since
         if self._settle_seconds is not None:
             return quiet >= self._settle_seconds
         # Some programs make an empty file, close it, and open it again to write.
         return (is_open is False and seen.size > 0) or quiet >= SETTLE_SECONDS
+
+    def _is_open(self, seen: _Sighting) -> bool | None:
+        file, change = self._folder / seen.name, self._last_changes[seen.name]
+        verdict = has_writer(file) if self._is_local else None
+        if verdict and change is Change.CLOSED:  # the event comes just before the file is let go
+            self._last_changes[seen.name] = Change.UNKNOWN
+            sleep(_CLOSING_SECONDS)
+            return has_writer(file)
+        if verdict is not None:
+            return verdict
+        if change is Change.WRITTEN or (change is Change.CREATED and not seen.size):
+            return monotonic() - seen.since < _PAUSE_SECONDS
+        return False if change is Change.CLOSED else None

@@ -5,11 +5,11 @@ nor a long listing holds up the event loop, a status or a heartbeat.
 import asyncio
 import logging
 import secrets
-from collections.abc import Callable
+from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from datetime import datetime, timezone
-from time import monotonic, sleep
+from time import monotonic
 
 from inferry.core.child import in_thread
 from inferry.core.errors import InferryError, LoadError
@@ -23,9 +23,12 @@ from inferry.protocols.spool.watching import Change, Watcher
 
 log = logging.getLogger("inferry")
 
-POLL_SECONDS = 0.25
+_POLL_SECONDS = 0.25
+_COMPLAINT_SECONDS = 60  # between two in the log, of one kind
 _HEARTBEAT_SECONDS = 2
 _IN_FLIGHT = 64  # fills a batch, and leaves the rest to other servers
+
+_quiet_until: dict[int | None, float] = {}
 
 
 class SpoolProtocol:
@@ -36,7 +39,7 @@ class SpoolProtocol:
         self._in_flight: dict[str, Future[bytes]] = {}
         self._undelivered: dict[str, Future[bytes]] = {}
         self._num_handled = 0
-        self._next_poll = 0.0
+        self._next_poll = self._next_beat = 0.0
         self._is_draining = self._is_drained = False
         try:
             for folder in (options.requests, options.flags):
@@ -69,8 +72,10 @@ class SpoolProtocol:
 
     def _tend_requests(self) -> None:
         try:
-            _repeat(self._serve, lambda: self._is_draining and not self._in_flight)
-            self._desk.leave()
+            while self._in_flight or not self._is_draining:
+                self._serve()
+            with _surviving():
+                self._desk.leave()
         finally:
             self._is_drained = True
             self._flag_news.wake()
@@ -80,21 +85,27 @@ class SpoolProtocol:
             if change is Change.UNKNOWN:
                 self._backlog.forget_changes()
             self._backlog.note(name, change)
+        for name in [name for name, answer in self._in_flight.items() if answer.done()]:
+            self._deliver(name, self._in_flight.pop(name))
         if monotonic() >= self._next_poll:
-            self._next_poll = monotonic() + POLL_SECONDS
+            self._poll()
+            self._next_poll = monotonic() + _POLL_SECONDS
+        while self._has_room() and (waiting := self._backlog.take(self._is_busy)):
+            with _surviving():
+                if self._desk.claim(waiting):
+                    self._in_flight[waiting] = self._begin(waiting)
+                    self._in_flight[waiting].add_done_callback(lambda _: self.wake())
+
+    def _poll(self) -> None:
+        with _surviving():
             self._desk.set_up()
             for dead in self._desk.clear_abandoned():
                 log.info("Took over the requests of %s.", dead)
                 (self._flags / f"{dead}.hb.flag").unlink(missing_ok=True)
+        with _surviving():
             self._backlog.poll()
-            for name, answer in list(self._undelivered.items()):
-                self._deliver(name, answer)
-        for name in [name for name, answer in self._in_flight.items() if answer.done()]:
-            self._deliver(name, self._in_flight.pop(name))
-        while self._has_room() and (waiting := self._backlog.take(self._is_busy)):
-            if self._desk.claim(waiting):
-                self._in_flight[waiting] = self._begin(waiting)
-                self._in_flight[waiting].add_done_callback(lambda _: self.wake())
+        for name, answer in list(self._undelivered.items()):
+            self._deliver(name, answer)
 
     def _has_room(self) -> bool:
         is_open = self._lifecycle.has_loaded and not self._is_draining
@@ -113,8 +124,10 @@ class SpoolProtocol:
         return asyncio.run_coroutine_threadsafe(self._answerer.answer(name, content), self._loop)
 
     def _deliver(self, name: str, answer: Future[bytes]) -> None:
-        self._num_handled += 1  # first, so that whoever sees the answer finds it in the status
-        try:
+        if name not in self._undelivered:
+            self._num_handled += 1  # first, so that whoever sees the answer finds it in the status
+        self._undelivered[name] = answer
+        with _surviving():
             try:
                 content = answer.result()
             except Exception as error:
@@ -123,39 +136,36 @@ class SpoolProtocol:
                     self._desk.finish(name, "error", f"{refusal}\n".encode(errors="replace"))
             else:
                 self._desk.finish(name, "back", content)
-        except OSError as error:  # such as a full disk
-            if name not in self._undelivered:
-                log.error("Can't write the answer to %r yet: %s.", name, error.strerror)
-            self._num_handled -= 1
-            self._undelivered[name] = answer
-        else:
-            self._undelivered.pop(name, None)
+            del self._undelivered[name]
 
     def _tend_flags(self) -> None:
-        _repeat(self._answer_flags, lambda: self._is_drained)
-        self._heartbeat.unlink(missing_ok=True)
-
-    def _answer_flags(self) -> None:
-        if monotonic() >= self._next_beat:
-            self._beat()
-        with suppress(FileNotFoundError):
-            flag = self._flags / "status.flag"
-            raised = flag.lstat()
-            self._write_flag("status.back")
-            if flag.lstat().st_mtime_ns == raised.st_mtime_ns:  # or it has been raised again
-                flag.unlink()
-        if not self._is_draining:  # or the flag is meant for another server
-            with suppress(FileNotFoundError):
-                (self._flags / "quit.flag").unlink()
-                self.drain()
-                self._lifecycle.quit()
-        self._flag_news.wait(POLL_SECONDS)
+        while not self._is_drained:
+            for chore in (self._beat, self._answer_status, self._answer_quit):
+                with _surviving(), suppress(FileNotFoundError):
+                    chore()
+            self._flag_news.wait(_POLL_SECONDS)
+        with _surviving():
+            self._heartbeat.unlink(missing_ok=True)
 
     def _beat(self) -> None:
-        self._next_beat = monotonic() + _HEARTBEAT_SECONDS
-        self._desk.pulse()
-        self._flags.mkdir(parents=True, exist_ok=True)
-        self._write_flag(self._heartbeat.name)
+        if monotonic() >= self._next_beat:
+            self._next_beat = monotonic() + _HEARTBEAT_SECONDS
+            self._desk.pulse()
+            self._flags.mkdir(parents=True, exist_ok=True)
+            self._write_flag(self._heartbeat.name)
+
+    def _answer_status(self) -> None:
+        flag = self._flags / "status.flag"
+        raised = flag.lstat()
+        self._write_flag("status.back")
+        if flag.lstat().st_mtime_ns == raised.st_mtime_ns:  # or it has been raised again
+            flag.unlink()
+
+    def _answer_quit(self) -> None:
+        if not self._is_draining:  # or the flag is meant for another server
+            (self._flags / "quit.flag").unlink()
+            self.drain()
+            self._lifecycle.quit()
 
     def _write_flag(self, name: str) -> None:
         status = "generating_text" if self._in_flight else "running"
@@ -173,14 +183,12 @@ class SpoolProtocol:
             draft.unlink(missing_ok=True)
 
 
-def _repeat(step: Callable[[], None], is_over: Callable[[], bool]) -> None:
-    """A drive that is full or away may come back. Its trouble is logged when it begins."""
-    trouble = ""
-    while not is_over():
-        try:
-            step()
-        except OSError as error:
-            if trouble != str(error):
-                log.error("The spool is held up: %s", error)
-            trouble = str(error)
-            sleep(POLL_SECONDS)
+@contextmanager
+def _surviving() -> Iterator[None]:
+    """A drive that is full or away may come back, and one file's trouble is no other's."""
+    try:
+        yield
+    except OSError as error:
+        if monotonic() >= _quiet_until.get(error.errno, 0):
+            _quiet_until[error.errno] = monotonic() + _COMPLAINT_SECONDS
+            log.error("The spool will try again: %s", error)

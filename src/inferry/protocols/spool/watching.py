@@ -18,6 +18,7 @@ _LOCAL_DISKS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", 
 
 
 class Change(Enum):
+    CREATED = auto()  # and still open, unless it is a link
     WRITTEN = auto()  # and still open
     CLOSED = auto()  # by a writer, or moved here whole
     UNKNOWN = auto()  # events were lost
@@ -40,6 +41,7 @@ class Watcher:
             from inotify_simple import INotify, flags
 
             self._changes = {
+                flags.CREATE: Change.CREATED,
                 flags.MODIFY: Change.WRITTEN,
                 flags.CLOSE_WRITE: Change.CLOSED,
                 flags.MOVED_TO: Change.CLOSED,

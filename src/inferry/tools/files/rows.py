@@ -88,7 +88,8 @@ class Rows:
                     pass
                 text, fault = "\n", f"is longer than the limit of {limit} characters"
             elif _UNDECODED.search(text):
-                text, fault = _UNDECODED.sub("\ufffd", text), "isn't UTF-8. Save the file as UTF-8"
+                cause = "holds NUL bytes" if "\0" in text else "isn't UTF-8"
+                text, fault = _UNDECODED.sub("\ufffd", text), f"{cause}. Save the file as UTF-8"
             yield Line(number, text, fault)
 
 
@@ -117,8 +118,7 @@ def _object(line: Line, column: str | None) -> Row:
     if not isinstance(fields, dict):
         raise InvalidRequestError(f"must be an object or a string, not {quote(value)}")
     names = list(fields)
-    index = 0 if column is None and len(names) == 1 else find_column(names, column)
-    if index is None:
+    if (index := find_column(names, column)) is None:
         return Row(line.number, fields, "", no_such_column(names, column))
     if not isinstance(text := fields[names[index]], str):
         return Row(line.number, fields, "", f"has {quote(text)} as its text, which is no string")
