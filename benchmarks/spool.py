@@ -1,6 +1,7 @@
 """What the spool costs: a round trip, sitting idle, a long backlog, and taking over."""
 
 import argparse
+import os
 import signal
 import statistics
 import subprocess
@@ -15,7 +16,7 @@ from pathlib import Path
 import psutil
 
 ECHO = [sys.executable, "-m", "inferry", "serve", "--echo", "--http-port", "0", "--spool"]
-TIMED = 2000  # requests of a backlog
+TIMED = 4000  # requests of a backlog
 
 
 @contextmanager
@@ -62,6 +63,7 @@ def fill(root: Path, count: int, ending: str) -> None:
     (root / "requests").mkdir()
     for number in range(count):
         (root / f"requests/{number:06}.{ending}").write_text("A ferry is")
+    os.sync()  # or the answers would wait for the disk to take all these
 
 
 def idle_among_answers(root: Path) -> str:
@@ -75,7 +77,7 @@ def backlog(count: int) -> Callable[[Path], str]:
         fill(root, count, "request")
         with serving(root):
             began = time.perf_counter()
-            marks = range(0, TIMED + 1, TIMED // 5)
+            marks = range(0, TIMED + 1, TIMED // 10)
             ends = [wait_for((root / f"requests/{mark:06}.back").exists) for mark in marks]
         each = statistics.median(b - a for a, b in pairwise(ends)) / marks.step
         return f"{1e3 * each:.2f} ms each, after {ends[0] - began:.1f} s for the first"
@@ -98,7 +100,7 @@ CASES = {
     "round-trip": round_trip,
     "idle": idle,
     "idle-among-100k-answers": idle_among_answers,
-    "backlog-2.5k": backlog(2500),
+    "backlog-5k": backlog(5000),
     "backlog-100k": backlog(100_000),
     "take-over-killed": take_over(signal.SIGKILL),
     "take-over-silent": take_over(signal.SIGSTOP),

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
+from stat import S_ISREG
 from time import monotonic, sleep, thread_time
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ class _Sighting(NamedTuple):
     order: int  # files that are written in one tick of the clock have the same date
     name: str
     size: int
+    is_plain: bool
     since: float  # by this machine's clock, which a file server's may not match
 
 
@@ -95,11 +97,13 @@ class Backlog:
     def _look(self, name: str) -> _Sighting | None:
         with suppress(OSError):  # if it is still there, a listing will find it again
             status = (self._folder / name).lstat()
-            order = next(self._order)
-            return _Sighting(status.st_mtime_ns, order, name, status.st_size, monotonic())
+            order, is_plain = next(self._order), S_ISREG(status.st_mode)
+            return _Sighting(status.st_mtime_ns, order, name, status.st_size, is_plain, monotonic())
         return None
 
     def _is_whole(self, seen: _Sighting) -> bool:
+        if not seen.is_plain:  # it will be refused
+            return True
         if is_open := self._is_open(seen):
             return False
         quiet = monotonic() - seen.since

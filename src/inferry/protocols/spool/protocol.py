@@ -23,7 +23,6 @@ from inferry.protocols.spool.watching import Change, Watcher
 
 log = logging.getLogger("inferry")
 
-_POLL_SECONDS = 0.25
 _COMPLAINT_SECONDS = 60  # between two in the log, of one kind
 _HEARTBEAT_SECONDS = 2
 _IN_FLIGHT = 64  # fills a batch, and leaves the rest to other servers
@@ -89,7 +88,7 @@ class SpoolProtocol:
             self._deliver(name, self._in_flight.pop(name))
         if monotonic() >= self._next_poll:
             self._poll()
-            self._next_poll = monotonic() + _POLL_SECONDS
+            self._next_poll = monotonic() + self._request_news.poll_seconds
         while self._has_room() and (waiting := self._backlog.take(self._is_busy)):
             with _surviving():
                 if self._desk.claim(waiting):
@@ -143,7 +142,7 @@ class SpoolProtocol:
             for chore in (self._beat, self._answer_status, self._answer_quit):
                 with _surviving(), suppress(FileNotFoundError):
                     chore()
-            self._flag_news.wait(_POLL_SECONDS)
+            self._flag_news.wait(self._flag_news.poll_seconds)
         with _surviving():
             self._heartbeat.unlink(missing_ok=True)
 

@@ -54,6 +54,8 @@ class Watcher:
             else:
                 self._inotify = inotify
                 self._poll.register(inotify, select.POLLIN)
+        # Where events tell all, a poll is only for what has had to wait.
+        self.poll_seconds = 0.5 if self._inotify and is_local(folder) else 0.25
 
     def wait(self, seconds: float) -> list[tuple[str, Change]]:
         """Returns early when there is news, or on `wake`."""
