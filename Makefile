@@ -8,7 +8,7 @@ NATIVE := $(shell find native -name '*.h' -o -name '*.cpp')
 export PATH := $(BIN):$(PATH)
 
 .PHONY: serve test lint format bench bench-serving bench-large bench-batching bench-tensors
-.PHONY: bench-encoders bench-gpu
+.PHONY: bench-encoders bench-gpu bench-spool
 
 serve: $(VENV)/built
 	exec $(BIN)/inferry serve $(MODEL) $(ARGS)
@@ -40,6 +40,9 @@ bench-gpu: $(VENV)/built $(VENV)/tools
 
 bench-serving: $(VENV)/built $(VENV)/tools
 	$(BIN)/python benchmarks/serving.py $(ARGS)
+
+bench-spool: $(VENV)/built $(VENV)/tools
+	$(BIN)/python benchmarks/spool.py $(ARGS)
 
 bench-large: $(VENV)/built $(VENV)/tools
 	$(BIN)/python benchmarks/large_model.py $(ARGS)
