@@ -77,6 +77,12 @@ def test_any_bytes_give_rows_that_can_be_written_or_a_message(content, name):
     assert [json.loads(line)["input"] for line in lines] == [row.fields for row in rows]
 
 
+def test_a_value_is_not_taken_for_the_header():
+    with pytest.raises(InvalidRequestError, match="It has 'kind', 'body'"):
+        read("kind,body\nimage,a\ntext,b\nimage,c\n", column=None)
+    assert [row.text for row in read("text\na\ntext\n", column=None)] == ["a", "text"]
+
+
 def test_a_bad_row_spoils_no_other():
     long = b"x" * (limits.ROW_CHARACTERS + 5)
     table = b'id,review\n1,"open\n2,b\n3,too,many\n4,caf\xe9\n5,%b\n6,"c"\n' % long

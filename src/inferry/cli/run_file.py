@@ -41,6 +41,8 @@ def run_file(
         raise InvalidRequestError("The output would replace the input. Name another file.")
     name = "Standard input" if is_piped else str(source)
     rows = Rows(stream, name, input_format, column)
+    if rows.header_line > 1:
+        _tell(f"Line {rows.header_line} is the header, and what is above it is passed over.")
     job = {**job, "column": column, "header": rows.columns}
     with open_output(target, job, overwrites=overwrites) as output, closing(load()) as model:
         task = task_for(model, question)

@@ -24,6 +24,7 @@ UTC_TOKENS = 4096
 SPOOL_BACKLOG = 1_000_000  # the waiting requests that a server keeps in order
 ROW_CHARACTERS = 2 << 20  # of a file that `inferry run` reads
 ROWS_IN_FLIGHT = 256
+COLUMNS = 2048
 HEADER_LINES = 50  # within which a table's header must stand
 
 TENSOR_BODY_BYTES = 64 << 20

@@ -42,13 +42,14 @@ class Rows:
                 break
         first = head[-1].text.strip() if head else ""
         guess = Format.lines if column is None else Format.jsonl if first[:1] == "{" else Format.csv
-        self.format = given or _FORMATS.get(Path(name).suffix.lower(), guess)
-        self.columns = ["text"]
+        kind = given or _FORMATS.get(Path(name).suffix.lower(), guess)
+        self.columns, self.header_line = ["text"], 0
         lines = chain(head, lines)
-        if self.format is Format.csv and first:
+        if kind is Format.csv and first:
             table = Table(lines, column)
-            self.columns, self._rows = table.columns, iter(table)
-        elif self.format is Format.jsonl:
+            self.columns, self.header_line = table.columns, table.header_line
+            self._rows = iter(table)
+        elif kind is Format.jsonl:
             if first[:1] == "[" or first == "{":
                 raise InvalidRequestError(
                     f"{name} is one JSON document, and JSON Lines has an object on each line. "

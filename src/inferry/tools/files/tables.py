@@ -40,26 +40,26 @@ class Table:
         # A spreadsheet with one column has no delimiter, and so quotes no commas.
         delimiter = delimiter if len(header.cells) > 1 else _NO_DELIMITER
         self._records = _records(chain(head[header.line - 1 :], lines), delimiter)
-        cells = next(self._records).cells
-        self._names: dict[int, str] = {}
-        for index, name in enumerate(cells):
-            if name or index < max(i for i, cell in enumerate(cells) if cell):
-                self._names[index] = unused(name or "unnamed", self._names.values())
-        self._header = cells
-        self.columns = list(self._names.values())
+        self.header_line, self._header, _ = next(self._records)
+        width = max(index for index, name in enumerate(self._header, 1) if name)
+        if width > limits.COLUMNS:
+            raise InvalidRequestError(f"There are {width} columns. The limit is {limits.COLUMNS}.")
+        self.columns: list[str] = []
+        for name in self._header[:width]:
+            self.columns.append(unused(name or "unnamed", self.columns))
 
     def __iter__(self) -> Iterator[Row]:
+        width = len(self.columns)
         for line, cells, fault in self._records:
-            if cells == self._header:  # as on each page of a report, or in files that were joined
+            if width > 1 and cells == self._header:  # as on each page of a report
                 continue
-            if not fault and any(cells[len(self._names) :]):
+            if not fault and any(cells[width:]):
                 fault = (
-                    f"has {len(cells)} cells, and the header names {len(self._names)}. Put "
-                    "quotation marks around a text that holds the delimiter"
+                    f"has {len(cells)} cells, and the header names {width}. Put quotation marks "
+                    "around a text that holds the delimiter"
                 )
-            cells += [""] * (len(self._names) - len(cells))
-            fields = {name: cells[index] for index, name in self._names.items()}
-            yield Row(line, fields, cells[self._index], fault)
+            cells += [""] * (width - len(cells))
+            yield Row(line, dict(zip(self.columns, cells, strict=False)), cells[self._index], fault)
 
 
 def unused(name: str, taken: Iterable[str]) -> str:
@@ -84,6 +84,9 @@ def _find_header(head: list[Line], column: str | None) -> _Header:
                 if found:  # it is a row of data
                     continue
                 raise InvalidRequestError(f"Line {record.line} {error} Rename one.") from None
+            # A name that the user didn't give may well be a value, in a row like those above it.
+            if column is None and any(each.width >= record.width > 1 for each in records[:place]):
+                continue
             heads_rows = all(len(each.cells) > 1 for each in records[place + 1 : place + 3])
             if index is not None:
                 rank = not (record.width > 1 and heads_rows), record.line, -len(record.cells)
