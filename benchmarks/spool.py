@@ -29,9 +29,9 @@ def serving(root: Path) -> Iterator[psutil.Popen]:
             server.kill()
 
 
-def wait_for(condition: Callable[[], object]) -> float:
+def wait_for(condition: Callable[[], object], pause: float = 0.0002) -> float:
     while not condition():
-        time.sleep(0.0002)
+        time.sleep(pause)
     return time.perf_counter()
 
 
@@ -75,12 +75,17 @@ def idle_among_answers(root: Path) -> str:
 def backlog(count: int) -> Callable[[Path], str]:
     def measure(root: Path) -> str:
         fill(root, count, "request")
-        with serving(root):
+        marks, clocks = range(0, TIMED + 1, TIMED // 10), []
+        with serving(root) as server:
             began = time.perf_counter()
-            marks = range(0, TIMED + 1, TIMED // 10)
-            ends = [wait_for((root / f"requests/{mark:06}.back").exists) for mark in marks]
-        each = statistics.median(b - a for a, b in pairwise(ends)) / marks.step
-        return f"{1e3 * each:.2f} ms each, after {ends[0] - began:.1f} s for the first"
+            for mark in marks:
+                now = wait_for((root / f"requests/{mark:06}.back").exists, pause=0.005)
+                clocks.append((now, sum(server.cpu_times()[:2])))
+        wall, cpu = (
+            1e3 * statistics.median(b - a for a, b in pairwise(readings)) / marks.step
+            for readings in zip(*clocks, strict=True)
+        )
+        return f"{wall:.2f} ms each, {cpu:.2f} of CPU, the first after {clocks[0][0] - began:.1f} s"
 
     return measure
 
