@@ -30,7 +30,7 @@ def reading(generator, name):
 class Served:
     def __init__(self, process):
         self.process = process
-        self.url = re.search(r"http://[\d.:]+", process.stdout.readline())[0]
+        self.url = re.search(r"https?://[\d.:]+", process.stdout.readline())[0]
         self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="-", max_retries=0)
         self.banner = ""
@@ -42,7 +42,7 @@ class Served:
             self.banner += line
 
     def address(self, name):
-        return re.search(rf"{name} at (?:http://)?([\d.]+:\d+)", self.banner)[1]
+        return re.search(rf"{name} at (?:https?://)?([\d.]+:\d+)", self.banner)[1]
 
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)

@@ -164,7 +164,7 @@ def test_files_as_editors_save_them(tmp_path, encoding, newline):
     file = tmp_path / "config.pbtxt"
     file.write_text(GOOD.replace("[ 128 ]", "[0]"), encoding, newline=newline)
     assert f"{file}:6: " in str(check(file, Options())[0].findings[0])
-    file.write_text("gull\n\nhéron, grey\n", encoding, newline=newline)
+    file.write_text("gull \n\nhéron, grey\n\n", encoding, newline=newline)
     assert read_labels(file) == ["gull", "", "héron, grey"]
 
 

@@ -16,6 +16,7 @@ import pytest
 from tritonclient.grpc import service_pb2
 
 from inferry.core.model import Registry
+from inferry.protocols.access import Access
 from inferry.protocols.http2 import Connection
 from inferry.protocols.kserve.grpc.calls import accept
 from inferry.protocols.kserve.service import Rules, Service
@@ -174,7 +175,7 @@ def test_any_frames_are_served_or_end_in_a_goaway(noise):
 
     async def feed():
         service, transport = Service(Registry(), None, Rules()), Transport()
-        connection = Connection(lambda *call: accept(service, *call))
+        connection = Connection(lambda *call: accept(service, Access(), *call))
         connection.connection_made(transport)
         connection.data_received(client.data_to_send())
         for kind, flags, number, payload in noise:

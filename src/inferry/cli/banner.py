@@ -10,13 +10,14 @@ from inferry.protocols.kserve.routes import KServeProtocol
 from inferry.protocols.openai.routes import OpenAIProtocol
 
 
-def announce(models: Registry, urls: dict[str, str]) -> None:
+def announce(models: Registry, urls: dict[str, str], *, has_key: bool) -> None:
     lines = [f"{model.name}: {_summary(model)}" for model in models]
     lines += [f"{name} at {url}" for name, url in urls.items() if name != "HTTP"]
     if "HTTP" in urls:
         lines.append(f"Console at {urls['HTTP']}/")
         loaded = (model for model in models if model.capabilities)
         lines += [f"Ready at {urls['HTTP']}. Try:", f"  {_curl(urls['HTTP'], next(loaded, None))}"]
+        lines[-1] += ' -H "Authorization: Bearer $INFERRY_API_KEY"' * has_key
     else:
         lines.append("Ready.")
     print(printable("\n".join(lines)), flush=True)

@@ -1,6 +1,7 @@
 """`inferry serve`."""
 
 import logging
+import os
 from enum import Enum
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from inferry.cli import triton_flags
 from inferry.cli.flags import Device, Precision, Threads, flag
 from inferry.cli.triton_flags import is_on, switch, triton_flag
 from inferry.core import limits
+from inferry.core.errors import LoadError
 from inferry.engine.loading import Settings
 from inferry.protocols.spool.options import SpoolOptions
 
@@ -22,12 +24,22 @@ class Mode(str, Enum):
     explicit = "explicit"
 
 
+class LogFormat(str, Enum):
+    default = "default"
+    iso = "ISO8601"  # Triton's, which is the same here
+    json = "json"
+
+
 def _port(name: str, usual: int) -> Any:
     return flag(f"{name}-port", "0 takes a free port.", min=0, max=65535, show_default=str(usual))
 
 
 def _address(name: str) -> Any:
     return triton_flag(f"{name}-address", "In place of --host, for this port.")
+
+
+def _access(name: str, meaning: str, **settings: Any) -> Any:
+    return flag(name, meaning, rich_help_panel="Access", **settings)
 
 
 def _spool(name: str, meaning: str, **settings: Any) -> Any:
@@ -66,6 +78,17 @@ def serve(
     drain_seconds: Annotated[
         int, flag("drain-seconds", "How long requests may go on after SIGTERM.", min=0)
     ] = 30,
+    api_key: Annotated[str | None, _access("api-key", "Needed for all but health checks.")] = None,
+    admin_key: Annotated[str | None, _access("admin-key", "Needed to load and unload.")] = None,
+    allow_origin: Annotated[
+        list[str] | None, _access("allow-origin", "A site whose pages may call. Repeatable.")
+    ] = None,
+    tls_cert: Annotated[Path | None, _access("tls-cert", "In PEM, for every port.")] = None,
+    tls_key: Annotated[Path | None, _access("tls-key", "That certificate's key.")] = None,
+    log_format: Annotated[
+        LogFormat, flag("log-format", "json: an object a line.")
+    ] = LogFormat.default,
+    log_requests: Annotated[bool, flag("log-requests", "Log a line for each request.")] = False,
     spool: Annotated[Path | None, _spool("spool", "The folder of requests/ and flags/.")] = None,
     spool_requests: Annotated[
         Path | None, _spool("spool-requests", "In place of its requests/.")
@@ -150,20 +173,27 @@ def serve(
         raise typer.BadParameter("--load-model needs --model-control-mode=explicit.")
     if model_repository and (device != Settings.device or backend) and not models:
         raise typer.BadParameter("A repository's configs say which backend and device to use.")
+    if tls_key and not tls_cert:
+        raise typer.BadParameter("--tls-key needs --tls-cert.")
+    for variable in ("INFERRY_API_KEY", "INFERRY_ADMIN_KEY"):
+        if os.environ.get(variable) == "":  # which would count as not set
+            raise LoadError(f"{variable} is empty. Give it a key, or unset it.")
     # Imported here, so that the other commands start sooner.
     from inferry.backends.runtime import Runtime
     from inferry.cli.banner import announce
+    from inferry.protocols.access import Access
     from inferry.protocols.kserve.service import Rules
     from inferry.repository.building import Options
     from inferry.server.fleet import Fleet, Repositories
     from inferry.server.logs import start_logging
-    from inferry.server.ports import Wish, open_ports
+    from inferry.server.ports import Tls, Wish, open_ports
     from inferry.server.process import Process
     from inferry.server.sources import plan
 
     switches = {logging.INFO: log_info, logging.WARNING: log_warning, logging.ERROR: log_error}
     levels = [level for level, value in switches.items() if is_on(value)]
-    start_logging(levels + [logging.DEBUG] * (log_verbose not in ("0", "false")), log_file)
+    levels += [logging.DEBUG] * (log_verbose not in ("0", "false"))
+    start_logging(levels, log_file, as_json=log_format is LogFormat.json, requests=log_requests)
 
     ignored: list[str] = context.meta[triton_flags.IGNORED]
     settings = Settings(
@@ -203,11 +233,14 @@ def serve(
     }
     if not (wishes.keys() & {"http", "grpc"} or spooling):
         raise typer.BadParameter("With neither HTTP nor gRPC, no one could reach the models.")
-    ports = open_ports(wishes)
+    ports = open_ports(wishes, Tls(tls_cert, tls_key) if tls_cert else None)
+    access = Access(api_key, admin_key, allow_origin or (), ports.is_local)
+    access.warn_if_open()
     urls = ports.urls() | ({"Spool": str(spooling.requests)} if spooling else {})
     rules = Rules(http_max_input_size, is_on(allow_client_shm), is_on(strict_readiness))
     seconds = drain_seconds if exit_timeout_secs is None else exit_timeout_secs
-    process = Process(fleet, ports, rules, seconds, partial(announce, fleet.models, urls), spooling)
+    on_ready = partial(announce, fleet.models, urls, has_key=bool(api_key))
+    process = Process(fleet, ports, rules, access, seconds, on_ready, spooling)
     names = ", ".join(model.name for model in fleet.models) or "nothing"
     address = urls.get("HTTP") or urls.get("gRPC") or urls["Spool"]
     print(f"Listening on {address}, and loading {names}", flush=True)

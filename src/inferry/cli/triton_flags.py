@@ -15,7 +15,7 @@ _IGNORED = re.compile(
         | allow-(gpu|cpu)-metrics | metrics-(interval-ms|config) | http-thread-count
         | model-load-(thread-count|retry-count|gpu-limit) | min-supported-compute-capability
         | (pinned|cuda)-memory-pool-byte-size | cuda-virtual-address-size | host-policy
-        | rate-limit(-resource)? | log-format | trace-[a-z-]+ | reuse-(http|grpc)-port
+        | rate-limit(-resource)? | trace-[a-z-]+ | reuse-(http|grpc)-port
         | (http|grpc)-header-forward-pattern | grpc-(infer|keepalive|http2|max)-[a-z-]+
         | enable-peer-access
     )""",
@@ -45,7 +45,10 @@ class TritonCommand(TyperCommand):
                 if _IGNORED.fullmatch(name):
                     ignored.append(name)
                 elif value.lower() not in _FALSE:
-                    raise typer.BadParameter(f"{name} isn't supported, and can't be passed over.")
+                    raise typer.BadParameter(
+                        f"{name} isn't supported, and can't be passed over. See --api-key and "
+                        "--tls-cert."
+                    )
             else:
                 kept.append(
                     word.replace("--model-store", "--model-repository", name == "--model-store")

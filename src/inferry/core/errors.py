@@ -67,6 +67,15 @@ class TooSlowError(InvalidRequestError):
     status = 408
 
 
+class UnauthorizedError(InferryError):
+    status = 401
+    code = "invalid_api_key"
+
+
+class ForbiddenError(InferryError):
+    status = 403
+
+
 class NotFoundError(InferryError):
     status = 404
 

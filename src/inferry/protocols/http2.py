@@ -99,6 +99,8 @@ class Connection(asyncio.Protocol):
     def __init__(self, accept: Callable[[Stream, Mapping[bytes, bytes]], Receiver]) -> None:
         self._accept = accept
         self._loop = asyncio.get_running_loop()
+        # Neither happens to one whose TLS handshake fails.
+        self.opened: asyncio.Future[None] = self._loop.create_future()
         self.closed: asyncio.Future[None] = self._loop.create_future()
         self.held = 0  # bytes, which its receivers count here
         self._input, self._output = bytearray(), list[Buffer]()
@@ -114,6 +116,7 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self.opened.set_result(None)
 
     def connection_lost(self, _: Exception | None) -> None:
         for stream in list(self._streams.values()):

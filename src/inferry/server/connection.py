@@ -15,7 +15,7 @@ from inferry.core import limits
 from inferry.core.errors import TooSlowError
 from inferry.protocols.http import Cancel, Quick, Reply
 from inferry.protocols.kserve.inference import refusal
-from inferry.server.app import App
+from inferry.server.gate import Gate
 
 _HEAD_BYTES = 4096
 _PLAIN_HEAD = re.compile(rb"POST (/[\w./-]+) HTTP/1\.1((?:\r\n[\w-]+:[\t -~]*)+)")
@@ -24,15 +24,15 @@ _H2_OFFER = re.compile(rb"\r\nupgrade: *h2c(?=\r\n)", re.IGNORECASE)
 _STATUS_LINES = {each.value: f"HTTP/1.1 {each.value} {each.phrase}".encode() for each in HTTPStatus}
 
 
-def connection_class(app: App) -> type[HttpToolsProtocol]:
-    class AppConnection(Connection):
-        _find = staticmethod(lru_cache(1024)(partial(_find_quick, app)))  # clients repeat heads
-        _metrics_port = app.metrics_port
+def connection_class(gate: Gate) -> type[HttpToolsProtocol]:
+    class GatedConnection(Connection):
+        _find = staticmethod(lru_cache(1024)(partial(_find_quick, gate)))  # clients repeat heads
+        _metrics_port = gate.metrics_port
 
-    return AppConnection
+    return GatedConnection
 
 
-def _find_quick(app: App, head: bytes) -> tuple[Quick, int] | None:
+def _find_quick(gate: Gate, head: bytes) -> tuple[Quick, int] | None:
     """The handler of a request with this head, and the length of its body."""
     if not (found := _PLAIN_HEAD.fullmatch(head)):
         return None
@@ -46,7 +46,7 @@ def _find_quick(app: App, head: bytes) -> tuple[Quick, int] | None:
         or headers.get(b"connection", b"keep-alive").lower() != b"keep-alive"
     ):
         return None
-    quick = app.quick(found[1].decode(), headers)
+    quick = gate.quick(found[1].decode(), headers)
     return (quick, int(length)) if quick else None
 
 

@@ -1,7 +1,10 @@
 """The addresses that a server listens on."""
 
+import ipaddress
 import logging
 import socket
+import ssl
+from pathlib import Path
 from typing import NamedTuple
 
 from inferry.core.errors import LoadError
@@ -16,20 +19,44 @@ class Wish(NamedTuple):
     port: int | None  # None takes the usual one
 
 
+class Tls(NamedTuple):
+    certificate: Path
+    key: Path | None  # if the certificate's file doesn't hold it
+
+    def context(self, protocol: str) -> ssl.SSLContext:
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        context.set_alpn_protocols([protocol])
+        try:
+            context.load_cert_chain(self.certificate, self.key, password="")
+        except OSError as error:
+            raise LoadError(
+                "--tls-cert and --tls-key must be a certificate and its key, in PEM, with no "
+                f"password. {self.certificate} and {self.key or 'no key'} aren't: {error}."
+            ) from None
+        return context
+
+
 class Ports(NamedTuple):
     http: socket.socket | None
     metrics: socket.socket | None
     grpc: socket.socket | None
+    tls: Tls | None
+
+    @property
+    def is_local(self) -> bool:
+        hosts = (each.getsockname()[0] for each in self[:3] if each)
+        return all(ipaddress.ip_address(host).is_loopback for host in hosts)
 
     def urls(self) -> dict[str, str]:
+        scheme = "https://" if self.tls else "http://"
         return {
-            name: "http://" * (name != "gRPC") + _join(*listener.getsockname()[:2])
-            for name, listener in zip(("HTTP", "Metrics", "gRPC"), self, strict=True)
+            name: scheme * (name != "gRPC") + _join(*listener.getsockname()[:2])
+            for name, listener in zip(("HTTP", "Metrics", "gRPC"), self[:3], strict=True)
             if listener
         }
 
 
-def open_ports(wishes: dict[str, Wish]) -> Ports:
+def open_ports(wishes: dict[str, Wish], tls: Tls | None) -> Ports:
     """Beside an HTTP port that isn't the usual one, a usual port that is taken gives way."""
     http_port = wishes["http"].port if "http" in wishes else None
     sockets = {}
@@ -44,7 +71,7 @@ def open_ports(wishes: dict[str, Wish]) -> Ports:
             sockets[name] = _listen(name, host, 0)
             taken = sockets[name].getsockname()[1]
             log.warning("Port %d is in use, so --%s-port is %d.", _USUAL[name], name, taken)
-    return Ports(*map(sockets.get, Ports._fields))
+    return Ports(sockets.get("http"), sockets.get("metrics"), sockets.get("grpc"), tls)
 
 
 def _listen(name: str, host: str, port: int) -> socket.socket:

@@ -13,12 +13,14 @@ from contextlib import contextmanager
 import uvicorn
 import uvloop
 
+from inferry.protocols.access import Access
 from inferry.protocols.kserve.grpc.endpoint import Endpoint
 from inferry.protocols.kserve.service import Rules
 from inferry.protocols.spool.options import SpoolOptions
 from inferry.server.app import App
 from inferry.server.connection import connection_class
 from inferry.server.fleet import Fleet
+from inferry.server.gate import Gate
 from inferry.server.ports import Ports
 
 # After the models have been closed, the time left for clients to read their errors.
@@ -39,6 +41,7 @@ class Process(uvicorn.Server):
         fleet: Fleet,
         ports: Ports,
         rules: Rules,
+        access: Access,
         drain_seconds: int,
         on_ready: Callable[[], None],
         spool: SpoolOptions | None = None,
@@ -48,7 +51,8 @@ class Process(uvicorn.Server):
         self._failure: Exception | None = None
         metrics_port = ports.metrics.getsockname()[1] if ports.metrics else None
         app = App(fleet.models, fleet.repository, rules, metrics_port=metrics_port)
-        self._grpc = Endpoint(app.service)
+        gate = Gate(app, access)
+        self._grpc = Endpoint(app.service, access)
         self._parted = asyncio.Event()
         self.has_loaded = False
         self._spool = None
@@ -57,8 +61,9 @@ class Process(uvicorn.Server):
 
             self._spool = SpoolProtocol(spool, fleet.models, app, self)
         config = uvicorn.Config(
-            app,
-            http=connection_class(app),
+            gate,
+            interface="asgi3",
+            http=connection_class(gate),
             ws="none",
             lifespan="off",
             log_level="warning",
@@ -69,6 +74,8 @@ class Process(uvicorn.Server):
             timeout_keep_alive=75,
             timeout_graceful_shutdown=drain_seconds + _PARTING_SECONDS,
         )
+        config.load()
+        config.ssl = ports.tls.context("http/1.1") if ports.tls else None
         super().__init__(config)
 
     def run_until_stopped(self) -> None:
@@ -100,7 +107,8 @@ class Process(uvicorn.Server):
         if self._spool:
             self._spool.start()
         if self._ports.grpc:
-            await self._grpc.listen(self._ports.grpc)
+            tls = self._ports.tls
+            await self._grpc.listen(self._ports.grpc, tls.context("h2") if tls else None)
         loading = asyncio.create_task(self._load())
         await self.serve([each for each in (self._ports.http, self._ports.metrics) if each])
         loading.cancel()

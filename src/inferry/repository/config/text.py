@@ -36,7 +36,7 @@ def read_text(file: Path, limit: int) -> str:
 
 
 def read_labels(file: Path) -> list[str]:
-    return read_text(file, limits.LABEL_BYTES).removesuffix("\n").split("\n")
+    return [line.rstrip() for line in read_text(file, limits.LABEL_BYTES).rstrip().split("\n")]
 
 
 def read_config(file: Path, report: Report) -> Message:

@@ -3,22 +3,24 @@
 import asyncio
 import struct
 import urllib.parse
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from tritonclient.grpc import service_pb2
 
 from inferry.core import limits
-from inferry.core.errors import InvalidRequestError, TooLargeError, kind_of
+from inferry.core.errors import InferryError, InvalidRequestError, TooLargeError, kind_of
 from inferry.core.inference import Response
 from inferry.core.tensors import Buffer
+from inferry.protocols.access import Access, Fields, Need
 from inferry.protocols.http import as_refusal
 from inferry.protocols.http2 import Code, Stream, header_block
 from inferry.protocols.kserve.grpc import messages, methods
 from inferry.protocols.kserve.grpc.streams import InferenceStream
 from inferry.protocols.kserve.inference import inflate
 from inferry.protocols.kserve.service import Service
+from inferry.protocols.request_log import RequestLog, is_logging_requests
 
 _INFER, _STREAM = (
     f"{methods.SERVICE}{name}".encode() for name in ("ModelInfer", "ModelStreamInfer")
@@ -42,21 +44,44 @@ _STATUSES = {
     "INTERNAL": 13,
     "UNAVAILABLE": 14,
 }
-_RESOURCE_EXHAUSTED = 8
+_BY_HTTP_STATUS = {401: 16, 403: 7, 413: 8}  # which Triton's kinds don't tell apart
+_NEEDS = {
+    b"/grpc.health.v1.Health/Check": Need.NOTHING,
+    **{
+        f"{methods.SERVICE}{name}".encode(): need
+        for need, names in (
+            (Need.NOTHING, ("ServerLive", "ServerReady", "ModelReady")),
+            (Need.ADMIN_KEY, ("RepositoryModelLoad", "RepositoryModelUnload")),
+        )
+        for name in names
+    },
+}
 _DETAILS_BYTES = 2000  # they are percent-encoded, and a client takes 8 KiB of headers
 
 
-def accept(service: Service, stream: Stream, headers: Mapping[bytes, bytes]) -> "Call":
-    kind = StreamingCall if headers.get(b":path") == _STREAM else UnaryCall
-    return kind(service, stream, headers)
+def accept(service: Service, access: Access, stream: Stream, headers: Fields) -> "Call":
+    path = headers.get(b":path", b"")
+    try:
+        access.check_key(_NEEDS.get(path, Need.KEY), headers)
+    except InferryError as error:
+        return RefusedCall(service, stream, headers, error)
+    return (StreamingCall if path == _STREAM else UnaryCall)(service, stream, headers)
 
 
 class Call:
     _has_begun = _has_ended = False
+    _status = _STATUSES["CANCELLED"]
+    _entry: RequestLog | None = None
+    _max_bytes = limits.GRPC_MESSAGE_BYTES
 
-    def __init__(self, service: Service, stream: Stream, headers: Mapping[bytes, bytes]) -> None:
+    def __init__(self, service: Service, stream: Stream, headers: Fields) -> None:
         self._service, self._stream, self._headers = service, stream, headers
         self._input = bytearray()
+        path = headers.get(b":path", b"")
+        if _NEEDS.get(path) is Need.NOTHING:  # which anyone may send
+            self._max_bytes = limits.GRPC_METADATA_BYTES
+        if is_logging_requests():
+            self._entry = RequestLog("gRPC", path.decode(errors="replace"), headers)
 
     def on_data(self, data: Buffer) -> None:
         if self._has_ended:
@@ -67,10 +92,9 @@ class Call:
         try:
             while len(buffer) >= _PREFIX.size and not self._has_ended:
                 is_compressed, length = _PREFIX.unpack_from(buffer)
-                if max(length, connection.held - _PREFIX.size) > limits.GRPC_MESSAGE_BYTES:
-                    raise TooLargeError(
-                        f"The limit for messages is {limits.GRPC_MESSAGE_BYTES} bytes."
-                    )
+                is_crowded = connection.held - _PREFIX.size > limits.GRPC_MESSAGE_BYTES
+                if length > self._max_bytes or is_crowded:
+                    raise TooLargeError(f"The limit for messages is {self._max_bytes} bytes.")
                 if len(buffer) < (end := _PREFIX.size + length):
                     return
                 content = bytes(memoryview(buffer)[_PREFIX.size : end])
@@ -78,7 +102,8 @@ class Call:
                 connection.held -= end
                 if is_compressed:
                     encoding = self._headers.get(b"grpc-encoding", b"identity")
-                    content = inflate(content, encoding, self._service.rules.max_body_bytes)
+                    most = min(self._max_bytes, self._service.rules.max_body_bytes)
+                    content = inflate(content, encoding, most)
                 self._on_message(content)
         except Exception as error:
             self._end(error)
@@ -91,6 +116,8 @@ class Call:
         self._has_ended = True
         self._stream.connection.held -= len(self._input)
         self._input.clear()
+        if self._entry:
+            self._entry.close(self._status)
 
     def _on_message(self, content: bytes) -> None:
         raise NotImplementedError
@@ -110,8 +137,26 @@ class Call:
     def _end(self, error: Exception | None) -> None:
         if not self._has_ended:
             self._has_ended = True
-            trailers = _SUCCESS if error is None else _failure(error)
+            self._status, trailers = 0, _SUCCESS
+            if error:
+                refusal = as_refusal(error)
+                self._status = _BY_HTTP_STATUS.get(refusal.status) or _STATUSES[kind_of(refusal)]
+                trailers = _failure(self._status, refusal)
             self._stream.end(trailers if self._has_begun else _OPENING + trailers)
+
+
+class RefusedCall(Call):
+    """It is answered at its first message, which is not read."""
+
+    def __init__(self, service: Service, stream: Stream, headers: Fields, error: Exception) -> None:
+        super().__init__(service, stream, headers)
+        self._error = error
+
+    def on_data(self, data: Buffer) -> None:
+        self._end(self._error)
+
+    def on_end(self) -> None:
+        self._end(self._error)
 
 
 class UnaryCall(Call):
@@ -151,7 +196,7 @@ class UnaryCall(Call):
 
 
 class StreamingCall(Call):
-    def __init__(self, service: Service, stream: Stream, headers: Mapping[bytes, bytes]) -> None:
+    def __init__(self, service: Service, stream: Stream, headers: Fields) -> None:
         super().__init__(service, stream, headers)
         stops = headers.get(b"triton_grpc_error") == b"true"
         self._requests = InferenceStream(service, self._write, self._end, stops_on_error=stops)
@@ -179,10 +224,7 @@ def _encode(asked: messages.Asked, response: Response) -> bytes:
     return bytes(messages.render(asked, response).SerializeToString())
 
 
-def _failure(error: Exception) -> bytes:
-    refusal = as_refusal(error)
-    is_large = isinstance(refusal, TooLargeError)
-    status = _RESOURCE_EXHAUSTED if is_large else _STATUSES[kind_of(refusal)]
+def _failure(status: int, refusal: InferryError) -> bytes:
     details = str(refusal).encode(errors="replace")[:_DETAILS_BYTES].decode(errors="ignore")
     message = urllib.parse.quote(details.strip(), safe=" '\"[](),:;/=")
     return header_block([("grpc-status", str(status)), ("grpc-message", message)])

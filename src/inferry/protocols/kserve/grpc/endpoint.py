@@ -2,24 +2,26 @@
 
 import asyncio
 import socket
+import ssl
 from functools import partial
 
+from inferry.protocols.access import Access
 from inferry.protocols.http2 import Connection
 from inferry.protocols.kserve.grpc.calls import accept
 from inferry.protocols.kserve.service import Service
 
 
 class Endpoint:
-    def __init__(self, service: Service) -> None:
-        self._accept = partial(accept, service)
+    def __init__(self, service: Service, access: Access) -> None:
+        self._accept = partial(accept, service, access)
         self._connections: set[Connection] = set()
         self._server: asyncio.Server | None = None
 
-    async def listen(self, listener: socket.socket) -> None:
+    async def listen(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
         # A client may keep a connection idle for days, so the system watches for dead ones.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         loop = asyncio.get_running_loop()
-        self._server = await loop.create_server(self._connect, sock=listener, backlog=2048)
+        self._server = await loop.create_server(self._connect, sock=listener, backlog=2048, ssl=tls)
 
     async def drain(self, deadline: asyncio.Event) -> None:
         """Takes no new calls, and returns when those in flight have ended, or at the deadline."""
@@ -35,6 +37,6 @@ class Endpoint:
 
     def _connect(self) -> Connection:
         connection = Connection(self._accept)
-        self._connections.add(connection)
-        connection.closed.add_done_callback(lambda _: self._connections.remove(connection))
+        connection.opened.add_done_callback(lambda _: self._connections.add(connection))
+        connection.closed.add_done_callback(lambda _: self._connections.discard(connection))
         return connection

@@ -1,0 +1,77 @@
+"""What stands before the application on an HTTP port: keys, origins, and the log of requests."""
+
+import re
+from collections.abc import Mapping
+
+from inferry.core.errors import InferryError, UnauthorizedError
+from inferry.protocols.access import Access, Need
+from inferry.protocols.http import Event, Exchange, Headers, Quick, Receive, Reply, Send
+from inferry.protocols.kserve.inference import refusal
+from inferry.protocols.openai.replies import error_json
+from inferry.protocols.request_log import RequestLog, is_logging_requests
+from inferry.server.app import App
+
+_HEALTH = re.compile(r"/health|/ping|/v2/health/(live|ready)|/v2/models/.+/ready")
+_CHALLENGE = (b"www-authenticate", b'Basic realm="Inferry: any name, and the key as password"')
+
+
+class Gate:
+    def __init__(self, app: App, access: Access) -> None:
+        self._app, self._access = app, access
+        self.metrics_port = app.metrics_port
+
+    def quick(self, path: str, headers: Mapping[bytes, bytes]) -> Quick | None:
+        """Only for a request about which there is nothing more to say."""
+        if b"origin" in headers or is_logging_requests():
+            return None
+        try:
+            self._access.check_key(_need("POST", path), headers)
+        except InferryError:
+            return None
+        return self._app.quick(path, headers)
+
+    async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
+        added: Headers = []
+        status = 499  # if the client leaves before it has one
+
+        async def send_with_headers(event: Event) -> None:
+            nonlocal status
+            if "status" in event:
+                status, event["headers"] = event["status"], [*event["headers"], *added]
+            await send(event)
+
+        exchange = Exchange(scope, receive, send_with_headers)
+        entry = RequestLog(exchange.method, exchange.path, exchange.headers)
+        if is_logging_requests():
+            added.append((b"x-request-id", entry.id.encode()))
+        try:
+            with entry.current():
+                if reply := self._turn_away(exchange, added):
+                    await exchange.respond(*reply)
+                else:
+                    await self._app(scope, receive, send_with_headers)
+        finally:
+            entry.close(status)
+
+    def _turn_away(self, exchange: Exchange, added: Headers) -> Reply | None:
+        """The reply to a request that goes no further."""
+        headers = exchange.headers
+        try:
+            if origin := self._access.check_origin(headers):
+                added += [(b"access-control-allow-origin", origin), (b"vary", b"origin")]
+                added.append((b"access-control-expose-headers", b"*"))
+                if exchange.method == "OPTIONS":  # a browser's question, which carries no key
+                    asked = headers.get(b"access-control-request-headers", b"")
+                    return Reply(200, b"", "text/plain", [(b"access-control-allow-headers", asked)])
+            self._access.check_key(_need(exchange.method, exchange.path), headers)
+        except InferryError as error:
+            is_kserve = exchange.path.startswith("/v2") and exchange.path != "/v2/rerank"
+            added += [_CHALLENGE] * isinstance(error, UnauthorizedError)
+            return refusal(error) if is_kserve else Reply.json(error_json(error), error.status)
+        return None
+
+
+def _need(method: str, path: str) -> Need:
+    if method in ("GET", "HEAD") and _HEALTH.fullmatch(path):
+        return Need.NOTHING
+    return Need.ADMIN_KEY if path.startswith("/v2/repository/models/") else Need.KEY

@@ -1,0 +1,181 @@
+"""Keys, TLS, other sites' pages, and the log of requests."""
+
+import json
+import os
+import shutil
+import ssl
+import subprocess
+from contextlib import closing
+
+import httpx
+import openai
+import pytest
+import tritonclient.grpc
+import trustme
+import zoo
+from clients import floats, inputs_of
+from playwright.sync_api import sync_playwright
+from support import INFERRY, serving, wait_until
+from tritonclient.utils import InferenceServerException
+
+from inferry.protocols.access import Access
+
+KEY, ADMIN_KEY = "user-secret", "admin-secret"
+INFER = "/v2/models/double/infer"
+BODY = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 4], "data": [1, 2, 3, 4]}]}
+
+
+def bearer(key):
+    return {"authorization": f"Bearer {key}"} if key else {}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return zoo.onnx_model(tmp_path_factory.mktemp("access"), "double", zoo.times(2)).parent
+
+
+@pytest.fixture(scope="module")
+def guarded(models, llama):
+    flags = ["--model-repository", models, "--model-control-mode=explicit", "--load-model=double"]
+    variables = {**os.environ, "INFERRY_API_KEY": KEY}
+    with serving(llama, *flags, "--admin-key", ADMIN_KEY, env=variables) as served:
+        yield served
+
+
+@pytest.fixture(scope="module")
+def page():
+    program = shutil.which("chromium")
+    if not (program or os.environ.get("CI")):
+        pytest.skip("Chromium isn't installed.")
+    with sync_playwright() as playwright:
+        quiet = [f"--disable-{each}" for each in ("background-networking", "component-update")]
+        yield playwright.chromium.launch(executable_path=program, args=quiet).new_page
+
+
+def test_every_route_but_the_health_checks_needs_the_key(guarded):
+    described = guarded.http.get("/openapi.json", headers=bearer(KEY)).json()["paths"]
+    routes = [(method, path) for path, methods in described.items() for method in methods]
+    routes += [("get", "/"), ("get", "/console/state"), ("post", "/v2/models/a/ready")]
+    for wrong in (None, KEY[:-1]):
+        open_paths = {
+            path
+            for method, path in routes
+            if guarded.http.request(method, path, json={}, headers=bearer(wrong)).status_code != 401
+        }
+        assert {path.rpartition("/")[2] for path in open_paths} - {"ping"} == {
+            "health",
+            "live",
+            "ready",
+        }
+    assert guarded.http.get(f"http://{guarded.address('Metrics')}/metrics").status_code == 401
+    assert KEY not in guarded.banner
+
+
+def test_the_ways_of_sending_a_key(guarded):
+    ways = [{"headers": bearer(KEY)}, {"headers": {"x-api-key": KEY}}, {"auth": ("me", ADMIN_KEY)}]
+    statuses = [guarded.http.post(INFER, json=BODY, **way).status_code for way in (*ways, {})]
+    assert statuses == [200, 200, 200, 401]
+    assert guarded.client.with_options(api_key=KEY).models.retrieve("tiny").id == "tiny"
+    with pytest.raises(openai.AuthenticationError, match="The key is wrong"):
+        guarded.client.models.list()
+
+
+def test_grpc_and_the_admin_key(guarded):
+    def status(call, *arguments, key):
+        try:
+            call(*arguments, headers=bearer(key))
+        except InferenceServerException as error:
+            return error.status().removeprefix("StatusCode.")
+        return "OK"
+
+    keys, inputs = (None, KEY, ADMIN_KEY), inputs_of(tritonclient.grpc, {"x": floats(1, 2, 3, 4)})
+    with tritonclient.grpc.InferenceServerClient(guarded.address("gRPC")) as client:
+        assert (client.is_server_ready(), client.is_model_ready("double")) == (True, True)
+        assert [status(client.infer, "double", inputs, key=k) for k in keys] == [
+            "UNAUTHENTICATED",
+            "OK",
+            "OK",
+        ]
+        loads = [status(client.load_model, "double", key=key) for key in keys]
+        assert loads == ["UNAUTHENTICATED", "PERMISSION_DENIED", "OK"]
+        outcomes = []
+        client.start_stream(lambda result, error: outcomes.append(error))
+        client.async_stream_infer("double", inputs)
+        assert wait_until(lambda: outcomes)[0].status() == "StatusCode.UNAUTHENTICATED"
+    load = "/v2/repository/models/double/load"
+    assert [guarded.http.post(load, headers=bearer(k)).status_code for k in keys] == [401, 403, 200]
+
+
+def test_the_console_takes_the_key_as_a_password(guarded, page):
+    with closing(page(http_credentials={"username": "", "password": KEY})) as tab:
+        tab.goto(guarded.url)
+        assert tab.wait_for_selector("text=2 of 2 ready")
+
+
+def test_another_sites_page_may_call_only_if_it_is_allowed(models, guarded, page):
+    script = """([url, body, headers]) => fetch(url, {method: "POST", body, headers})
+        .then((reply) => reply.status, () => "blocked")"""
+    flags = ["--model-repository", models, "--allow-origin", guarded.url]
+    with serving(*flags) as served, closing(page()) as tab:
+        call = [served.url + INFER, json.dumps(BODY), {"content-type": "application/json"}]
+        tab.goto(f"{guarded.url}/health")
+        assert tab.evaluate(script, call) == 200
+        tab.goto(f"{guarded.url}/health".replace("127.0.0.1", "localhost"))
+        # With no header, a browser sends it unasked, and only hides the answer.
+        assert tab.evaluate(script, [*call[:2], {}]) == "blocked"
+        rebound = {"origin": "http://evil.test:1", "host": "evil.test:1"}
+        for headers in (rebound, {"origin": "null"}):
+            assert served.http.post(INFER, json=BODY, headers=headers).status_code == 403
+        assert served.http.get("/v2/models/stats").json()["model_stats"][0]["inference_count"] == 1
+
+
+def test_tls_and_a_log_in_json(models, tmp_path):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "pem")
+    flags = ["--model-repository", models, "--tls-cert", tmp_path / "pem", "--api-key", KEY]
+    flags += ["--log-format=json", "--log-requests", "--log-file", tmp_path / "log"]
+    with serving(*flags) as served:
+        trust = ssl.create_default_context(cafile=tmp_path / "ca.pem")
+        with httpx.Client(base_url=served.url, verify=trust, trust_env=False) as http:
+            reply = http.post(
+                f"{INFER}?key={KEY}", json={**BODY, "id": "private"}, headers=bearer(KEY)
+            )
+            assert reply.json()["outputs"][0]["data"] == [2, 4, 6, 8]
+            with pytest.raises(httpx.TransportError):
+                http.get(f"http://{served.address('gRPC')}/")
+        secure = {"ssl": True, "root_certificates": str(tmp_path / "ca.pem")}
+        with tritonclient.grpc.InferenceServerClient(served.address("gRPC"), **secure) as client:
+            assert client.get_server_metadata(headers={**bearer(KEY), "x-request-id": "mine"}).name
+            served.process.terminate()
+            assert served.process.wait(10) == 0
+    text = (tmp_path / "log").read_text()
+    lines = {line.get("request_id"): line for line in map(json.loads, text.splitlines())}
+    assert (lines[reply.headers["x-request-id"]]["status"], lines["mine"]["method"]) == (
+        200,
+        "gRPC",
+    )
+    assert not any(secret in text for secret in (KEY, "private"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables", "cause"),
+    [
+        ([], {"INFERRY_API_KEY": ""}, "INFERRY_API_KEY is empty"),
+        (["--api-key", "two words"], {}, "no space"),
+        (["--allow-origin", "example.com"], {}, "is no origin"),
+        (["--tls-cert", __file__], {}, "in PEM"),
+    ],
+)
+def test_settings_that_would_not_guard(models, flags, variables, cause):
+    command = [*INFERRY, "serve", "--model-repository", models, "--http-port=0", *flags]
+    ended = subprocess.run(
+        command, env=os.environ | variables, capture_output=True, text=True, timeout=60
+    )
+    assert (ended.returncode, cause in ended.stderr) == (1, True)
+
+
+def test_listening_beyond_loopback_without_a_key_warns(caplog):
+    for is_local, key in ((True, None), (False, KEY), (False, None)):
+        Access(key, is_local=is_local).warn_if_open()
+    assert caplog.text.count("Set --api-key") == 1
