@@ -8,12 +8,12 @@ NATIVE := $(shell find native -name '*.h' -o -name '*.cpp')
 export PATH := $(BIN):$(PATH)
 
 .PHONY: serve test lint format bench bench-serving bench-large bench-batching bench-tensors
-.PHONY: bench-encoders bench-gpu bench-spool
+.PHONY: bench-encoders bench-gpu bench-runtimes bench-spool
 
 serve: $(VENV)/built
 	exec $(BIN)/inferry serve $(MODEL) $(ARGS)
 
-test: lint $(VENV)/triton
+test: lint $(VENV)/triton $(VENV)/lite
 	$(BIN)/pytest $(ARGS)
 
 lint: $(VENV)/built $(VENV)/tools
@@ -34,6 +34,9 @@ bench: $(VENV)/built
 bench-encoders: $(VENV)/built $(VENV)/tools
 	benchmarks/peers/install_encoders.sh $(PEERS)
 	$(BIN)/python benchmarks/encoders.py $(PEERS) $(ARGS)
+
+bench-runtimes: $(VENV)/built $(VENV)/tools
+	$(BIN)/python benchmarks/runtimes.py $(PEERS)/resnet $(ARGS)
 
 bench-gpu: $(VENV)/built $(VENV)/tools
 	$(BIN)/python benchmarks/gpu.py $(ARGS)
@@ -77,6 +80,12 @@ $(VENV)/triton: | $(VENV)/pip
 	$(BIN)/python -m venv --without-pip $@
 	$(BIN)/python -m pip --python $@/bin/python install --quiet --no-deps --only-binary :all: \
 	    nvidia-pytriton==0.7.0 'numpy<2' || echo "The tests that need Triton will be skipped."
+
+# Paddle Lite has a wheel only for x86-64, and for no Python after 3.10.
+$(VENV)/lite: | $(VENV)/pip
+	PYENV_VERSION=3.10 python3.10 -m venv $@ && $@/bin/python -m pip install --quiet \
+	    paddlelite==2.13rc0 'numpy<2' cloudpickle ml_dtypes msgspec protobuf pytest pytest-timeout \
+	    || { rm -rf $@; echo "The tests that need Paddle Lite will be skipped."; }
 
 $(VENV)/tools: pyproject.toml | $(VENV)/pip
 	$(BIN)/python -m pip install --quiet --group dev

@@ -43,3 +43,5 @@ CONFIG_BYTES = 1 << 20
 LABEL_BYTES = 64 << 20
 INSTANCES = 1024
 CUSTOM_METRICS = 1 << 16
+RUNTIME_SECONDS = 3600  # for one load or call in a backend's own process
+FORM_FIELDS = 256
