@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from inferry.backends.base import Backend, Options
+from inferry.backends import store
+from inferry.backends.base import Backend, Options, as_text
+from inferry.backends.formats import Format, ModelFile, damaged
 from inferry.core.errors import InvalidRequestError, LoadError, ModelError, quote
-from inferry.core.machine import thread_budget
 from inferry.core.tensors import DTYPES, Array, Tensors, TensorSpec
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import onnxruntime as ort
-from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument, InvalidProtobuf
 
 _RENAMED = {
     "float16": "FP16",
@@ -28,17 +29,42 @@ _RENAMED = {
 _ONNX_BFLOAT16 = 16
 _FATAL_ONLY = 4  # its errors are raised, and need not be printed too
 _LEVELS = {"0": "ENABLE_ALL", "-1": "ENABLE_BASIC", "1": "ENABLE_EXTENDED", "2": "DISABLE_ALL"}
+_BUILDS = {"cuda": "onnxruntime-gpu", "ascend": "onnxruntime-cann"}
+_OWN = (
+    "inter_op_thread_count",
+    "execution_mode",
+    "enable_mem_arena",
+    "enable_mem_pattern",
+    "graph_level",
+    "tensorrt",
+    "workspace_bytes",
+)
 
 
 class OnnxRuntime(Backend):
-    def __init__(self, file: Path, options: Options) -> None:
-        if options.device != "cpu":
-            raise LoadError(f"device is {quote(options.device)}, but only 'cpu' can be used.")
-        session_options = _session_options(options)
+    def __init__(self, file: ModelFile, options: Options) -> None:
+        providers, session_options, path = (
+            _providers(file, options),
+            _session_options(options),
+            file.path,
+        )
+        if file.format is not Format.ONNX:
+            from inferry.backends.exporters import as_onnx
+
+            path = as_onnx(file, options)
         try:
-            self._session = ort.InferenceSession(file, session_options, ["CPUExecutionProvider"])
+            self._session = ort.InferenceSession(
+                path, session_options, list(providers.items()), enable_fallback=False
+            )
+        except InvalidProtobuf:
+            raise damaged(path, "an ONNX model") from None
         except Exception as error:
-            raise LoadError(f"ONNX Runtime can't load {file}: {_gist(error)}") from error
+            raise LoadError(f"ONNX Runtime can't load {path}: {_gist(error)}") from error
+        if failed := providers.keys() - set(self._session.get_providers()):
+            raise LoadError(
+                f"ONNX Runtime couldn't start its {min(failed)}. Check that the libraries of "
+                f"{options.device} are installed, in the versions that this build needs."
+            )
         self._session.disable_fallback()
         self._quietly = ort.RunOptions()
         self._quietly.log_severity_level = _FATAL_ONLY
@@ -48,8 +74,11 @@ class OnnxRuntime(Backend):
         ]
         self.outputs = [_spec(each) for each in self._session.get_outputs()]
         self._has_bf16 = any(spec.datatype == "BF16" for spec in (*self.inputs, *self.outputs))
+        self._texts = {spec.name for spec in self.inputs if spec.datatype == "BYTES"}
 
     def run(self, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
+        if self._texts:
+            inputs = inputs | {x: as_text(x, inputs[x]) for x in self._texts & inputs.keys()}
         try:
             if self._has_bf16:  # which it can't take from numpy, or give to it
                 values = {name: _to_value(array) for name, array in inputs.items()}
@@ -64,10 +93,63 @@ class OnnxRuntime(Backend):
         return dict(zip(outputs, arrays, strict=True))
 
 
+def provider_options(file: ModelFile, options: Options) -> dict[str, dict[str, str]]:
+    """The providers that the options ask for, in order. Settings not of the session go to them."""
+    given = {k: v for k, v in options.settings.items() if k not in _OWN and "." not in k}
+    device = {"device_id": str(options.index)}
+    if options.switch("tensorrt") and options.kind != "cuda":
+        raise LoadError(f"TensorRT runs on cuda:N, and not on {options.device}.")
+    if options.kind == "cpu":
+        if given:
+            raise LoadError(
+                f"On a CPU, ONNX Runtime has no setting {quote(min(given))}. It has "
+                f"{', '.join(_OWN)}, and its session's entries, such as session.use_env_allocators."
+            )
+        return {"CPUExecutionProvider": {}}
+    if options.kind == "ascend":
+        mode = "force_fp16" if options.lowered else "must_keep_origin_dtype"
+        return {"CANNExecutionProvider": {**device, "precision_mode": mode, **given}}
+    tensorrt = {name: given.pop(name) for name in list(given) if name.startswith("trt_")}
+    cuda = {"CUDAExecutionProvider": {**device, "use_tf32": "0", **given}}
+    if options.switch("tensorrt"):
+        return {"TensorrtExecutionProvider": device | _tensorrt(file, options) | tensorrt, **cuda}
+    if options.lowered or tensorrt:
+        raise LoadError("On CUDA, fp16 and the trt_ settings need the setting tensorrt=true.")
+    return cuda
+
+
+def _tensorrt(file: ModelFile, options: Options) -> dict[str, str]:
+    facts = ort.__version__, options.device, options.lowered, sorted(options.shapes.items())
+    chosen = {
+        "trt_fp16_enable": str(options.lowered == "fp16"),
+        "trt_max_workspace_size": str(options.number("workspace_bytes", 1 << 30)),
+        "trt_engine_cache_enable": "True",
+        "trt_engine_cache_path": str(store.place(file, options, ".engines", *facts)),
+    }
+    for index, bound in enumerate(("min", "opt", "max") if options.shapes else ()):
+        chosen[f"trt_profile_{bound}_shapes"] = ",".join(
+            f"{name}:{'x'.join(map(str, span[index]))}" for name, span in options.shapes.items()
+        )
+    return chosen
+
+
+def _providers(file: ModelFile, options: Options) -> dict[str, dict[str, str]]:
+    """Asked for one that it lacks, it would warn and use the CPU."""
+    providers = provider_options(file, options)
+    if missing := providers.keys() - set(ort.get_available_providers()):
+        raise LoadError(
+            f"This build of ONNX Runtime has no {min(missing)}. For {options.device}, run: "
+            f"pip uninstall onnxruntime && pip install {_BUILDS[options.kind]}"
+        )
+    if tensorrt := providers.get("TensorrtExecutionProvider"):
+        Path(tensorrt["trt_engine_cache_path"]).mkdir(parents=True, exist_ok=True)
+    return providers
+
+
 def _session_options(options: Options) -> Any:
     session = ort.SessionOptions()
     session.log_severity_level = _FATAL_ONLY
-    session.intra_op_num_threads = options.threads or thread_budget()
+    session.intra_op_num_threads = options.num_threads
     session.add_session_config_entry("session.force_spinning_stop", "1")
     for name, value in options.settings.items():
         try:
@@ -76,13 +158,13 @@ def _session_options(options: Options) -> Any:
             elif name == "execution_mode":
                 session.execution_mode = ort.ExecutionMode(int(value))
             elif name == "enable_mem_arena":
-                session.enable_cpu_mem_arena = value.lower() in ("1", "true", "on")
+                session.enable_cpu_mem_arena = options.switch(name)
             elif name == "enable_mem_pattern":
-                session.enable_mem_pattern = value.lower() in ("1", "true", "on")
+                session.enable_mem_pattern = options.switch(name)
             elif name == "graph_level":
                 level = getattr(ort.GraphOptimizationLevel, f"ORT_{_LEVELS[value]}")
                 session.graph_optimization_level = level
-            else:
+            elif "." in name:
                 session.add_session_config_entry(name, value)
         except (KeyError, ValueError):
             raise LoadError(f"ONNX Runtime can't take {quote(value)} for {name}.") from None

@@ -1,98 +1,225 @@
 """`inferry.Runtime`: a model file, run by the library that suits it."""
 
+import logging
+import operator
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
-from inferry.backends.base import Backend, Options
-from inferry.core.errors import InvalidRequestError, LoadError, quote
+from inferry.backends import catalog, store
+from inferry.backends.base import UNSTATED, Backend, Options, ShapeRange, gist
+from inferry.backends.formats import ModelFile, identify
+from inferry.backends.formats import is_model_file as is_model_file
+from inferry.backends.naming import by_index
+from inferry.core.errors import InferryError, InvalidRequestError, LoadError, ModelError, quote
 from inferry.core.tensors import DTYPES, Array, Tensors, TensorSpec, datatype_of, tensor_error
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Declared: TypeAlias = TensorSpec | tuple[str, str, Sequence[int]]
+
+log = logging.getLogger("inferry")
 
 
 class Runtime:
-    """Runs an ONNX model. Several threads may call it at once.
+    """Runs a model as its framework saved it. Several threads may call it at once.
 
-    `threads` caps the threads of one call. `inputs` and `outputs` list the model's tensors, each
-    with a `name`, a `datatype` and a `shape` in which -1 is free.
+    - `model` is a file, or a folder that holds one model. `weights` is Paddle's or OpenVINO's
+      second file, if it isn't beside the first under the same stem.
+    - `backend` is by default the format's own library. `auto` is what `inferry tune` found.
+    - `device` is `cpu`, `cuda:N` or `ascend:N`. `threads` caps the threads of one call.
+    - `precision` lets the backend compute in `fp16` or `bf16`. Otherwise it lowers nothing.
+    - `shapes` gives inputs their least, best and greatest shapes. Any outside them is refused.
+    - `cache` is the folder for converted models, engines and tuning results.
+    - `settings` are the backend's own.
+    - `inputs` and `outputs` describe a model whose file doesn't, as (name, datatype, shape).
+
+    The attributes `inputs` and `outputs` list the model's tensors, each with a `name`, a `datatype`
+    and a `shape` in which -1 is free.
     """
 
     def __init__(
         self,
-        model: str | os.PathLike[str],
+        model: PathLike,
         *,
+        weights: PathLike | None = None,
         backend: str | None = None,
         device: str = "cpu",
         threads: int | None = None,
-        settings: Mapping[str, str] | None = None,
+        precision: str | None = None,
+        shapes: Mapping[str, Sequence[Sequence[int]]] | None = None,
+        cache: PathLike | None = None,
+        settings: Mapping[str, object] | None = None,
+        inputs: Iterable[Declared] = (),
+        outputs: Iterable[Declared] = (),
     ) -> None:
-        self.backend = backend or "onnxruntime"
-        self.device = device
-        options = Options(device, threads, settings or {})
-        self._backend = _load(Path(model).expanduser(), self.backend, options)
+        options = Options(
+            device,
+            threads,
+            precision,
+            {name: _shape_range(name, three) for name, three in (shapes or {}).items()},
+            _path(cache) if cache else None,
+            {name: str(value) for name, value in (settings or {}).items()},
+            list(map(_declared, inputs)),
+            list(map(_declared, outputs)),
+        )
+        file = identify(_path(model), _path(weights) if weights else None)
+        self._tuning = _tuning(file, options) if backend == "auto" else None
+        if self._tuning:
+            backend = self._tuning.backend
+            options = replace(options, threads=threads or self._tuning.threads)
+        self._entry = catalog.choose(None if backend == "auto" else backend, file, options)
+        self._backend = _load(self._entry, file, options)
+        self.backend, self.device, self.precision = self._entry.name, device, precision
         self.inputs, self.outputs = self._backend.inputs, self._backend.outputs
         self._inputs = {spec.name: spec for spec in self.inputs}
         self._required = {spec.name for spec in self.inputs if not spec.optional}
         self._outputs = [spec.name for spec in self.outputs]
+        self._ranges = options.shapes
+        _check_ranges(self._ranges, self._inputs)
+
+    def __enter__(self) -> "Runtime":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def infer(
         self, inputs: Mapping[str, npt.ArrayLike], outputs: Sequence[str] | None = None
     ) -> Tensors:
         """An array for each output, or for those named. An array's type is never changed."""
-        if not isinstance(inputs, Mapping) or not (
-            self._required <= inputs.keys() <= self._inputs.keys()
-        ):
-            given = list(inputs) if isinstance(inputs, Mapping) else type(inputs).__name__
-            raise InvalidRequestError(
-                f"The model takes a dict of the inputs {list(self._inputs)}, not {quote(given)}."
-            )
-        if outputs and not set(outputs) <= set(self._outputs):
+        if not (isinstance(inputs, Mapping) and self._suffices(inputs)):
+            inputs = self._renamed(inputs)
+        if outputs and self._outputs and not set(outputs) <= set(self._outputs):
             raise InvalidRequestError(f"The outputs are {self._outputs}, not {quote(outputs)}.")
         arrays = {name: _prepare(self._inputs[name], value) for name, value in inputs.items()}
-        return self._backend.run(arrays, outputs or self._outputs)
+        for name, span in self._ranges.items():
+            if name in arrays and not span.admits(shape := arrays[name].shape):
+                raise tensor_error(
+                    name, f"has the shape {[*shape]}, outside {[*span.least]} to {[*span.most]}"
+                )
+        try:
+            return self._backend.run(arrays, outputs or self._outputs)
+        except InferryError:
+            raise
+        except Exception as error:
+            raise ModelError(f"The model failed: {gist(error)}") from error
+
+    def close(self) -> None:
+        """Ends its worker process, if it has one. Another call would start it again."""
+        self._backend.close()
+
+    def _suffices(self, inputs: Mapping[str, object]) -> bool:
+        return self._required <= inputs.keys() <= self._inputs.keys()
+
+    def _renamed(self, inputs: Any) -> Mapping[str, npt.ArrayLike]:
+        """PyTorch's arguments also answer to INPUT__0 and the like."""
+        is_mapping = isinstance(inputs, Mapping)
+        if is_mapping and self.backend == "torch":
+            names = by_index(inputs, list(self._inputs)) or {}
+            if names and self._suffices(renamed := {names[old]: inputs[old] for old in names}):
+                return renamed
+        given = list(inputs) if is_mapping else type(inputs).__name__
+        raise InvalidRequestError(
+            f"The model takes a dict of the inputs {list(self._inputs)}, not {quote(given)}."
+        )
 
 
-def is_model_file(path: Path) -> bool:
-    """Whether a `Runtime` is what it is meant for, even if it is missing or broken."""
-    return path.suffix == ".onnx" or path.is_file()
+def takes_turns(runtime: Runtime) -> bool:
+    """Whether it runs one call at a time, so that only another copy would run two."""
+    return runtime._entry.is_isolated
 
 
-def _load(path: Path, backend: str, options: Options) -> Backend:
-    if backend != "onnxruntime":
-        raise LoadError(f"There is no backend {quote(backend)}. There is onnxruntime.")
-    if path.is_dir():
-        path /= "model.onnx"
-    if not path.is_file():
-        raise LoadError(f"There is no file {quote(str(path))}.")
-    from inferry.backends.onnx import OnnxRuntime
+def tuned_batch_size(runtime: Runtime) -> int | None:
+    return runtime._tuning.batch_size if runtime._tuning else None
 
-    return OnnxRuntime(path, options)
+
+def _tuning(file: ModelFile, options: Options) -> store.Tuning | None:
+    tuning = store.recall(file, options)
+    usable = (each.name for each in catalog.able(file, options) if not each.lack(file.format))
+    if tuning and tuning.backend in usable:
+        return tuning
+    log.warning("%s isn't tuned here, so its usual backend runs it. Run: inferry tune", file.path)
+    return None
+
+
+def _load(entry: catalog.Entry, file: ModelFile, options: Options) -> Backend:
+    try:
+        if entry.is_isolated:
+            from inferry.backends.isolation import Isolated
+
+            return Isolated(entry, file, options)
+        return entry.load(file, options)
+    except LoadError:
+        raise
+    except Exception as error:
+        raise LoadError(
+            f"The backend {entry.name} can't load {file.path} as {file.format.value}: "
+            f"{gist(error).rstrip('.')}. If it is cut off or damaged, copy or export it again."
+        ) from error
+
+
+def _path(given: PathLike) -> Path:
+    try:
+        return Path(given).expanduser()
+    except TypeError:
+        raise LoadError(f"A path is needed, not {quote(given)}.") from None
+
+
+def _declared(given: Declared) -> TensorSpec:
+    if isinstance(given, TensorSpec):
+        return given
+    try:
+        name, datatype, shape = given
+        if datatype in DTYPES:
+            return TensorSpec(name, datatype, tuple(map(operator.index, shape)))
+    except (TypeError, ValueError):
+        pass
+    raise LoadError(f"Describe a tensor as in ('x', 'FP32', [-1, 3]), not as {quote(given)}.")
+
+
+def _shape_range(name: str, three: Sequence[Sequence[int]]) -> ShapeRange:
+    try:
+        span = ShapeRange(*(tuple(map(operator.index, shape)) for shape in three))
+        if span.admits(span.best) and min(span.least, default=0) >= 0:
+            return span
+    except (TypeError, ValueError):
+        pass
+    raise LoadError(
+        f"The shapes of {quote(name)} must be its least, its best and its greatest, not "
+        f"{quote(three)}."
+    )
+
+
+def _check_ranges(ranges: Mapping[str, ShapeRange], inputs: Mapping[str, TensorSpec]) -> None:
+    for name, span in ranges.items():
+        if name not in inputs:
+            raise LoadError(f"shapes names {quote(name)}, and the inputs are {list(inputs)}.")
+        if inputs[name].shape and not all(map(inputs[name].fits, span)):
+            raise LoadError(f"The shapes of {quote(name)} must fit {list(inputs[name].shape)}.")
 
 
 def _prepare(spec: TensorSpec, value: npt.ArrayLike) -> Array:
     array = _as_array(spec, value)
-    if spec.shape:
-        spec.check(datatype_of(array), array.shape)
-    else:
-        spec.check(datatype_of(array), ())
-    if spec.datatype != "BYTES":
-        return np.asarray(array, order="C")
-    try:
-        texts = [each.decode() if isinstance(each, bytes) else str(each) for each in array.flat]
-    except UnicodeDecodeError:
-        raise tensor_error(spec.name, "holds bytes that aren't UTF-8") from None
-    return np.array(texts, dtype=object).reshape(array.shape)
+    datatype = datatype_of(array)
+    if spec.datatype != UNSTATED:
+        spec.check(datatype, array.shape if spec.shape else ())
+    return np.asarray(array, object if datatype == "BYTES" else None, order="C")
 
 
 def _as_array(spec: TensorSpec, value: npt.ArrayLike) -> Array:
     """Python's own numbers have no width, so they take the model's, if they fit it."""
     if hasattr(value, "dtype"):
         return np.asarray(value)
-    dtype = DTYPES[spec.datatype]
+    dtype = DTYPES.get(spec.datatype)
     try:
         typed = np.asarray(value, dtype)
+        if dtype is None:  # as PyTorch would take them
+            return typed.astype(np.float32) if typed.dtype.kind == "f" else typed
         if dtype.kind in "biu" and not np.array_equal(typed, value):
             raise ValueError("its values would change")
     except (OverflowError, TypeError, ValueError) as error:

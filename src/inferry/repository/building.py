@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
 
-from inferry.backends.runtime import Runtime
+from inferry.backends.runtime import Runtime, takes_turns
 from inferry.core.child import in_thread
 from inferry.core.errors import InferryError, quote
 from inferry.core.model import Capability, Control, Model, Registry
@@ -38,8 +38,6 @@ from inferry.repository.scheduling.padding import Padding
 from inferry.repository.scheduling.sequences import Sequences
 from inferry.repository.text import text_capabilities
 from inferry.tasks.loading import load_task
-
-BACKENDS = ("python", "inferry", *runtimes.BACKENDS)
 
 
 @dataclass(frozen=True)
@@ -97,7 +95,7 @@ class Builder:
         config, report = self._config, self._report
         file: Path = self._folder / config.default_model_filename
         present = ", ".join(sorted(path.name for path in self._folder.iterdir())[:8]) or "nothing"
-        if config.backend and config.backend not in BACKENDS:
+        if config.backend and not is_backend(config.backend):
             report.error(
                 "backend" if report.has("backend") else "platform", unknown_backend(config)
             )
@@ -132,10 +130,16 @@ class Builder:
         report.raise_errors()
         places = place_instances(config, report, can_use_gpus=runtimes.can_use_gpus(config))
         report.raise_errors()
-        loaded: dict[str, Runtime] = {}
-        for device in dict.fromkeys(place.device for place in places):
-            load = runtimes.loader(config, file, device, options.settings.threads, report)
-            loaded[device] = runtime = await in_thread(load)
+        loaded: list[Runtime] = []
+        shared: dict[str, Runtime] = {}
+        for place in places:
+            if (runtime := shared.get(place.device)) is None:
+                load = runtimes.loader(config, file, place.device, options.settings.threads, report)
+                runtime = await in_thread(load)
+                if not takes_turns(runtime):
+                    shared[place.device] = runtime
+            loaded.append(runtime)
+        runtime = loaded[0]
         if options.auto_complete:
             completion.complete(config, runtime.inputs, runtime.outputs, options.default_batch_size)
         elif not (config.input and config.output):
@@ -144,7 +148,7 @@ class Builder:
         completion.check_fit(config, runtime.inputs, runtime.outputs, report)
         warm_up = Warmup(config, self._folder.parent, report)
         report.raise_errors()
-        self._instances += [RuntimeInstance(loaded[place.device], config) for place in places]
+        self._instances += [RuntimeInstance(each, config) for each in loaded]
         for instance in self._instances:
             await warm_up(instance)
         return self._finish(self._schedule(extensions), extensions)
@@ -245,8 +249,13 @@ class Builder:
         return labels
 
 
+def is_backend(name: str) -> bool:
+    return name in ("python", "inferry") or runtimes.is_backend(name)
+
+
 def unknown_backend(config: Message) -> str:
+    known = ", ".join(["python", "inferry", *runtimes.backends()])
     return (
-        f"Inferry has no backend {quote(config.backend)}. It has {', '.join(BACKENDS)}. Export the "
+        f"Inferry has no backend {quote(config.backend)}. It has {known}. Export the "
         "model to ONNX, or call it from a model.py."
     )

@@ -18,13 +18,13 @@ from inferry.repository.scheduling.call import Call, Instance
 
 
 class RuntimeInstance(Instance):
-    """Instances share their runtime, and so its weights and its threads."""
+    """Instances may share their runtime, and so its weights and its threads."""
 
     def __init__(self, runtime: Runtime, config: Message) -> None:
         super().__init__()
         self._runtime = runtime
         self._batches: bool = config.max_batch_size > 0
-        self._ranks = {spec.name: len(spec.shape) for spec in runtime.inputs}
+        self._ranks = {spec.name: len(spec.shape) for spec in runtime.inputs if spec.datatype}
         self._ragged = {each.name for each in config.input if each.allow_ragged_batch}
         self._batch_inputs = [
             (name, schema.enum_name(each, "kind"), each.source_input[0], schema.datatype(each))
@@ -44,7 +44,10 @@ class RuntimeInstance(Instance):
         return began, ended
 
     async def stop(self) -> None:
+        if self.state is State.STOPPED:
+            return
         self.state = State.STOPPED
+        self._thread.submit(self._runtime.close)
         self._thread.shutdown(wait=False)
 
     def _compute(self, calls: list[Call]) -> tuple[list[Tensors], float, float]:

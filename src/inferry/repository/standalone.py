@@ -1,6 +1,6 @@
 """A model that stands in no repository, with the config that it would have had there."""
 
-from inferry.backends.runtime import Runtime
+from inferry.backends.runtime import Runtime, tuned_batch_size
 from inferry.core.model import Capability
 from inferry.core.statistics import Statistics
 from inferry.repository.config import completion
@@ -16,9 +16,10 @@ def serve_runtime(name: str, runtime: Runtime, batch_size: int) -> ConfiguredMod
     """With a `batch_size` of 0, a first dimension is never taken for a batch."""
     config, statistics = ModelConfig(name=name, backend=runtime.backend), Statistics()
     completion.choose_format(config, None, Report(name))
+    batch_size = min(batch_size, tuned_batch_size(runtime) or batch_size)
     completion.complete(config, runtime.inputs, runtime.outputs, batch_size)
     completion.add_defaults(config)
-    kind = Kind.KIND_CPU if runtime.device == "cpu" else Kind.KIND_GPU
+    kind = Kind.KIND_GPU if runtime.device.startswith("cuda") else Kind.KIND_CPU
     config.instance_group.add(name=name, count=1, kind=kind)
     policy = Policy.read(config, retries=True)
     batcher = Batcher([RuntimeInstance(runtime, config)], policy, statistics)

@@ -41,9 +41,7 @@ def plan(
     argument: str, settings: Settings, open_file: Callable[[Path], Runtime], batch_size: int
 ) -> Plan:
     """`argument` is `[NAME=]MODEL`, as a user types it."""
-    name, equals, source = argument.partition("=")
-    if not equals or Path(argument.rsplit(":", 1)[0]).exists():
-        name, source = "", argument
+    name, source = _split(argument)
     file, _, function = source.rpartition(":")
     if file.endswith(".py"):
         return Plan(name or function, partial(_load_function, Path(file).expanduser(), function))
@@ -51,12 +49,24 @@ def plan(
     if path.suffix == ".py" and path.is_file():
         raise LoadError(f"Name the function to serve, as in {source}:predict.")
     if is_model_file(path):
-        name = name or (path.resolve().name if path.is_dir() else path.stem)
+        name = name or (
+            path.resolve().name.removesuffix(".savedmodel") if path.is_dir() else path.stem
+        )
         return Plan(name, lambda: [serve_runtime(name, open_file(path), batch_size)], True)
     if path.is_dir() and not (path / "config.json").exists() and any(path.glob("*/[0-9]*/")):
         raise LoadError(f"{source} looks like a repository. Write --model-repository {source}.")
     name = name or (path.resolve().name if path.is_dir() else source)
     return Plan(name, lambda: serve_task(name, load_task(source, settings)))
+
+
+def names_a_model_file(argument: str) -> bool:
+    return is_model_file(Path(_split(argument)[1]).expanduser())
+
+
+def _split(argument: str) -> tuple[str, str]:
+    name, equals, source = argument.partition("=")
+    is_named = equals and not Path(argument.rsplit(":", 1)[0]).exists()
+    return (name, source) if is_named else ("", argument)
 
 
 def _load_function(file: Path, name: str) -> list[Capability]:

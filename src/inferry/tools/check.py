@@ -4,11 +4,11 @@ import asyncio
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from inferry.backends.runtime import Runtime
+from inferry.backends.runtime import Runtime, is_model_file
 from inferry.core.errors import InferryError, LoadError, quote
 from inferry.core.model import Registry
 from inferry.repository import layout
-from inferry.repository.building import BACKENDS, Options, unknown_backend
+from inferry.repository.building import Options, is_backend, unknown_backend
 from inferry.repository.config import completion
 from inferry.repository.config.extensions import read_extensions
 from inferry.repository.config.ignored import note_ignored_fields
@@ -39,7 +39,7 @@ def check(path: Path, options: Options) -> list[Verdict]:
         raise LoadError(f"There is no file or folder {quote(str(path))}.")
     if ".pbtxt" in path.name and not path.is_dir():
         return [_check_config(path)]
-    if not path.is_dir():
+    if not path.is_dir() or (is_model_file(path) and not layout.is_model_folder(path)):
         return [_check_file(path, options)]
     if layout.is_model_folder(path):
         path = path if path.name not in ("", "..") else path.resolve()
@@ -98,7 +98,7 @@ def _check_config(file: Path) -> Verdict:
 
 
 def _note_lacks(config: Message, folder: Path, version: Path | None, report: Report) -> None:
-    if config.backend and config.backend not in BACKENDS:
+    if config.backend and not is_backend(config.backend):
         report.note("backend" if report.has("backend") else "platform", unknown_backend(config))
     if version is None or not (version / config.default_model_filename).exists():
         place = Path(version.name if version else "1", config.default_model_filename)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from inferry.core.errors import quote
+from inferry.core.errors import LoadError, quote
 from inferry.core.tensors import TensorSpec
 from inferry.repository.config import schema
 from inferry.repository.config.report import Report
@@ -28,7 +28,12 @@ FORMATS = (
     Format("pytorch", "torch_aoti", "model.pt2"),
     Format("python", "", "model.py"),
     Format("inferry", "", "config.json"),
+    Format("paddle", "", "model.pdmodel"),
+    Format("paddle", "", "model.json"),
+    Format("paddle_lite", "", "model.nb"),
+    Format("openvino", "", "model.tflite"),
 )
+_NOT_RUNTIMES = ("python", "inferry")
 
 
 def choose_format(config: Message, folder: Path | None, report: Report) -> None:
@@ -54,6 +59,10 @@ def choose_format(config: Message, folder: Path | None, report: Report) -> None:
         for each in formats
         if (Path(each.file).suffix == named if named else folder and (folder / each.file).exists())
     ]
+    if not (found or named) and folder and config.backend not in ("", *_NOT_RUNTIMES):
+        # A runtime may read another's format. If it doesn't, it will say which one does.
+        graphs = (each.file for each in FORMATS if each.backend not in _NOT_RUNTIMES)
+        config.default_model_filename = next((x for x in graphs if (folder / x).exists()), "")
     if found or (formats and (config.backend or config.platform)):
         chosen = (found or formats)[0]
         config.backend = config.backend or chosen.backend
@@ -80,6 +89,11 @@ def complete(
     if config.input and config.output:
         return
     inputs = [spec for spec in inputs if not spec.optional]
+    if not (outputs and all(spec.datatype for spec in (*inputs, *outputs))):
+        raise LoadError(
+            "TorchScript doesn't record its tensors' types and shapes. List them in a "
+            "config.pbtxt, or give each input as in --input x:FP32:-1,3,224,224."
+        )
     ranks = {spec.name: len(spec.shape) for spec in (*inputs, *outputs)}
     if (
         not config.max_batch_size
@@ -92,7 +106,7 @@ def complete(
         config.max_batch_size = batch_size
     if config.max_batch_size > 1 and not config.WhichOneof("scheduling_choice"):
         config.dynamic_batching.SetInParent()
-    supplied = _supplied_by_server(config)
+    supplied = {name for names in supplied_by_server(config) for name in names}
     for tensors, specs in ((config.input, inputs), (config.output, outputs)):
         for spec in () if tensors else specs:
             if spec.name not in supplied:
@@ -118,7 +132,7 @@ def check_fit(
                     f"The model has no {role} {quote(tensor.name)}. Write one of: "
                     f"{', '.join(by_name)}.",
                 )
-    declared = {each.name for each in config.input} | _supplied_by_server(config)
+    declared = {each.name for each in config.input}.union(supplied_by_server(config)[0])
     for spec in inputs:
         if spec.name not in declared and not spec.optional:
             report.error(
@@ -141,13 +155,15 @@ def note_doubtful_dims(config: Message, report: Report) -> None:
                 )
 
 
-def _supplied_by_server(config: Message) -> set[str]:
+def supplied_by_server(config: Message) -> tuple[list[str], list[str]]:
+    """The inputs that no client sends, and the outputs that are kept as state."""
     sequences = config.sequence_batching
-    return {
+    inputs = [
         *(name for each in config.batch_input for name in each.target_name),
         *(each.name for each in sequences.control_input),
-        *(name for each in sequences.state for name in (each.input_name, each.output_name)),
-    }
+        *(each.input_name for each in sequences.state),
+    ]
+    return inputs, [each.output_name for each in sequences.state]
 
 
 def _check_tensor_fit(

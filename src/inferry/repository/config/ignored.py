@@ -38,6 +38,8 @@ _IGNORED = {
 
 def note_ignored_fields(config: Message, report: Report) -> None:
     first = dict(reversed(list(_ignored(config, "", ""))))
+    if config.backend not in ("python", "inferry"):  # a runtime says which of these it can't use
+        first.pop("optimization.execution_accelerators", None)
     for name, field in reversed(first.items()):
         report.note(field, f"{name} is accepted, and has no effect.")
 

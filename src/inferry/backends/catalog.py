@@ -1,0 +1,219 @@
+"""The backends, what each can do, and choosing among them. No library is imported here."""
+
+import sys
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+
+from inferry.backends.base import Backend, Options
+from inferry.backends.formats import PADDLES, Format, ModelFile
+from inferry.core.errors import LoadError, quote
+from inferry.core.machine import gpu_count
+
+ENTRY_POINTS = "inferry.backends"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One backend. Another package offers one as an entry point in `inferry.backends`."""
+
+    name: str
+    target: str  # its `Backend`, as module:Class
+    reads: Collection[Format]
+    devices: Mapping[str, Collection[str]]  # and on each, the precisions that it has below fp32
+    modules: Collection[str] = ()  # that must be installed
+    requirement: str = ""  # what to give pip for them
+    settings: Collection[str] | None = ()  # None if it checks them itself
+    is_isolated: bool = False  # its library can abort a process, so it runs in one of its own
+    converts: Collection[Format] = ()  # Paddle's formats, where it takes them by way of ONNX
+
+    def takes(self, kind: Format) -> bool:
+        return kind in self.reads or kind in self.converts
+
+    def lack(self, kind: Format | None = None) -> str | None:
+        """What to install, if anything, to run a model of this format."""
+        if not all(map(find_spec, self.modules)):
+            if self.name == "paddle_lite" and sys.version_info >= (3, 11):
+                return f"pip install '{self.requirement}', on Python 3.10: it has no newer wheel"
+            return f"pip install '{self.requirement}'"
+        if kind in self.converts and not (find_spec("paddle") and find_spec("paddle2onnx")):
+            return "pip install 'inferry[paddle]'"
+        return None
+
+    def load(self, file: ModelFile, options: Options) -> Backend:
+        module, _, name = self.target.partition(":")
+        backend: Backend = getattr(import_module(module), name)(file, options)
+        return backend
+
+
+_HALVES = ("fp16", "bf16")
+_NNADAPTER = (
+    "nnadapter_device_names",
+    "nnadapter_context_properties",
+    "nnadapter_model_cache_dir",
+    "nnadapter_subgraph_partition_config_path",
+    "nnadapter_mixed_precision_quantization_config_path",
+)
+
+# In order of preference, after those that read a format without converting it.
+BUILT_IN = (
+    Entry(
+        "onnxruntime",
+        "inferry.backends.onnx:OnnxRuntime",
+        [Format.ONNX],
+        {"cpu": (), "cuda": ["fp16"], "ascend": ["fp16"]},
+        ["onnxruntime"],
+        "onnxruntime",
+        settings=None,
+        converts=PADDLES,
+    ),
+    Entry(
+        "torch",
+        "inferry.backends.torch:Torch",
+        [Format.TORCHSCRIPT, Format.PT2],
+        {"cpu": ["bf16"], "cuda": _HALVES},
+        ["torch"],
+        "inferry[torch]",
+        ["inference_mode", "optimized_execution"],
+    ),
+    Entry(
+        "tensorflow",
+        "inferry.backends.tensorflow:TensorFlow",
+        [Format.SAVED_MODEL, Format.GRAPH_DEF],
+        {"cpu": (), "cuda": ()},
+        ["tensorflow"],
+        "inferry[tensorflow]",
+        ["signature", "tag", "inter_op_thread_count"],
+        is_isolated=True,
+    ),
+    Entry(
+        "paddle",
+        "inferry.backends.paddle:Paddle",
+        PADDLES,
+        {"cpu": (), "cuda": _HALVES},
+        ["paddle"],
+        "inferry[paddle]",
+        ["onednn", "ir_optim", "tensorrt", "workspace_bytes"],
+        is_isolated=True,
+    ),
+    Entry(
+        "openvino",
+        "inferry.backends.openvino:OpenVino",
+        [Format.IR, Format.ONNX, Format.PADDLE, Format.SAVED_MODEL, Format.TFLITE],
+        {"cpu": _HALVES},
+        ["openvino"],
+        "inferry[openvino]",
+        settings=None,
+    ),
+    Entry(
+        "paddle_lite",
+        "inferry.backends.paddle_lite:PaddleLite",
+        [Format.LITE, Format.PADDLE],
+        {"cpu": ["fp16"], "ascend": ["fp16"]},
+        ["paddlelite"],
+        "inferry[paddle-lite]",
+        ["power_mode", *_NNADAPTER],
+        is_isolated=True,
+    ),
+    Entry(
+        "tensorrt",
+        "inferry.backends.tensorrt:TensorRt",
+        [Format.PLAN, Format.ONNX],
+        {"cuda": _HALVES},
+        ["tensorrt", "cuda"],
+        "inferry[tensorrt]",
+        ["workspace_bytes"],
+        converts=PADDLES,
+    ),
+)
+
+
+def entries() -> Iterator[Entry]:
+    """Other packages are looked into only once the built-in backends have been passed over."""
+    yield from BUILT_IN
+    yield from _added()
+
+
+def named(name: str) -> Entry:
+    if entry := next((each for each in entries() if each.name == name), None):
+        return entry
+    known = ", ".join(each.name for each in entries())
+    raise LoadError(f"There is no backend {quote(name)}. There are: {known}, and auto.")
+
+
+def able(file: ModelFile, options: Options) -> list[Entry]:
+    """Those that could run this, if they were installed, the best first."""
+    found = [each for each in entries() if not _objection(each, file, options)]
+    return sorted(found, key=lambda each: file.format not in each.reads)
+
+
+def choose(name: str | None, file: ModelFile, options: Options) -> Entry:
+    entry = named(name) if name else _default(file, options)
+    if objection := _objection(entry, file, options):
+        others = " or ".join(each.name for each in able(file, options))
+        raise LoadError(f"The backend {entry.name} {objection}. {_advice(others, file, options)}")
+    if lack := entry.lack(file.format):
+        ready = " or ".join(x.name for x in able(file, options) if not x.lack(file.format))
+        raise LoadError(
+            f"The backend {entry.name} needs a package that isn't installed. Run: {lack}."
+            + f" Or use the backend {ready}." * bool(ready)
+        )
+    if options.kind == "cuda" and options.index >= gpu_count():
+        raise LoadError(f"There is no {options.device}: {gpu_count()} GPUs are visible. Use cpu.")
+    if entry.settings is not None and (unknown := options.settings.keys() - set(entry.settings)):
+        raise LoadError(
+            f"The backend {entry.name} has no setting {quote(min(unknown))}. It has: "
+            f"{', '.join(entry.settings) or 'none'}."
+        )
+    return entry
+
+
+def _default(file: ModelFile, options: Options) -> Entry:
+    first = BUILT_IN[0]
+    if file.format in first.reads and not _objection(first, file, options):
+        return first
+    if found := able(file, options):
+        return min(found, key=lambda each: bool(each.lack(file.format)))
+    if reader := next((each for each in entries() if each.takes(file.format)), None):
+        return reader  # whose objection will be the error
+    formats = ", ".join(each.value for each in Format if each is not Format.OTHER)
+    raise LoadError(f"{file.path} is in no format that is known here. Those are: {formats}.")
+
+
+def _objection(entry: Entry, file: ModelFile, options: Options) -> str | None:
+    if not entry.takes(file.format):
+        formats = ", ".join(each.value for each in (*entry.reads, *entry.converts))
+        return f"reads {formats}, and the format of {file.path} is {file.format.value}"
+    if options.kind not in entry.devices:
+        return f"runs on {' and '.join(entry.devices)}, and not on {options.kind}"
+    if options.lowered and options.lowered not in entry.devices[options.kind]:
+        return f"has no {options.lowered} on {options.kind}"
+    return None
+
+
+def _advice(others: str, file: ModelFile, options: Options) -> str:
+    if others:
+        return f"Use the backend {others}."
+    places = {kind for each in entries() if each.takes(file.format) for kind in each.devices}
+    if options.kind in places:
+        return "Leave the precision out."
+    return f"This format runs on {' or '.join(sorted(places)) or 'no backend'}."
+
+
+@cache
+def _added() -> list[Entry]:
+    from importlib.metadata import entry_points
+
+    added = []
+    for point in entry_points(group=ENTRY_POINTS):
+        try:
+            if not isinstance(entry := point.load(), Entry):
+                raise TypeError(f"{point.value} is not an Entry")
+            added.append(entry)
+        except Exception as error:  # one broken package must not take the other backends with it
+            import logging
+
+            logging.getLogger("inferry").warning("The backend %r is broken: %r", point.name, error)
+    return added

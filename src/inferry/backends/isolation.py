@@ -1,0 +1,149 @@
+"""Libraries that can abort a process, kept in a process of their own."""
+
+import os
+import re
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from inferry.backends.base import Backend, Options, gist
+from inferry.backends.catalog import Entry
+from inferry.backends.formats import ModelFile
+from inferry.batching.options import Options as Patience
+from inferry.batching.process import ProcessRunner
+from inferry.batching.runner import CrashError
+from inferry.batching.target import Recipe
+from inferry.core import limits
+from inferry.core.errors import InferryError, WorkerError
+from inferry.core.tensors import Tensors, TensorSpec
+
+T = TypeVar("T")
+
+_PATIENCE = Patience(worker_timeout=limits.RUNTIME_SECONDS)
+_LAST_WORDS = re.compile(r"(?:what\(\):|^\[?F[ \d].*?\]|\[ERROR\])\s*(.+)", re.MULTILINE)
+_TAIL_BYTES = 1 << 14
+
+
+class LibraryError(Exception):
+    """Stands in for a library's own error, which only a process that imports it could unpickle."""
+
+
+class Worker:
+    """A process that calls functions for one thread at a time. What they print is kept back."""
+
+    def __init__(self) -> None:
+        self.parent = os.getpid()
+        self._printed, log = tempfile.mkstemp(prefix="inferry-")
+        weakref.finalize(self, os.close, self._printed)
+        self._runner = ProcessRunner("a runtime", Recipe(partial(_begin, log)), _PATIENCE)
+        # A worker dies with the thread that started it, so that thread is kept.
+        self._keeper = ThreadPoolExecutor(1, "inferry-keeper")
+        self.stop = weakref.finalize(self, _stop, self._runner, self._keeper, self.parent)
+        try:
+            self._keeper.submit(self._runner.start, lambda: True).result()
+        finally:
+            Path(log).unlink()
+
+    def is_usable(self) -> bool:
+        return self.parent == os.getpid() and self._runner.is_alive()
+
+    def call(self, function: Callable[..., T], *arguments: object) -> T:
+        try:
+            result: T = self._runner.run([partial(function, *arguments)], lambda: True)[0]
+        except CrashError as crash:
+            raise WorkerError(f"Its process {crash}{self._last_words()}.") from None
+        except (InferryError, LibraryError):
+            raise
+        except BaseException:  # after Ctrl-C, this call's answer would go to the next
+            self.stop()
+            raise
+        return result
+
+    def _last_words(self) -> str:
+        start = max(0, os.fstat(self._printed).st_size - _TAIL_BYTES)
+        tail = os.pread(self._printed, _TAIL_BYTES, start).decode(errors="replace")
+        found = _LAST_WORDS.findall(tail)
+        return f": {gist(found[-1]).rstrip('.')}" if found else ""
+
+
+def in_worker(function: Callable[..., T], *arguments: object) -> T:
+    worker = Worker()
+    try:
+        return worker.call(function, *arguments)
+    finally:
+        worker.stop()
+
+
+class Isolated(Backend):
+    """Calls take turns. A crash fails its own call, and the next loads the model anew."""
+
+    def __init__(self, entry: Entry, file: ModelFile, options: Options) -> None:
+        self._order = entry, file, options
+        self._turn = threading.Lock()
+        self.inputs, self.outputs = self._start()
+
+    def run(self, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
+        with self._turn:
+            if not self._worker.is_usable():
+                self._worker.stop()
+                self._start()
+            return self._worker.call(_run, inputs, outputs)
+
+    def close(self) -> None:
+        with self._turn:
+            self._worker.stop()
+
+    def _start(self) -> tuple[list[TensorSpec], list[TensorSpec]]:
+        self._worker = Worker()
+        try:
+            return self._worker.call(_load, *self._order)
+        except BaseException:
+            self._worker.stop()
+            raise
+
+
+def _stop(runner: ProcessRunner, keeper: ThreadPoolExecutor, parent: int) -> None:
+    if os.getpid() == parent:
+        runner.stop()
+        keeper.shutdown(wait=False)
+    else:
+        runner.disown()
+
+
+# The rest runs in the worker.
+
+_backend: Backend
+
+
+def _begin(log: str) -> Callable[[list[Any]], list[Any]]:
+    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
+    for stream in (1, 2):
+        os.dup2(descriptor, stream)
+    return _answer
+
+
+def _answer(calls: list[Callable[[], Any]]) -> list[Any]:
+    os.ftruncate(1, 0)
+    try:
+        return [call() for call in calls]
+    except InferryError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise LibraryError(gist(error)) from error
+
+
+def _load(
+    entry: Entry, file: ModelFile, options: Options
+) -> tuple[list[TensorSpec], list[TensorSpec]]:
+    global _backend
+    _backend = entry.load(file, options)
+    return _backend.inputs, _backend.outputs
+
+
+def _run(inputs: Tensors, outputs: Sequence[str]) -> Tensors:
+    return _backend.run(inputs, outputs)
