@@ -27,6 +27,8 @@ from inferry.protocols.openai.replies import error_json
 from inferry.protocols.openai.routes import OpenAIProtocol
 from inferry.protocols.openapi import OpenApiProtocol
 from inferry.protocols.predict import PredictProtocol
+from inferry.protocols.tfserving import TFServingProtocol
+from inferry.protocols.torchserve import TorchServeProtocol
 from inferry.server.sources import capabilities_of
 
 _CLIENT_LEFT = 499  # the status that nginx logs for it
@@ -64,6 +66,8 @@ class App:
             *OpenAIProtocol(models, self._monitoring.note_first_token).routes,
             *self._kserve.routes,
             *PredictProtocol(models).routes,
+            *TFServingProtocol(self.service).routes,
+            *TorchServeProtocol(self.service).routes,
             *self._monitoring.routes,
             *OpenApiProtocol().routes,
             *ConsoleProtocol(models, control, self._text_requests).routes,

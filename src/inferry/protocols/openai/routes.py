@@ -45,7 +45,6 @@ class OpenAIProtocol:
             ),
             *(Route("POST", each.path, partial(self._encode, each)) for each in ENDPOINTS),
             Route("GET", "/v1/models", self._list_models),
-            Route("GET", "/v1/models/", self._show_model),
         ]
 
     @staticmethod
@@ -64,11 +63,7 @@ class OpenAIProtocol:
         return "/v1/completions", {**request, "prompt": "A ferry is"}
 
     async def _list_models(self, exchange: Exchange) -> None:
-        await exchange.respond_json({"object": "list", "data": list(map(_card, self._models))})
-
-    async def _show_model(self, exchange: Exchange) -> None:
-        name = exchange.path.removeprefix("/v1/models/")
-        await exchange.respond_json(_card(self._models.find(name)))
+        await exchange.respond_json({"object": "list", "data": list(map(model_card, self._models))})
 
     async def _encode(self, endpoint: Endpoint, exchange: Exchange) -> None:
         body = await _read_object(exchange)
@@ -148,6 +143,6 @@ async def _parsed(exchange: Exchange, parse: Callable[[], T]) -> T:
     return parse() if exchange.body_bytes <= _INLINE_BYTES else await asyncio.to_thread(parse)
 
 
-def _card(model: Model) -> Json:
+def model_card(model: Model) -> Json:
     card = {"id": model.name, "object": "model", "created": model.created, "owned_by": "inferry"}
     return {**card, "state": model.state, **model.describe()}

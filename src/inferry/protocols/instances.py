@@ -1,0 +1,143 @@
+"""Asking any model about single instances, for protocols that don't say what kind it must be."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+
+from inferry.batching.capability import ItemBatching
+from inferry.core import limits
+from inferry.core.errors import InferryError, InvalidRequestError, ResultError, quote
+from inferry.core.inference import NO_MORE, Request, TensorModel
+from inferry.core.model import Model
+from inferry.core.tensors import Array, Tensors
+from inferry.protocols.http import ClientLeftError, Exchange
+from inferry.protocols.json_tensors import encode_document
+from inferry.protocols.openai.encoders import ENDPOINTS
+
+T = TypeVar("T")
+
+log = logging.getLogger("inferry")
+
+
+async def infer(model: TensorModel, inputs: Tensors) -> Tensors:
+    """The outputs of its one response."""
+    responses = []
+    with model.stream(Request(inputs)) as stream:
+        async for response in stream:
+            if response.error:
+                raise response.error
+            responses += [] if response is NO_MORE else [response]
+            if len(responses) > 1:
+                break
+    if len(responses) != 1:
+        raise InvalidRequestError(
+            f"The model {quote(model.name)} answers with a stream. Use generate_stream, under /v2."
+        )
+    return responses[0].outputs
+
+
+async def infer_each(model: TensorModel, inputs: Tensors) -> Tensors:
+    """For a generator, which takes one text a request, and does its own batching."""
+    _check_count(count := max(map(len, inputs.values()), default=1))
+    rows = [{name: x[row : row + 1] for name, x in inputs.items()} for row in range(count)]
+    answers = await _all([infer(model, row) for row in rows])
+    return {name: np.concatenate([each[name] for each in answers]) for name in answers[0]}
+
+
+async def answer_items(model: Model, items: Sequence[Any]) -> list[Any]:
+    """For a model that takes no tensors: a batched function, or an encoder."""
+    _check_count(len(items))
+    if batching := model.offer(ItemBatching):
+        return await _all([_call(model.name, batching, item) for item in items])
+    for endpoint in ENDPOINTS:
+        if task := model.offer(endpoint.task):
+            # An instance is a text, or the fields that the task's own route takes.
+            bodies = [each if isinstance(each, dict) else {"input": [each]} for each in items]
+            works = await asyncio.to_thread(list, (endpoint.read(each, task) for each in bodies))
+            return list(map(_essence, await _all(list(map(task.arun, works)))))
+    return [model.require(TensorModel)]  # which raises, and says why
+
+
+async def unless_client_leaves(exchange: Exchange, work: Awaitable[T]) -> T:
+    running = asyncio.ensure_future(work)
+    try:
+        with exchange.on_leaving(lambda _: running.cancel()):
+            await asyncio.wait([running])
+    finally:
+        running.cancel()
+    if running.cancelled():
+        raise ClientLeftError
+    return running.result()
+
+
+def sole_input(model: TensorModel) -> str:
+    """The one that a value with no name is meant for."""
+    names = [name for name, spec in model.inputs.items() if not spec.optional] or [*model.inputs]
+    if len(names) != 1:
+        raise InvalidRequestError(f"Give an object with the inputs {', '.join(names)}.")
+    return names[0]
+
+
+def fitted(model: TensorModel, name: str, array: Array) -> Array:
+    """A config can't spell a scalar, so the last size of 1 that stands for one may be left out."""
+    spec = model.input_named(name)
+    is_wrapped = spec.shape[-1:] == (1,) and array.ndim == len(spec.shape) - 1
+    return array[..., None] if is_wrapped else array
+
+
+def unwrapped(model: TensorModel, outputs: Tensors) -> Tensors:
+    """Without the size of 1 that a config had to give to a value that has no axis."""
+    listed = model.config()["output"] if any(x.shape[-1:] == (1,) for x in outputs.values()) else []
+    scalars = {each["name"] for each in listed if each.get("reshape") == {"shape": []}}
+    return {name: x[..., 0] if name in scalars else x for name, x in outputs.items()}
+
+
+def to_json(result: Any) -> bytes:
+    try:
+        return encode_document(msgspec.to_builtins(result, enc_hook=_plain))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ResultError(f"The model's result can't be written as JSON: {error}.") from error
+
+
+def _check_count(count: int) -> None:
+    if count > limits.TEXTS:
+        raise InvalidRequestError(f"There are {count} instances, and the limit is {limits.TEXTS}.")
+
+
+async def _all(calls: list[Awaitable[T]]) -> list[T]:
+    """The first failure withdraws the rest."""
+    running = list(map(asyncio.ensure_future, calls))
+    try:
+        return await asyncio.gather(*running)
+    finally:
+        for each in running:
+            each.cancel()
+
+
+async def _call(name: str, batching: ItemBatching, item: Any) -> Any:
+    try:
+        return await batching.function.aio(item)
+    except InferryError:
+        raise
+    except Exception as error:
+        log.exception("The model %r failed", name)
+        raise InferryError(f"{type(error).__name__}: {error}") from error
+
+
+def _essence(answer: Mapping[str, Any]) -> Any:
+    """An encoder's answer, out of the envelope that its own route gives it."""
+    if "results" in answer:
+        return answer["results"]
+    values = [each.get("embedding") or each["labels"] for each in answer["data"]]
+    return values[0] if len(values) == 1 else values
+
+
+def _plain(value: Any) -> Any:
+    for method in ("tolist", "model_dump"):
+        if hasattr(value, method):
+            return getattr(value, method)()
+    raise TypeError(f"it holds a value of type {type(value).__name__}")

@@ -1,0 +1,247 @@
+"""TensorFlow Serving's REST API: a model's status and metadata, and `:predict`."""
+
+import asyncio
+import base64
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from inferry.core.errors import (
+    InferryError,
+    InvalidRequestError,
+    UnsupportedError,
+    WrongMethodError,
+    quote,
+)
+from inferry.core.inference import TensorModel
+from inferry.core.model import Model, State
+from inferry.core.tensors import Array, Tensors, TensorSpec, as_bytes, strings, tensor_error
+from inferry.protocols import instances
+from inferry.protocols.http import Exchange, Reply, Route
+from inferry.protocols.json_tensors import decode_data, decode_document, encode_document, plain
+from inferry.protocols.kserve.service import Service
+from inferry.protocols.openai.routes import model_card
+
+Json = dict[str, Any]
+
+_PATH = re.compile(
+    r"/v1/models?/(?P<name>.+?)(?:/versions?/(?P<version>[^/:]+)|/labels/(?P<label>[^/:]+))?"
+    r"(?P<action>/metadata|:predict|:classify|:regress)?",
+    re.DOTALL,
+)
+_SIGNATURE = "serving_default"
+_STATES = {State.LOADING: "LOADING", State.READY: "AVAILABLE"}
+_TYPES = {"FP16": "HALF", "FP32": "FLOAT", "FP64": "DOUBLE", "BF16": "BFLOAT16", "BYTES": "STRING"}
+_MAX_DEPTH = 32
+_INLINE_BYTES = 1 << 16  # more than this is read and written off the event loop
+
+
+class _Body(msgspec.Struct):
+    signature_name: str = ""
+    instances: msgspec.Raw = msgspec.Raw()
+    inputs: msgspec.Raw = msgspec.Raw()
+
+
+_BODY, _ANY = msgspec.json.Decoder(_Body), msgspec.json.Decoder()
+_ROWS, _NAMED = map(msgspec.json.Decoder, (list[msgspec.Raw], dict[str, msgspec.Raw]))
+
+
+class TFServingProtocol:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self.routes = [
+            Route("GET", "/v1/models/", self._show),
+            *(Route("*", path, self._route, _refusal) for path in ("/v1/models/", "/v1/model/")),
+        ]
+
+    async def _show(self, exchange: Exchange) -> None:
+        """OpenAI's clients also ask for a bare name, and there an error has their shape."""
+        try:
+            await self._route(exchange)
+        except InferryError as error:
+            found = _PATH.fullmatch(exchange.path)
+            if not found or found.lastgroup == "name":
+                raise
+            await exchange.respond(*_refusal(error))
+
+    async def _route(self, exchange: Exchange) -> None:
+        if not (found := _PATH.fullmatch(exchange.path)):
+            raise InvalidRequestError(f"Name a model after {quote(exchange.path)}.")
+        name, version, label, action = found.groups("")
+        if label or action in (":classify", ":regress"):
+            raise UnsupportedError("Labels, :classify and :regress aren't served. Use :predict.")
+        method = "POST" if action == ":predict" else "GET"
+        if exchange.method.replace("HEAD", "GET") != method:
+            raise WrongMethodError(exchange.path, method)
+        model = self._service.models.find(name, version)
+        if action == ":predict":
+            body = await exchange.read_body(self._service.rules.max_body_bytes)
+            answer = await instances.unless_client_leaves(exchange, _predict(model, body))
+            await exchange.respond(200, answer, "application/json")
+        elif action:
+            await exchange.respond_json(_metadata(model))
+        else:
+            versions = [model] if version else self._service.models.versions(name)
+            statuses = [_status(each) for each in reversed(versions)]
+            await exchange.respond_json({**model_card(model), "model_version_status": statuses})
+
+
+def _refusal(error: InferryError) -> Reply:
+    return Reply.json({"error": str(error)}, error.status)
+
+
+def _status(model: Model) -> Json:
+    status = {"error_code": "UNKNOWN" if model.failure else "OK", "error_message": model.failure}
+    return {"version": model.version, "state": _STATES.get(model.state, "END"), "status": status}
+
+
+def _metadata(model: Model) -> Json:
+    def described(specs: Mapping[str, TensorSpec]) -> Json:
+        return {
+            name: {
+                "dtype": f"DT_{_TYPES.get(spec.datatype, spec.datatype)}",
+                "tensor_shape": {
+                    "dim": [{"size": str(size), "name": ""} for size in spec.shape],
+                    "unknown_rank": False,
+                },
+                "name": f"{name}:0",
+            }
+            for name, spec in specs.items()
+        }
+
+    tensors = model.offer(TensorModel) if model.capabilities else model.require(TensorModel)
+    signature = {
+        "inputs": described(tensors.inputs if tensors else {}),
+        "outputs": described(tensors.outputs if tensors else {}),
+        "method_name": "tensorflow/serving/predict",
+        "defaults": {},
+    }
+    return {
+        "model_spec": {"name": model.name, "signature_name": "", "version": model.version},
+        "metadata": {"signature_def": {"signature_def": {_SIGNATURE: signature}}},
+    }
+
+
+async def _predict(model: Model, content: bytes) -> bytes:
+    body = _decode(content, _BODY, "The body must be an object with instances or inputs")
+    if body.signature_name not in ("", _SIGNATURE):
+        raise InvalidRequestError(
+            f"The signature is {_SIGNATURE}, not {quote(body.signature_name)}."
+        )
+    if bool(body.instances) == bool(body.inputs):
+        raise InvalidRequestError("Give either instances or inputs.")
+    key = "predictions" if body.instances else "outputs"
+    if not (tensors := model.offer(TensorModel)):
+        items = [_value(bytes(row)) for row in _rows(body.instances or body.inputs)]
+        return instances.to_json({key: await instances.answer_items(model, items)})
+    if len(content) <= _INLINE_BYTES:
+        inputs = _read(tensors, body)
+    else:
+        inputs = await asyncio.to_thread(_read, tensors, body)
+    if body.instances and tensors.platform == "inferry":
+        outputs = await instances.infer_each(tensors, inputs)
+    else:
+        outputs = instances.unwrapped(tensors, await instances.infer(tensors, inputs))
+    if sum(array.nbytes for array in outputs.values()) <= _INLINE_BYTES:
+        return _write(key, outputs)
+    return await asyncio.to_thread(_write, key, outputs)
+
+
+def _read(model: TensorModel, body: _Body) -> Tensors:
+    given = bytes(body.instances or body.inputs)
+    if body.instances and _is_named(given.removeprefix(b"[").lstrip()):
+        fault = "Every instance must be an object of inputs, or none"
+        rows = [_decode(bytes(row), _NAMED, fault) for row in _rows(body.instances)]
+        if any(row.keys() != rows[0].keys() for row in rows):
+            raise InvalidRequestError(f"Every instance must have the inputs {quote([*rows[0]])}.")
+        columns = {name: b"[%b]" % b",".join(row[name] for row in rows) for name in rows[0]}
+    elif body.inputs and _is_named(given):
+        named = _decode(given, _NAMED, "The inputs must be an object")
+        columns = {name: bytes(data) for name, data in named.items()}
+    elif body.instances and not re.match(rb"\[\s*[^\s\]]", given):
+        raise InvalidRequestError("instances must be a list that isn't empty.")
+    else:
+        columns = {instances.sole_input(model): given}
+    return {
+        name: instances.fitted(model, name, _tensor(model.input_named(name), data))
+        for name, data in columns.items()
+    }
+
+
+def _is_named(text: bytes) -> bool:
+    return text.startswith(b"{") and not re.match(rb'\{\s*"b64"\s*:\s*"[^"]*"\s*\}', text)
+
+
+def _rows(text: msgspec.Raw) -> list[msgspec.Raw]:
+    rows: list[msgspec.Raw] = _decode(bytes(text), _ROWS, "The instances must be a list")
+    if not rows:
+        raise InvalidRequestError("instances must be a list that isn't empty.")
+    return rows
+
+
+def _tensor(spec: TensorSpec, data: bytes) -> Array:
+    if spec.datatype != "BYTES" or b'"b64"' not in data:
+        return decode_data(spec.name, spec.datatype, msgspec.Raw(data))
+    try:
+        array = np.array(_value(data), dtype=object)
+    except ValueError as error:
+        raise tensor_error(spec.name, f"can't be read: {str(error).rstrip('.')}") from None
+    elements = array.ravel().tolist()
+    if not all(isinstance(each, str | bytes) for each in elements):
+        raise tensor_error(spec.name, "must hold strings, in rows of one length")
+    return strings(elements, array.shape)
+
+
+def _value(text: bytes) -> Any:
+    """With bytes for each `{"b64": ...}`."""
+
+    def decoded(value: Any, depth: int) -> Any:
+        if depth > _MAX_DEPTH:
+            raise InvalidRequestError(f"An instance is nested over {_MAX_DEPTH} deep.")
+        if isinstance(value, list):
+            return [decoded(each, depth + 1) for each in value]
+        if not isinstance(value, dict):
+            return value
+        if value.keys() != {"b64"}:
+            return {name: decoded(each, depth + 1) for name, each in value.items()}
+        try:
+            return base64.b64decode("".join(value["b64"].split()), b"-_", validate=True)
+        except (AttributeError, ValueError):
+            raise InvalidRequestError(f"{quote(value['b64'])} is not base64.") from None
+
+    value = _decode(text, _ANY, "An instance can't be read")
+    return decoded(value, 0) if b'"b64"' in text else value
+
+
+def _decode(text: bytes, decoder: msgspec.json.Decoder[Any], fault: str) -> Any:
+    try:
+        return decode_document(text, decoder)
+    except msgspec.ValidationError as error:
+        raise InvalidRequestError(f"{fault}: {error}.") from None
+
+
+def _write(key: str, outputs: Tensors) -> bytes:
+    """A sole output loses its name."""
+    lengths = {name: array.shape[:1] for name, array in outputs.items()}
+    if key == "predictions" and (len(set(lengths.values())) > 1 or () in lengths.values()):
+        raise InvalidRequestError(
+            "The outputs don't share a first dimension, so they can't be rows. Send inputs, in "
+            "place of instances."
+        )
+    columns = {name: _plain(name, array) for name, array in outputs.items()}
+    if len(columns) == 1:
+        return encode_document({key: columns.popitem()[1]})
+    if key == "outputs":
+        return encode_document({key: columns})
+    rows = zip(*columns.values(), strict=True)
+    return encode_document({key: [dict(zip(columns, row, strict=True)) for row in rows]})
+
+
+def _plain(name: str, array: Array) -> Any:
+    if not (name.endswith("_bytes") and array.dtype.hasobject):
+        return plain(name, array)
+    wrapped = [{"b64": base64.b64encode(as_bytes(each)).decode()} for each in array.flat]
+    return np.array(wrapped, dtype=object).reshape(array.shape).tolist()

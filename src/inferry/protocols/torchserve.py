@@ -1,0 +1,187 @@
+"""TorchServe's inference API. A request is one instance, and its answer has no envelope."""
+
+import asyncio
+import re
+import uuid
+from email.parser import BytesParser
+from typing import Any
+from urllib.parse import parse_qsl
+
+import msgspec
+
+from inferry.batching.capability import ItemBatching
+from inferry.core import limits
+from inferry.core.errors import (
+    InferryError,
+    InvalidRequestError,
+    UnknownModelError,
+    WrongMethodError,
+    quote,
+)
+from inferry.core.inference import TensorModel
+from inferry.core.model import Model
+from inferry.core.tensors import Array, Tensors, strings
+from inferry.protocols import instances
+from inferry.protocols.http import Exchange, Reply, Route
+from inferry.protocols.json_tensors import decode_data, decode_document, plain
+from inferry.protocols.kserve.service import Service
+
+_ANY, _NAMED = msgspec.json.Decoder(), msgspec.json.Decoder(dict[str, msgspec.Raw])
+_RAW = msgspec.json.Decoder(msgspec.Raw)
+_HEAD_BYTES = 8192  # of one field of a form
+_JSON = "application/json"
+_USUAL_FIELDS = ("data", "body")
+_EXCEPTIONS = {
+    400: "BadRequestException",
+    404: "ModelNotFoundException",
+    405: "MethodNotAllowedException",
+    413: "BadRequestException",
+    429: "ServiceUnavailableException",
+    503: "ServiceUnavailableException",
+}
+
+Fields = dict[str, tuple[bytes, str]]  # the content of each, and its media type
+
+
+class TorchServeProtocol:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self.routes = [
+            Route("GET", "/ping", self._ping, _refusal),
+            Route("*", "/predictions/", self._predict, _refusal),
+        ]
+
+    async def _ping(self, exchange: Exchange) -> None:
+        if self._service.is_ready():
+            await exchange.respond_json({"status": "Healthy"})
+        else:
+            await exchange.respond_json({"status": "Unhealthy"}, 500)
+
+    async def _predict(self, exchange: Exchange) -> None:
+        if exchange.method not in ("POST", "PUT"):
+            raise WrongMethodError(exchange.path, "POST, PUT")
+        model = self._find(exchange.path.removeprefix("/predictions/").removesuffix("/"))
+        body = await exchange.read_body(self._service.rules.max_body_bytes)
+        content_type = exchange.headers.get(b"content-type", b"").decode("latin-1")
+        result = await instances.unless_client_leaves(exchange, _answer(model, body, content_type))
+        if isinstance(result, bytes):
+            content, kind = result, "application/octet-stream"
+        elif isinstance(result, str):
+            content, kind = result.encode(errors="replace"), "text/plain; charset=utf-8"
+        else:
+            content, kind = instances.to_json(result), _JSON
+        headers = [
+            (b"x-request-id", str(uuid.uuid4()).encode()),
+            (b"x-content-type-options", b"nosniff"),
+        ]
+        await exchange.respond(200, content, kind, headers)
+
+    def _find(self, path: str) -> Model:
+        """A name may hold a slash too. TorchServe's version 1.0 is our 1."""
+        name, _, version = path.rpartition("/")
+        try:
+            return self._service.models.find(path)
+        except UnknownModelError:
+            if not (name and version[:1].isdecimal()):
+                raise
+        return self._service.models.find(name, version.removesuffix(".0"))
+
+
+def _refusal(error: InferryError) -> Reply:
+    """As there, a full queue and a model's own failure are both 503."""
+    status = 503 if error.status in (429, 500) else error.status
+    kind = _EXCEPTIONS.get(error.status, "InternalServerException")
+    return Reply.json({"code": status, "type": kind, "message": str(error)}, status)
+
+
+async def _answer(model: Model, body: bytes, content_type: str) -> Any:
+    fields = await asyncio.to_thread(read_fields, body, content_type)
+    if tensors := model.offer(TensorModel):
+        return await _infer(tensors, fields)
+    values = {name: _value(*field) for name, field in fields.items()}
+    item = values.popitem()[1] if _is_unnamed(fields) else values
+    if isinstance(item, bytes) and not model.offer(ItemBatching):
+        item = _value(item, "text/plain")
+    return (await instances.answer_items(model, [item]))[0]
+
+
+def read_fields(body: bytes, content_type: str) -> Fields:
+    """Those of a form. Any other body is the one field `body`."""
+    media = content_type.partition(";")[0].strip().lower()
+    if media == "multipart/form-data":
+        return _read_multipart(body, content_type)
+    if media == "application/x-www-form-urlencoded":  # which curl -d claims of anything
+        if re.match(rb"\s*[\[{\"]", body):
+            return {"body": (body, _JSON)}
+        if re.fullmatch(rb"[\w.-]+=[!-~]*", body) and body.count(b"&") < limits.FORM_FIELDS:
+            pairs = parse_qsl(body.decode(), keep_blank_values=True, encoding="latin-1")
+            return {name: (value.encode("latin-1"), "") for name, value in pairs}
+    return {"body": (body, media)}
+
+
+def _read_multipart(body: bytes, content_type: str) -> Fields:
+    boundary = re.search(r'boundary="?([^";]+)', content_type, re.IGNORECASE)
+    mark = b"\r\n--" + boundary[1].encode("latin-1") if boundary else b""
+    parts = (b"\r\n" + body).split(mark, limits.FORM_FIELDS + 1) if mark else []
+    if len(parts) < 3 or not parts[-1].startswith(b"--"):
+        raise InvalidRequestError(
+            f"The form is cut off, lacks its boundary, or has over {limits.FORM_FIELDS} fields."
+        )
+    fields = {}
+    for part in parts[1:-1]:
+        head, _, content = part.partition(b"\r\n\r\n")
+        headers = BytesParser().parsebytes(head.lstrip()[:_HEAD_BYTES], headersonly=True)
+        name = headers.get_param("name", header="content-disposition")
+        if not isinstance(name, str) or name in fields:
+            raise InvalidRequestError("Each of the form's fields must have a name of its own.")
+        fields[name] = content, headers.get_content_type() if "content-type" in headers else ""
+    return fields
+
+
+def _is_unnamed(fields: Fields) -> bool:
+    return len(fields) == 1 and next(iter(fields)) in _USUAL_FIELDS
+
+
+def _value(content: bytes, media: str) -> Any:
+    try:
+        if media == _JSON:
+            return decode_document(content, _ANY)
+        return content.decode() if media.startswith("text") else content
+    except (UnicodeDecodeError, msgspec.ValidationError) as error:
+        raise InvalidRequestError(
+            f"The body is not the {quote(media)} that it must be: {error}."
+        ) from None
+
+
+async def _infer(model: TensorModel, fields: Fields) -> Any:
+    """An instance that comes without the batch dimension is answered without it."""
+    given = await asyncio.to_thread(_tensors, model, fields)
+    rows = {name: instances.fitted(model, name, array[None]) for name, array in given.items()}
+    is_one = all(model.inputs[name].fits(array.shape) for name, array in rows.items())
+    inputs = (
+        rows if is_one else {x: instances.fitted(model, x, array) for x, array in given.items()}
+    )
+    outputs = instances.unwrapped(model, await instances.infer(model, inputs))
+    if is_one:
+        outputs = {name: x[0, ...] if x.shape[:1] == (1,) else x for name, x in outputs.items()}
+    if len(outputs) != 1:
+        return {name: plain(name, array) for name, array in outputs.items()}
+    name, array = outputs.popitem()
+    return array.item() if array.dtype.hasobject and array.size == 1 else plain(name, array)
+
+
+def _tensors(model: TensorModel, fields: Fields) -> Tensors:
+    content, media = fields.get("body", (b"", ""))
+    takes_strings = any(spec.datatype == "BYTES" for spec in model.inputs.values())
+    if len(fields) == 1 and content.lstrip()[:1] == b"{" and (media == _JSON or not takes_strings):
+        fields = {x: (bytes(data), _JSON) for x, data in decode_document(content, _NAMED).items()}
+    if _is_unnamed(fields) and not fields.keys() <= model.inputs.keys():
+        fields = {instances.sole_input(model): fields.popitem()[1]}
+    return {name: _tensor(model, name, *field) for name, field in fields.items()}
+
+
+def _tensor(model: TensorModel, name: str, content: bytes, media: str) -> Array:
+    datatype = model.input_named(name).datatype
+    if datatype == "BYTES" and media != _JSON:
+        return strings([content], [])
+    return decode_data(name, datatype, decode_document(content, _RAW))
