@@ -7,9 +7,12 @@ import typer
 
 from inferry.cli.bench import bench
 from inferry.cli.check import check
+from inferry.cli.convert import convert
+from inferry.cli.doctor import doctor
 from inferry.cli.run import run
 from inferry.cli.serve import serve
 from inferry.cli.triton_flags import TritonCommand
+from inferry.cli.tune import tune
 from inferry.cli.worker import worker
 from inferry.core.errors import InferryError, printable
 
@@ -19,6 +22,9 @@ app.command()(run)
 app.command()(worker)
 app.command()(bench)
 app.command()(check)
+app.command()(convert)
+app.command()(tune)
+app.command()(doctor)
 
 
 def _print_version(asked: bool) -> None:

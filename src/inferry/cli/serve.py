@@ -11,6 +11,7 @@ import typer
 
 from inferry.cli import triton_flags
 from inferry.cli.flags import Device, Precision, Threads, flag
+from inferry.cli.model_flags import Inputs, read_inputs
 from inferry.cli.triton_flags import is_on, switch, triton_flag
 from inferry.core import limits
 from inferry.core.errors import LoadError
@@ -60,7 +61,8 @@ def serve(
     grpc_port: Annotated[int | None, _port("grpc", 8001)] = None,
     metrics_port: Annotated[int | None, _port("metrics", 8002)] = None,
     precision: Precision = Settings.precision,
-    backend: Annotated[str | None, flag("backend", "What runs a model file.")] = None,
+    backend: Annotated[str | None, flag("backend", "What runs a model file, or auto.")] = None,
+    inputs: Inputs = None,
     threads: Threads = None,
     device: Device = Settings.device,
     cache_tokens: Annotated[
@@ -188,7 +190,7 @@ def serve(
     from inferry.server.logs import start_logging
     from inferry.server.ports import Tls, Wish, open_ports
     from inferry.server.process import Process
-    from inferry.server.sources import plan
+    from inferry.server.sources import names_a_model_file, plan
 
     switches = {logging.INFO: log_info, logging.WARNING: log_warning, logging.ERROR: log_error}
     levels = [level for level, value in switches.items() if is_on(value)]
@@ -196,6 +198,16 @@ def serve(
     start_logging(levels, log_file, as_json=log_format is LogFormat.json, requests=log_requests)
 
     ignored: list[str] = context.meta[triton_flags.IGNORED]
+    open_file = partial(
+        Runtime, backend=backend, device=device, threads=threads, inputs=read_inputs(inputs)
+    )
+    are_files = list(map(names_a_model_file, models or ()))
+    is_asked = getattr(context.get_parameter_source("precision"), "name", "") != "DEFAULT"
+    if all(are_files) and not model_repository:  # so the engine's defaults and limits don't apply
+        open_file = partial(open_file, precision=precision if is_asked else None)
+        precision, device = Settings.precision, Settings.device
+    elif any(are_files) and is_asked:
+        ignored.append("For model files beside other models, --precision")
     settings = Settings(
         precision, threads, device, cache_tokens, max_batch_size or 1, max_queue, step_tokens
     )
@@ -216,7 +228,6 @@ def serve(
         repository_poll_secs,
         is_on(exit_on_error),
     )
-    open_file = partial(Runtime, backend=backend, device=device, threads=threads)
     plans = [plan(argument, settings, open_file, max_batch_size) for argument in models or ()]
     fleet = Fleet(plans, repositories)
 

@@ -1,0 +1,158 @@
+"""Finding the fastest way to run a model on this machine."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from inferry.backends import catalog, store
+from inferry.backends.base import Options
+from inferry.backends.formats import identify
+from inferry.backends.runtime import Runtime
+from inferry.core.errors import InferryError, LoadError
+from inferry.core.machine import thread_budget
+from inferry.core.tensors import Tensors, TensorSpec
+from inferry.tools.samples import Samples, distance
+
+BATCH_SIZES = (1, 4, 16)
+
+_TOLERANCE, _LOWERED_TOLERANCE = 1e-3, 0.05
+_ROUNDS = 3
+_SETTLING_SECONDS = 0.02  # for the last candidate's threads to stop spinning
+_GAIN = 1.05  # that a larger batch must bring, to be worth its wait
+
+
+@dataclass(frozen=True)
+class Order:
+    """The command's help documents the fields."""
+
+    model: Path
+    device: str = "cpu"
+    precision: str | None = None
+    backends: Sequence[str] = ()
+    threads: Sequence[int] = ()
+    batch_sizes: Sequence[int] = ()
+    inputs: Sequence[TensorSpec] = ()
+    sample: Path | None = None
+    seconds: float = 0.5
+    tolerance: float | None = None
+
+
+@dataclass
+class Candidate:
+    backend: str
+    threads: int
+    fault: str = ""  # why it is out
+    distance: float = 0.0
+    times: dict[int, list[float]] = field(default_factory=dict)  # of its calls, by batch size
+
+    def seconds(self, rows: int) -> float:
+        return statistics.median(self.times[rows])
+
+    def cost(self) -> float:
+        """Every batch size counts alike."""
+        return statistics.geometric_mean(map(self.seconds, self.times))
+
+
+class Outcome(NamedTuple):
+    candidates: list[Candidate]  # the fastest first
+    batch_sizes: list[int]
+    tuning: store.Tuning
+    record: Path
+
+
+def tune(order: Order, tell: Callable[[str], object] = str) -> Outcome:
+    """The outputs to agree with are those of the format's usual backend, in full precision."""
+    file, options = identify(order.model), Options(order.device, precision=order.precision)
+    backends = [catalog.choose(name, file, options).name for name in order.backends] or [
+        each.name for each in catalog.able(file, options) if not each.lack(file.format)
+    ]
+    with Runtime(order.model, device=order.device, inputs=order.inputs) as usual:
+        samples = Samples(usual.inputs, order.inputs, order.sample)
+        if order.batch_sizes and not samples.can_batch:
+            raise LoadError("The model's inputs have no free first axis, so it has no batch size.")
+        sizes = sorted({*(order.batch_sizes or BATCH_SIZES)}) if samples.can_batch else [1]
+        batches = {rows: samples.make(rows) for rows in sizes}
+        references = {rows: usual.infer(batch) for rows, batch in batches.items()}
+    candidates = []
+    for threads in order.threads or _thread_counts(options):
+        tell(f"Timing {', '.join(backends)} on {threads} thread(s)")
+        group = [Candidate(backend, threads) for backend in backends]
+        _race(group, order, batches, references)
+        candidates += group
+    fit = sorted((each for each in candidates if not each.fault), key=Candidate.cost)
+    if not fit:
+        faults = dict.fromkeys(f"{each.backend}: {each.fault}" for each in candidates)
+        raise LoadError("\n".join(["No backend gave the right outputs.", *faults]))
+    tuning = store.Tuning(fit[0].backend, fit[0].threads, _enough_rows(fit[0]))
+    record = store.remember(file, options, tuning)
+    return Outcome([*fit, *(each for each in candidates if each.fault)], sizes, tuning, record)
+
+
+def _thread_counts(options: Options) -> list[int]:
+    budget = thread_budget()
+    return (
+        sorted({budget, max(1, budget // 2), 1}, reverse=True)
+        if options.kind == "cpu"
+        else [budget]
+    )
+
+
+def _race(
+    group: list[Candidate], order: Order, batches: dict[int, Tensors], wanted: dict[int, Tensors]
+) -> None:
+    """They take turns, so that whatever else the machine is doing slows them alike."""
+    usual = _TOLERANCE if order.precision in (None, "fp32") else _LOWERED_TOLERANCE
+    tolerance = usual if order.tolerance is None else order.tolerance
+    with ExitStack() as stack:
+        runners = []
+        for candidate in group:
+            try:
+                runtime = stack.enter_context(_open(candidate, order, batches))
+                gaps = [distance(runtime.infer(batches[rows]), wanted[rows]) for rows in batches]
+            except InferryError as error:
+                candidate.fault = str(error)
+                continue
+            candidate.distance = max(gaps)
+            if candidate.distance > tolerance:
+                candidate.fault = f"Its outputs differ by {candidate.distance:.2g}."
+            else:
+                runners.append((candidate, runtime))
+        for rows, batch in batches.items():
+            for candidate, runtime in runners * _ROUNDS:
+                times = candidate.times.setdefault(rows, [])
+                times += _time(runtime, batch, order.seconds / _ROUNDS)
+
+
+def _open(candidate: Candidate, order: Order, batches: dict[int, Tensors]) -> Runtime:
+    least, most = batches[min(batches)], batches[max(batches)]
+    return Runtime(
+        order.model,
+        backend=candidate.backend,
+        device=order.device,
+        threads=candidate.threads,
+        precision=order.precision,
+        shapes={x: (least[x].shape, most[x].shape, most[x].shape) for x in most},
+        inputs=order.inputs,
+    )
+
+
+def _time(runtime: Runtime, batch: Tensors, seconds: float) -> list[float]:
+    time.sleep(_SETTLING_SECONDS)
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while not times or time.perf_counter() < deadline:
+        began = time.perf_counter()
+        runtime.infer(batch)
+        times.append(time.perf_counter() - began)
+    return times
+
+
+def _enough_rows(winner: Candidate) -> int | None:
+    """The least batch that does about as well as any. None if the largest still gained."""
+    rates = {rows: rows / winner.seconds(rows) for rows in winner.times}
+    enough = min(rows for rows, rate in rates.items() if rate * _GAIN >= max(rates.values()))
+    return enough if enough < max(rates) else None
