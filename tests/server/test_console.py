@@ -192,6 +192,8 @@ def test_real_answers_fit_their_descriptions(server, description):
         "infer": {"inputs": [tensor]},
         "generate": {"x": [1, 2, 3, 4]},
         "generate_stream": {"x": [1, 2, 3, 4]},
+        "{model}:predict": {"instances": [[1, 2, 3, 4]]},
+        "{version}:predict": {"inputs": [[1, 2, 3, 4]]},
         "register": {"key": "/none", "byte_size": 1},
     }
     refused = set()
@@ -211,4 +213,4 @@ def test_real_answers_fit_their_descriptions(server, description):
                 )
             if not response.is_success and "sharedmemory" not in url:
                 refused.add(url.rpartition("/")[2])
-    assert refused == {"health", "ready", "load", "unload", "double"}
+    assert refused == {"health", "ping", "ready", "load", "unload", "double"}

@@ -6,7 +6,7 @@ from typing import Any
 
 from inferry.protocols.http import Exchange, Route
 
-_PROTOCOLS = ("openai", "kserve", "own")
+_PROTOCOLS = ("openai", "kserve", "tfserving", "torchserve", "own")
 
 
 class OpenApiProtocol:

@@ -1,0 +1,33 @@
+"""TorchServe's inference API."""
+
+from inferry.protocols.openapi.vocabulary import (
+    ANYTHING,
+    BYTES,
+    INTEGER,
+    STRING,
+    Operation,
+    Schema,
+    either,
+    one_of,
+    record,
+)
+
+_HEALTH = record({"status": one_of("Healthy", "Unhealthy")})
+
+TAG = "TorchServe"
+ERROR = either(record({"code": INTEGER, "type": STRING, "message": STRING}), _HEALTH)
+
+SCHEMAS: dict[str, Schema] = {}
+
+OPERATIONS = [
+    Operation("GET", "/ping", "200 if the server is ready, and else 500", None, _HEALTH),
+    Operation(
+        "POST",
+        "/predictions/{model}",
+        "Run one instance. PUT works too, and a version may follow the name",
+        ANYTHING,
+        ANYTHING,
+        other_bodies=(BYTES, "text/plain", "multipart/form-data"),
+        other_answers=(BYTES, "text/plain"),
+    ),
+]
