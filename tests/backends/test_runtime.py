@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import types
 
 import numpy as np
 import psutil
@@ -202,6 +203,11 @@ def test_an_abort_is_an_error():
         inferry.WorkerError, match="SIGKILL: it asked for more memory than there is"
     ):
         in_worker(abort)
+
+
+def test_a_worker_starts_while_another_thread_imports_torch(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", types.ModuleType("torch"))
+    assert in_worker(len, np.zeros(3)) == 3
 
 
 def test_the_cache_follows_the_content(tmp_path):

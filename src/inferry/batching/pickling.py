@@ -57,8 +57,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, type | FunctionType):
-            torch = sys.modules.get("torch")
-            if torch and type(value) is torch.Tensor:
+            torch = sys.modules.get("torch")  # which another thread may still be importing
+            if type(value) is getattr(torch, "Tensor", None):
                 return _reduce_tensor(torch, value)
             return NotImplemented
         if id(value) in self._codec.numbers:
