@@ -74,6 +74,23 @@ class TensorModel(Capability):
     def stream(self, request: Request) -> "Stream":
         return Stream(self, request)
 
+    async def sole_response(self, request: Request) -> Response:
+        """For a protocol that has no streams. A decoupled model may give one too."""
+        responses = []
+        with self.stream(request) as stream:
+            async for response in stream:
+                if response.error:
+                    raise response.error
+                responses += [] if response is NO_MORE else [response]
+                if len(responses) > 1:
+                    break
+        if len(responses) != 1:
+            count = "several responses" if responses else "no response"
+            raise InvalidRequestError(
+                f"The model {quote(self.name)} gave {count}. Use generate_stream, under /v2."
+            )
+        return responses[0]
+
 
 class Stream:
     """A request's responses. Leaving its `with` block withdraws what is unfinished."""

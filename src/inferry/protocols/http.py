@@ -5,13 +5,14 @@ import logging
 from collections.abc import Awaitable, Callable, Iterator, MutableMapping
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
 from inferry.core import limits
 from inferry.core.errors import InferryError, InvalidRequestError, TooLargeError, TooSlowError
 
+T = TypeVar("T")
 Event = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Event]]
 Send = Callable[[Event], Awaitable[None]]
@@ -131,6 +132,18 @@ class Exchange:
             yield
         finally:
             watcher.cancel()
+
+    async def unless_left(self, work: Awaitable[T]) -> T:
+        """Cancels the work if the client leaves first. The body must have been read."""
+        running = asyncio.ensure_future(work)
+        try:
+            with self.on_leaving(lambda _: running.cancel()):
+                await asyncio.wait([running])
+        finally:
+            running.cancel()
+        if running.cancelled():
+            raise ClientLeftError
+        return running.result()
 
     async def _read_body(self, limit: int) -> bytes:
         declared = self.headers.get(b"content-length", b"")

@@ -10,11 +10,10 @@ import numpy as np
 
 from inferry.batching.capability import ItemBatching
 from inferry.core import limits
-from inferry.core.errors import InferryError, InvalidRequestError, ResultError, quote
-from inferry.core.inference import NO_MORE, Request, TensorModel
+from inferry.core.errors import InferryError, InvalidRequestError, ResultError
+from inferry.core.inference import Request, TensorModel
 from inferry.core.model import Model
 from inferry.core.tensors import Array, Tensors
-from inferry.protocols.http import ClientLeftError, Exchange
 from inferry.protocols.json_tensors import encode_document
 from inferry.protocols.openai.encoders import ENDPOINTS
 
@@ -25,19 +24,7 @@ log = logging.getLogger("inferry")
 
 async def infer(model: TensorModel, inputs: Tensors) -> Tensors:
     """The outputs of its one response."""
-    responses = []
-    with model.stream(Request(inputs)) as stream:
-        async for response in stream:
-            if response.error:
-                raise response.error
-            responses += [] if response is NO_MORE else [response]
-            if len(responses) > 1:
-                break
-    if len(responses) != 1:
-        raise InvalidRequestError(
-            f"The model {quote(model.name)} answers with a stream. Use generate_stream, under /v2."
-        )
-    return responses[0].outputs
+    return (await model.sole_response(Request(inputs))).outputs
 
 
 async def infer_each(model: TensorModel, inputs: Tensors) -> Tensors:
@@ -60,18 +47,6 @@ async def answer_items(model: Model, items: Sequence[Any]) -> list[Any]:
             works = await asyncio.to_thread(list, (endpoint.read(each, task) for each in bodies))
             return list(map(_essence, await _all(list(map(task.arun, works)))))
     return [model.require(TensorModel)]  # which raises, and says why
-
-
-async def unless_client_leaves(exchange: Exchange, work: Awaitable[T]) -> T:
-    running = asyncio.ensure_future(work)
-    try:
-        with exchange.on_leaving(lambda _: running.cancel()):
-            await asyncio.wait([running])
-    finally:
-        running.cancel()
-    if running.cancelled():
-        raise ClientLeftError
-    return running.result()
 
 
 def sole_input(model: TensorModel) -> str:

@@ -1,6 +1,5 @@
 """`POST /predict/NAME`: one JSON item in, and one out."""
 
-import asyncio
 import logging
 from typing import Any
 
@@ -22,17 +21,10 @@ class PredictProtocol:
     async def _predict(self, exchange: Exchange) -> None:
         model = self._models.find(exchange.path.removeprefix("/predict/"))
         function = model.require(ItemBatching).function
-        call = asyncio.create_task(function.aio(await exchange.read_json()))
+        item = await exchange.read_json()
         try:
-            with exchange.on_leaving(lambda _: call.cancel()):
-                await asyncio.wait([call])
-        finally:
-            call.cancel()
-        if call.cancelled():
-            raise ClientLeftError
-        try:
-            result = call.result()
-        except InferryError:
+            result = await exchange.unless_left(function.aio(item))
+        except (ClientLeftError, InferryError):
             raise
         except Exception as error:
             log.exception("The model %r failed", model.name)

@@ -79,7 +79,7 @@ class TFServingProtocol:
         model = self._service.models.find(name, version)
         if action == ":predict":
             body = await exchange.read_body(self._service.rules.max_body_bytes)
-            answer = await instances.unless_client_leaves(exchange, _predict(model, body))
+            answer = await exchange.unless_left(_predict(model, body))
             await exchange.respond(200, answer, "application/json")
         elif action:
             await exchange.respond_json(_metadata(model))

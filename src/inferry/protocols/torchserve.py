@@ -63,7 +63,7 @@ class TorchServeProtocol:
         model = self._find(exchange.path.removeprefix("/predictions/").removesuffix("/"))
         body = await exchange.read_body(self._service.rules.max_body_bytes)
         content_type = exchange.headers.get(b"content-type", b"").decode("latin-1")
-        result = await instances.unless_client_leaves(exchange, _answer(model, body, content_type))
+        result = await exchange.unless_left(_answer(model, body, content_type))
         if isinstance(result, bytes):
             content, kind = result, "application/octet-stream"
         elif isinstance(result, str):

@@ -16,20 +16,9 @@ _FIELDS, _ANY = msgspec.json.Decoder(dict[str, msgspec.Raw]), msgspec.json.Decod
 
 
 async def generate(exchange: Exchange, model: TensorModel, body: bytes) -> None:
-    request, responses = _parse(model, body), []
-    with model.stream(request) as stream, exchange.on_leaving(stream.fail):
-        async for response in stream:
-            if response.error:
-                raise response.error
-            responses += [] if response is NO_MORE else [response]
-            if len(responses) > 1:
-                break
-    if len(responses) != 1:
-        count = "several responses" if responses else "no response"
-        raise InvalidRequestError(
-            f"The model {quote(model.name)} gave {count}. Use generate_stream."
-        )
-    await exchange.respond(200, _render(model, request, responses[0]), "application/json")
+    request = _parse(model, body)
+    response = await exchange.unless_left(model.sole_response(request))
+    await exchange.respond(200, _render(model, request, response), "application/json")
 
 
 async def generate_stream(exchange: Exchange, model: TensorModel, body: bytes) -> None:

@@ -1,6 +1,5 @@
 """The routes to encoders: OpenAI's embeddings, Cohere's and Jina's rerank, and two of our own."""
 
-import asyncio
 import base64
 import secrets
 from collections.abc import Callable
@@ -10,7 +9,7 @@ from typing import Any
 from inferry.core import limits
 from inferry.core.errors import InvalidRequestError, quote
 from inferry.engine.executors.base import Floats
-from inferry.protocols.http import ClientLeftError, Exchange
+from inferry.protocols.http import Exchange
 from inferry.protocols.openai.replies import Json
 from inferry.tasks.classification import Classification, Reranking
 from inferry.tasks.embedding import Embedding
@@ -45,17 +44,10 @@ class Endpoint:
 
 async def answer(exchange: Exchange, task: QueuedTask, work: Work[Json], model: str) -> None:
     """Runs the work, unless the client leaves first."""
-    running = asyncio.create_task(task.arun(work))
-    try:
-        with exchange.on_leaving(lambda _: running.cancel()):
-            await asyncio.wait([running])
-    finally:
-        running.cancel()
-    if running.cancelled():
-        raise ClientLeftError
+    result = await exchange.unless_left(task.arun(work))
     tokens = work.num_tokens
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    await exchange.respond_json({**running.result(), "model": model, "usage": usage})
+    await exchange.respond_json({**result, "model": model, "usage": usage})
 
 
 def _embeddings(
