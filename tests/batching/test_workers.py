@@ -1,3 +1,5 @@
+import contextlib
+import importlib.util
 import multiprocessing
 import os
 import signal
@@ -249,3 +251,12 @@ def test_a_forked_child_gets_workers_of_its_own():
                 os._exit(2)
         assert os.waitpid(child, 0)[1] == 0
         assert model(pid) == parents
+
+
+def test_a_module_whose_package_has_an_installed_namesake(tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text("def double(items): return [2 * each for each in items]")
+    spec = importlib.util.spec_from_file_location("json.mine", tmp_path / "mine.py")
+    monkeypatch.setitem(sys.modules, spec.name, module := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(module)
+    with contextlib.closing(inferry.batched(module.double, workers=1)) as double:
+        assert double(2) == 4

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterable
 from functools import cache, reduce
 from importlib import import_module
+from importlib.machinery import ModuleSpec
 from types import FunctionType
 from typing import Any
 
@@ -99,8 +100,16 @@ def _class_numbered(number: int) -> type:
 
 @cache
 def _is_importable(module: str) -> bool:
-    package = module.partition(".")[0]
-    return any(finder.find_spec(package, None) for finder in sys.meta_path)
+    """A stranger may have its package's name: some wheels install a `tests` of their own."""
+    package, *inner = module.split(".")
+    spec = _find_spec(package, None)
+    if spec and inner and spec.submodule_search_locations:
+        spec = _find_spec(f"{package}.{inner[0]}", list(spec.submodule_search_locations))
+    return spec is not None
+
+
+def _find_spec(name: str, path: list[str] | None) -> ModuleSpec | None:
+    return next(filter(None, (finder.find_spec(name, path) for finder in sys.meta_path)), None)
 
 
 def _lookup(module: object, name: str) -> Any:
