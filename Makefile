@@ -8,7 +8,8 @@ NATIVE := $(shell find native -name '*.h' -o -name '*.cpp')
 export PATH := $(BIN):$(PATH)
 
 .PHONY: serve test lint format bench bench-serving bench-large bench-batching bench-tensors
-.PHONY: bench-encoders bench-gpu bench-runtimes bench-spool
+.PHONY: bench-encoders bench-gpu bench-runtimes bench-spool bench-redis bench-ray bench-limits
+.PHONY: soak fuzz
 
 serve: $(VENV)/built
 	exec $(BIN)/inferry serve $(MODEL) $(ARGS)
@@ -26,6 +27,12 @@ lint: $(VENV)/built $(VENV)/tools
 format: $(VENV)/tools
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(NATIVE)
+
+soak: $(VENV)/built $(VENV)/tools
+	PYTHONPATH=tests:benchmarks $(BIN)/python -m soak $(ARGS)
+
+fuzz: $(VENV)/built $(VENV)/tools
+	FUZZ_EXAMPLES=5000 $(BIN)/pytest tests/fuzz $(ARGS)
 
 bench: $(VENV)/built
 	benchmarks/peers/install.sh $(PEERS) HuggingFaceTB/SmolLM2-135M-Instruct openai-community/gpt2
@@ -58,9 +65,14 @@ bench-tensors: $(VENV)/built $(VENV)/tools $(VENV)/triton $(PEERS)/servers
 	PYTHONPATH=tests $(BIN)/python benchmarks/tensor_serving.py $(PEERS)/servers $(ARGS)
 	PYTHONPATH=tests $(BIN)/python benchmarks/served_resnet.py
 
-.PHONY: bench-redis
 bench-redis: $(VENV)/built $(VENV)/tools
 	$(BIN)/python benchmarks/redis_workers.py
+
+bench-ray: $(VENV)/built $(VENV)/tools
+	PYTHONPATH=tests $(BIN)/python benchmarks/ray_replicas.py $(ARGS)
+
+bench-limits: $(VENV)/built $(VENV)/tools
+	PYTHONPATH=tests $(BIN)/python benchmarks/limits.py $(ARGS)
 
 $(PEERS)/servers:
 	$(PYTHON) -m venv $@
