@@ -5,16 +5,30 @@
 #include <algorithm>
 #include <new>
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+constexpr bool kSanitized = true;
+#else
+#define ASAN_POISON_MEMORY_REGION(address, bytes)
+#define ASAN_UNPOISON_MEMORY_REGION(address, bytes)
+constexpr bool kSanitized = false;
+#endif
+
 namespace inferry {
 
 constexpr Index kHugePageBytes = 2 << 20, kMappingBytes = 256 << 20;
+// AddressSanitizer knows nothing of blocks within a mapping, so each is followed by poison.
+constexpr Index kPoisonBytes = kSanitized ? 4096 : 0;
 
 Arena::~Arena() {
-  for (const Mapping& mapping : mappings_) munmap(mapping.address, mapping.bytes);
+  for (const Mapping& mapping : mappings_) {
+    ASAN_UNPOISON_MEMORY_REGION(mapping.address, mapping.bytes);
+    munmap(mapping.address, mapping.bytes);
+  }
 }
 
-Byte* Arena::allocate_bytes(Index bytes) {
-  bytes = round_up(bytes, 64);
+Byte* Arena::allocate_bytes(Index wanted) {
+  const Index bytes = round_up(wanted, 64) + kPoisonBytes;
   if (bytes > free_bytes_) {
     const Index usable = round_up(std::max(bytes, kMappingBytes), kHugePageBytes);
     const Index mapped = usable + kHugePageBytes;  // room to align
@@ -28,6 +42,7 @@ Byte* Arena::allocate_bytes(Index bytes) {
 #endif
   }
   Byte* block = next_;
+  ASAN_POISON_MEMORY_REGION(block + wanted, bytes - wanted);
   next_ += bytes, free_bytes_ -= bytes, used_bytes_ += bytes;
   return block;
 }

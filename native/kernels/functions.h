@@ -27,13 +27,25 @@ INLINE Floats normal_cdf(Floats x) {
   return x < 0 ? tail : 1 - tail;
 }
 
+// Within 2.1e-4 of GELU, which is far less than rounding to 8 bits loses, in half the operations.
+// GELU lies below ReLU by a bump, which is fitted from 0 to 4 by minimax.
+INLINE Floats rough_gelu(Floats x) {
+  const Floats z = min(splat(4), abs(x));
+  constexpr float kCoefficients[] = {-0.00730087057f, 0.0279983468f, -0.0270523136f, -0.0665935069f,
+                                     0.125159463f};
+  Floats series = splat(0.000637485123f);
+  for (float coefficient : kCoefficients) series = fma(series, z, splat(coefficient));
+  return fma(series, z * (z - 4), max(Floats{}, x));
+}
+
 // Calls body(function), so that the choice is made once for all the values.
-template <class Body>
+template <bool kRough, class Body>
 INLINE void with_activation(Activation activation, Body&& body) {
   switch (activation) {
     case Activation::none: return body([](Floats x) { return x; });
     case Activation::relu: return body([](Floats x) { return max(Floats{}, x); });
-    case Activation::gelu: return body([](Floats x) { return x * normal_cdf(x); });
+    case Activation::gelu:
+      return body([](Floats x) { return kRough ? rough_gelu(x) : x * normal_cdf(x); });
     case Activation::silu: return body([](Floats x) { return x / (1 + exp2(x * -kLog2E)); });
     case Activation::tanh:
       return body([](Floats x) { return 2 / (1 + exp2(x * (-2 * kLog2E))) - 1; });

@@ -13,14 +13,21 @@ constexpr Index kLookahead = 4096;  // how far ahead a lone tile prefetches its 
 struct RowHeader {
   float shift;  // input . center, which every output gets back
 };
-struct GroupHeader {
+template <class Dot, bool = kSumsRuns<Dot>>
+struct GroupHeaderOf {
   float scale;
   std::int32_t excess;  // what the dot's kOffset adds to each sum
+};
+template <class Dot>
+struct GroupHeaderOf<Dot, true> {
+  float scale;
+  std::uint32_t starts[kGroup / 4 / Dot::kRunSteps];
 };
 
 template <class Dot>
 struct LinearKernels {
   using Input = typename Dot::Input;
+  using GroupHeader = GroupHeaderOf<Dot>;
   static constexpr bool kQuantized = Dot::kWeights == 4;
 
   static Index steps(Index inputs) { return round_up(inputs, kBlock) / Dot::kWeights; }
@@ -45,7 +52,8 @@ struct LinearKernels {
     }
     float scale = 1;
     if constexpr (kQuantized) {
-      const float largest = flatten_outliers([&](Index i) { return load(row + i); }, padded, row);
+      float largest = flatten_outliers([&](Index i) { return load(row + i); }, padded, row);
+      if constexpr (kSumsRuns<Dot>) largest = Dot::template full_scale<false>(row, padded, largest);
       scale = largest / (127 * kBlock);
       const float factor = inverse_scale(largest);
       Bits shifts;
@@ -75,8 +83,9 @@ struct LinearKernels {
       for (Index begin = 0; begin < padded; begin += kGroup, headers += sizeof(GroupHeader)) {
         const Index count = min(kGroup, padded - begin);
         alignas(kLineBytes) float flat[kGroup];
-        const float largest =
-            flatten_outliers([&](Index i) { return read(begin + i); }, count, flat);
+        float largest = flatten_outliers([&](Index i) { return read(begin + i); }, count, flat);
+        if constexpr (kSumsRuns<Dot>)
+          largest = Dot::template full_scale<true>(flat, count, largest);
         const float factor = inverse_scale(largest);
         Bits total{};
         for (Index i = 0; i < count; i += kLanes) {
@@ -84,8 +93,16 @@ struct LinearKernels {
           store(out + begin + i, convert<Input>(rounded));
           total += Bits(rounded);
         }
-        const Ints excess = round_to_ints(splat(sum_of(to_floats(Ints(total)))));
-        store(headers, GroupHeader{largest / 127, std::int32_t(Bits(excess)[0] * Dot::kOffset)});
+        GroupHeader& header = *reinterpret_cast<GroupHeader*>(headers);
+        header.scale = largest / 127;
+        if constexpr (kSumsRuns<Dot>) {
+          for (Index run = 0; run < count / 4 / Dot::kRunSteps; ++run) {
+            header.starts[run] = Dot::start(out + begin + run * 4 * Dot::kRunSteps);
+          }
+        } else {
+          header.excess =
+              Bits(round_to_ints(splat(sum_of(to_floats(Ints(total))))))[0] * Dot::kOffset;
+        }
       }
     }
   }
@@ -113,6 +130,44 @@ struct LinearKernels {
     store(header, RowHeader{sum_of(shift)});
   }
 
+  static INLINE const GroupHeader& group_at(const Byte* header) {
+    return *reinterpret_cast<const GroupHeader*>(header);
+  }
+
+  // Calls take(row, vector, sum) for each sum of a tile over one group's steps.
+  template <int kRows, class Take>
+  static INLINE void sum_group(const Byte* inputs, const Byte* header, Index stride,
+                               const Byte* panel, Range steps, Prefetcher& prefetcher, Take take) {
+    if constexpr (kSumsRuns<Dot>) {
+      Ints totals[kRows][kPanelVectors];
+      for_each_sum<kRows>([&](int r, int v) { totals[r][v] = Ints{}; });
+      for (Index step = steps.begin, run = 0; step < steps.end; step += Dot::kRunSteps, ++run) {
+        Tile<Dot, kRows> tile;
+        for_each_sum<kRows>(
+            [&](int r, int v) { tile.sums[r][v] += group_at(header + r * stride).starts[run]; });
+        UNROLL for (Index i = 0; i < Dot::kRunSteps; ++i) {
+          prefetcher.step();
+          tile.add_step(inputs + 4 * step, stride, panel + step * kStepBytes, i);
+        }
+        for_each_sum<kRows>([&](int r, int v) { totals[r][v] += Dot::widen(tile.sums[r][v]); });
+      }
+      for_each_sum<kRows>([&](int r, int v) { take(r, v, to_floats(totals[r][v])); });
+    } else {
+      Tile<Dot, kRows> tile;
+      for (Index step = steps.begin; step < steps.end; ++step) {
+        prefetcher.step();
+        tile.add_step(inputs, stride, panel, step);
+      }
+      for_each_sum<kRows>([&](int r, int v) {
+        auto sum = tile.sums[r][v];
+        if constexpr (kQuantized) {
+          if constexpr (Dot::kOffset != 0) sum -= group_at(header + r * stride).excess;
+        }
+        take(r, v, to_floats(sum));
+      });
+    }
+  }
+
   template <int kRows>
   static NOINLINE void multiply(const Linear& linear, Index row, const Byte* panel,
                                 Prefetcher& shared, Floats (*products)[kPanelVectors]) {
@@ -122,24 +177,15 @@ struct LinearKernels {
     const Index group_steps = kQuantized ? kGroup / Dot::kWeights : all_steps;
     Prefetcher prefetcher = shared;
     for (Index begin = 0; begin < all_steps; begin += group_steps, header += sizeof(GroupHeader)) {
-      Tile<Dot, kRows> tile;
-      for (Index step = begin, end = min(begin + group_steps, all_steps); step < end; ++step) {
-        prefetcher.step();
-        tile.add_step(inputs, stride, panel, step);
-      }
-      UNROLL for (int r = 0; r < kRows; ++r) {
-        UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-          if constexpr (kQuantized) {
-            const auto& group = *reinterpret_cast<const GroupHeader*>(header + r * stride);
-            auto sum = tile.sums[r][v];
-            if constexpr (Dot::kOffset != 0) sum -= group.excess;
-            products[r][v] =
-                fma(to_floats(sum), splat(group.scale), begin ? products[r][v] : Floats{});
-          } else {
-            products[r][v] = tile.sums[r][v];
-          }
-        }
-      }
+      const Range group{begin, min(begin + group_steps, all_steps)};
+      sum_group<kRows>(inputs, header, stride, panel, group, prefetcher,
+                       [&](int r, int v, Floats sum) {
+                         if constexpr (kQuantized) {
+                           const float scale = group_at(header + r * stride).scale;
+                           sum = fma(sum, splat(scale), begin ? products[r][v] : Floats{});
+                         }
+                         products[r][v] = sum;
+                       });
     }
     shared = prefetcher;
   }
@@ -158,7 +204,7 @@ struct LinearKernels {
     const bool gated = linear.gated;
     const Index column = panel_index * (gated ? kPanelWidth / 2 : kPanelWidth);
 
-    with_activation(linear.activation, [&](auto activate) {
+    with_activation<kQuantized>(linear.activation, [&](auto activate) {
       for (Index row = rows.begin; row < rows.end; ++row) {
         const float shift = load<RowHeader>(headers + row * input_stride).shift;
         const auto affine = [&](int v) {

@@ -30,6 +30,14 @@ struct Tile {
   }
 };
 
+// Calls body(row, vector) for each sum of a tile.
+template <int kRows, class Body>
+INLINE void for_each_sum(Body&& body) {
+  UNROLL for (int r = 0; r < kRows; ++r) {
+    UNROLL for (int v = 0; v < kPanelVectors; ++v) body(r, v);
+  }
+}
+
 // Fetches memory that will be needed soon, a little at each step of a tile, so that the wait for it
 // overlaps the arithmetic.
 struct Prefetcher {

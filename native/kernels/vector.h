@@ -133,6 +133,13 @@ INLINE Lanes<Element> convert(Ints x) {
 #ifdef __AVX512F__
   if constexpr (sizeof(Element) == 1)
     return Lanes<Element>(_mm512_maskz_cvtepi32_epi8(-1, __m512i(x)));
+#elif defined(__AVX2__)
+  if constexpr (sizeof(Element) == 1) {
+    const __m256i both = __m256i(x);
+    const __m128i halves =
+        _mm_packs_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1));
+    return Lanes<Element>(_mm_cvtsi128_si64(_mm_packs_epi16(halves, halves)));
+  }
 #endif
   return __builtin_convertvector(x, Lanes<Element>);
 }
@@ -146,4 +153,7 @@ INLINE Lanes<Element> convert(Ints x) {
 //   add          sum + weights . inputs
 //
 // An int8 dot also says where in the lane a weight goes (kShifts), and what is added to it to suit
-// the instruction (kOffset).
+// the instruction (kOffset). One whose sums are too narrow for more than a short run of steps says
+// so here: see isa/avx2.h.
+template <class Dot>
+constexpr bool kSumsRuns = false;

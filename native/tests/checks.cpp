@@ -163,7 +163,30 @@ void check_linear(Target target) {
   }
 }
 
+// The Hadamard transform turns a spike into values that are all at full scale, and a spike at the
+// same place in the weights lines up with them: the largest sums that there can be.
+void check_largest_sums(Target target) {
+  constexpr Index kInputs = 320;
+  Table x{3 * kBlock, kInputs};
+  for (Index i = 0; i < kBlock; ++i) {
+    for (Index block = 0; block < kInputs; block += kBlock) {
+      x.at(i, block + i) = 1, x.at(kBlock + i, block + i) = -1;
+      x.at(2 * kBlock + i, block + i) = x.at(2 * kBlock + i, block + (i ^ 2)) = 1;
+    }
+  }
+  const auto build = [&](Program& program, View in) {
+    const View out = fresh(program, x.rows);
+    program.add_linear(out, in, {{x.source()}, {}, {}, {}, {}, {}}, Activation::none, std::nullopt);
+    return out;
+  };
+  const auto expected = [&](Index row, Index column) {
+    return std::inner_product(&x.at(row, 0), &x.at(row, 0) + kInputs, &x.at(column, 0), 0.0);
+  };
+  compare(target, "the largest sums", x, build, expected, target.by_precision(0, 0, 0.15), false);
+}
+
 #include "attention_checks.h"
+#include "guard_checks.h"
 
 void check_norm(Target target, Index run, bool centered) {
   const Table x = random_table(5, 3 * run);
@@ -280,16 +303,20 @@ void check_pool() {
 
 }  // namespace
 
-int main() {
+// The argument is how many random programs to try, for each instruction set and precision.
+int main(int count, char** arguments) {
+  const int programs = count > 1 ? std::stoi(arguments[1]) : 40;
   subject = "pool";
   check_pool();
   for (const Kernels* kernels : runnable_kernels()) {
     for (Precision precision : {Precision::fp32, Precision::bf16, Precision::int8}) {
       subject = std::string(kernels->name) + ", precision " + std::to_string(int(precision));
       check_linear({*kernels, precision});
+      check_largest_sums({*kernels, precision});
       for (bool causal : {true, false}) check_attention({*kernels, precision}, causal);
       for (Index length : {1, 17, 32, 61})
         check_cross_attention({*kernels, precision}, length, 3 + length);
+      check_guards({*kernels, precision}, programs);
     }
     subject = kernels->name;
     for (bool either : {false, true}) {

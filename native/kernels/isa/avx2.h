@@ -13,16 +13,64 @@ INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c
 
 using Bf16Dot = WidenedBf16Dot;
 
-// The byte multiply of AVX2 saturates, so the weights are widened to 16 bits: the even bytes of
-// each lane, then the odd ones. The widening is shared by all the rows of a tile.
+// The byte multiply of AVX2 gives 16-bit sums of two products, and widening them costs as much as
+// making them. So a run of steps is summed in 16 bits, and widened once. That is exact, because
+// values are scaled until nothing can overflow:
+//
+// - The multiply takes its weights unsigned, 128 too high, and saturates. It never does while two
+//   neighbouring inputs add up to at most 128.
+// - A run's sum may wrap on the way. It begins at minus what the offset adds, so it ends at the
+// true
+//   dot product, which is at most the product of the two norms.
+//
+// The coarser scales add 40% to the variance of the error, and it runs twice as fast as widening
+// the bytes first. Runs of eight steps are 6% faster again, and add 60% to 90%.
 struct Int8Dot {
-  using Input = std::int16_t;
-  using Sum = Ints;
-  static constexpr int kWeights = 4, kPasses = 2, kOffset = 0, kShifts[] = {0, 16, 8, 24};
-  static INLINE Bits unpack(Bits lane, int pass) {
-    return Bits(_mm256_srai_epi16(__m256i(pass == 0 ? lane << 8 : lane), 8));
-  }
+  using Input = std::int8_t;
+  using Sum = Bits;  // two 16-bit sums in each lane
+  static constexpr int kWeights = 4, kPasses = 1, kOffset = 128, kShifts[] = {0, 8, 16, 24};
+  static constexpr int kRunSteps = 4;
+  static constexpr float kWeightNorm = 195, kInputNorm = 165;
+  static_assert((kWeightNorm + 1.5) * (kInputNorm + 1.5) < 1 << 15, "rounding adds to a norm");
+
+  static INLINE Bits unpack(Bits lane, int) { return lane; }
   static INLINE Sum add(Sum sum, Bits weights, Bits inputs) {
-    return sum + Ints(_mm256_madd_epi16(__m256i(weights), __m256i(inputs)));
+    const __m256i products = _mm256_maddubs_epi16(__m256i(weights), __m256i(inputs));
+    // Given the intrinsic, GCC makes all of a run's products first, and spills them.
+    asm("vpaddw %1, %0, %0" : "+x"(sum) : "x"(products));
+    return sum;
+  }
+  static INLINE Ints widen(Sum sum) {
+    return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1)));
+  }
+
+  // What the sums of a run of these inputs begin at.
+  static INLINE std::uint32_t start(const Input* inputs) {
+    __m128i sum = _mm_maddubs_epi16(_mm_set1_epi8(char(kOffset)), load<__m128i>(inputs));
+    sum = _mm_add_epi16(sum, _mm_srli_si128(sum, 8));
+    sum = _mm_add_epi16(sum, _mm_srli_si128(sum, 4));
+    return _mm_cvtsi128_si32(_mm_sub_epi16(__m128i{}, sum));
+  }
+
+  // The least magnitude that may be scaled to 127.
+  template <bool kInputs>
+  static INLINE float full_scale(const float* values, Index count, float largest) {
+    // Squares of values this small or large might vanish or overflow, so they are scaled first.
+    const float factor = largest > 1e-30f ? 1 / largest : 0;
+    Floats pairs = splat(1), norms{};
+    for (Index run = 0; run < count; run += 4 * kRunSteps) {
+      Floats squares{};
+      UNROLL for (Index i = 0; i < 4 * kRunSteps; i += kLanes) {
+        const Floats x = load(values + run + i) * factor;
+        if constexpr (kInputs) pairs = max(pairs, abs(x + exchange<1>(x)));
+        squares = fma(x, x, squares);
+      }
+      squares += exchange<1>(squares);
+      norms = max(norms, squares + exchange<4>(squares));
+    }
+    const float norm = __builtin_sqrtf(max_of(norms));
+    return largest * max(max_of(pairs), norm * (127 / (kInputs ? kInputNorm : kWeightNorm)));
   }
 };
+template <>
+constexpr bool kSumsRuns<Int8Dot> = true;

@@ -1,0 +1,134 @@
+// Builds and runs random programs, with arguments that are often a little out of range. Each call
+// must either work or be refused. A sanitizer sees that those which work stay inside their buffers.
+#pragma once
+
+class RandomProgram {
+ public:
+  // One thread, since random feeds write to the same pages.
+  explicit RandomProgram(Target target)
+      : limits_{1, 1 + below(70), 1 + below(70)},
+        program_(target.kernels, target.precision, limits_) {}
+
+  // Returns how many steps ran.
+  int run() {
+    attempt([&] { embed(); });
+    for (int i = 0; i < 12; ++i) attempt([&] { add_operation(); });
+    const Index pages = 3;
+    attempt([&] {
+      program_.finish(used(), std::make_shared<Cache>(pages, near(program_.page_bytes())));
+    });
+    int steps = 0;
+    for (int i = 0; i < 4; ++i) {
+      steps += attempt([&] {
+        std::vector<Feed> feeds(1 + below(2));
+        for (Feed& feed : feeds) feed = random_feed(pages);
+        program_.run(feeds);
+      });
+    }
+    return steps;
+  }
+
+ private:
+  static constexpr Index kVocabulary = 5;
+
+  static Index below(Index bound) { return generator() % bound; }
+  // Usually the right value, but else one off, or nothing like it.
+  static Index near(Index right, Index odds = 12) {
+    const Index wrong[] = {right - 1, right + 1, 0, -1, 2 * right};
+    return below(odds) ? right : wrong[below(5)];
+  }
+  static Index size_near(Index right) { return std::max<Index>(0, near(right)); }
+
+  template <class Body>
+  static bool attempt(const Body& body) {
+    try {
+      return body(), true;
+    } catch (const std::invalid_argument&) {
+      return false;
+    }
+  }
+
+  Source table(Index rows, Index columns) {
+    return tables_.emplace_back(random_table(size_near(rows), size_near(columns))).source();
+  }
+  View made(Index width) { return views_.emplace_back(fresh(program_, near(width))); }
+  View used() {
+    const View view = views_.empty() ? View{} : views_[below(views_.size())];
+    return {near(view.buffer, 40), near(view.offset, 40), near(view.width, 40)};
+  }
+
+  void embed() {
+    const Index width = 1 + below(100);
+    const auto by = Lookup(below(3));
+    const Source rows = table(by == Lookup::position ? limits_.context : kVocabulary, width);
+    program_.add_embed(made(width), rows, by, below(4) ? std::nullopt : std::optional(used()));
+  }
+
+  void linear(View in) {
+    const Index outputs = 1 + below(100);
+    LinearWeights weights;
+    weights.parts = {table(outputs / 2, in.width), table(outputs - outputs / 2, in.width)};
+    if (below(2)) weights.gate = table(outputs, in.width);
+    if (below(2)) weights.bias = random_vector(size_near(outputs));
+    if (below(2)) weights.gate_bias = random_vector(size_near(outputs));
+    if (below(2)) weights.center = weights.spread = random_vector(size_near(in.width));
+    const auto residual = below(2) ? std::optional(made(outputs)) : std::nullopt;
+    program_.add_linear(made(outputs), in, weights, Activation(below(6)), residual);
+  }
+
+  void add_operation() {
+    const View in = used();
+    Index part = 1 + below(std::max<Index>(1, in.width));  // becomes a divisor of the width
+    while (in.width % part) --part;
+    const View shared{in.buffer, near(in.offset), below(2) ? in.width : near(part)};
+    const Source bias = table(in.width / part, 1 + 2 * below(9));
+    const Scoring scoring{near(part), 1, below(2) ? std::optional(bias) : std::nullopt};
+    const auto out = [&] { return below(4) ? made(in.width) : used(); };
+    switch (below(12)) {
+      case 0: return embed();
+      case 1:
+        return program_.add_norm(out(), in, random_vector(size_near(part)),
+                                 random_vector(size_near(below(2) * part)), 0.01f, below(2));
+      case 2: return program_.add_angles(made(2 * part), random_vector(size_near(part)), 1);
+      case 3: return program_.add_rotary(out(), in, shared, near(part), below(2));
+      case 4:
+        return program_.add_causal_attention(out(), in, shared, shared, scoring, near(below(40)));
+      case 5: return program_.add_full_attention(out(), in, shared, shared, scoring);
+      case 6: return program_.add_remember(in, in, near(part));
+      case 7: return program_.add_cross_attention(out(), in, near(part), 1);
+      case 8:
+        return below(2) ? program_.add_select(out(), in)
+                        : program_.add_pool(out(), in, Pooling(below(6)));
+      default: return linear(in);
+    }
+  }
+
+  Feed random_feed(Index pages) {
+    const auto numbers = [](Index count, Index bound) {
+      std::vector<std::int32_t> values(size_near(count));
+      for (auto& value : values) value = near(below(bound), 400);
+      return values;
+    };
+    const Index count = 1 + below(std::min(limits_.step_tokens, limits_.context));
+    const Index position = near(below(3) ? 0 : limits_.context - count);
+    const Index source_tokens = near(1 + below(limits_.context));
+    return {numbers(count, kVocabulary),
+            position,
+            numbers(ceil_div(position + count, kPageTokens), pages),
+            near(below(count + 1)),
+            numbers(below(2) * count, kVocabulary),
+            numbers(ceil_div(source_tokens, kPageTokens), pages),
+            source_tokens};
+  }
+
+  const Program::Limits limits_;
+  Program program_;
+  std::deque<Table> tables_;
+  std::vector<View> views_;
+};
+
+void check_guards(Target target, int programs) {
+  int steps = 0;
+  for (int i = 0; i < programs; ++i) steps += RandomProgram(target).run();
+  check(steps > programs / 4 && steps < 4 * programs, "the random steps were all alike in fate");
+}
