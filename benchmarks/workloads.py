@@ -16,6 +16,7 @@ import inferry
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM_360 = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GPT2 = "openai-community/gpt2"
 
 # Generates greedily from the prompts with no early stop, and returns the seconds taken.
@@ -45,6 +46,7 @@ class Workload:
 ONE_STREAM = Workload("one stream", 1, 32, 128)
 SIXTEEN_STREAMS = Workload("16 streams", 16, 64, 64)
 PREFILL = Workload("prefill", 1, 512, 1)
+LONG_CONTEXT = Workload("long context", 1, 2048, 128)
 
 
 def in_process(generator: inferry.Generator, **options: object) -> Contender:
