@@ -122,14 +122,48 @@ def test_no_text_becomes_a_formula(tmp_path_factory, text):
 
 
 def test_only_so_many_rows_are_read_ahead():
-    async def answer(text):
-        return {"output": text}
+    async def answer(texts):
+        return [{"output": text} for text in texts]
 
     numbers = count()
-    answers = answered((Row(n, {}, str(n)) for n in numbers), Task(("output",), answer))
+    answers = answered((Row(n, {}, str(n)) for n in numbers), Task(("output",), answer, 64))
     assert [each["output"] for _, each in islice(answers, 999)] == list(map(str, range(999)))
     time.sleep(0.1)
     assert next(numbers) <= 999 + limits.ROWS_IN_FLIGHT + 1
+
+
+@given(st.lists(st.sampled_from(["a", "b", "bad", ""]), max_size=200), st.integers(1, 64))
+def test_rows_that_go_in_one_call_keep_their_own_answers_and_errors(texts, most):
+    async def answer(given):
+        assert len(given) <= most
+        if "bad" in given:
+            raise InvalidRequestError("No.")
+        return [{"output": text} for text in given]
+
+    def rows():
+        yield from (Row(line, {}, text) for line, text in enumerate(texts))
+        raise OSError("the drive has gone")
+
+    answers = answered(rows(), Task(("output",), answer, most))
+    for line, text in enumerate(texts):
+        error = {"bad": f"Line {line}: No.", "": f"Line {line} has no text."}.get(text)
+        assert next(answers) == (
+            Row(line, {}, text),
+            {"error": error} if error else {"output": text},
+        )
+    with pytest.raises(OSError, match="has gone"):
+        next(answers)
+
+
+def test_the_rows_at_hand_go_in_one_call():
+    sizes = []
+
+    async def answer(texts):
+        sizes.append(len(texts))
+        return [{}] * len(texts)
+
+    assert len([*answered(iter([Row(1, {}, "a")] * 5000), Task((), answer, 64))]) == 5000
+    assert max(sizes) == 64
 
 
 def run(*arguments):
@@ -217,3 +251,33 @@ def test_a_run_resumes_and_gives_what_an_unbroken_one_does(tmp_path, llama, endi
     run(*flags, "--input", source, "--output", target)
     assert target.read_bytes() == whole.read_bytes()
     assert not ledger.exists()
+
+
+def test_a_run_resumes_from_the_first_version_of_its_record(tmp_path, llama):
+    source, target = tmp_path / "in.txt", tmp_path / "out.jsonl"
+    source.write_text("a\nb\n")
+    target.write_text('{"row":1}\n{"ro')
+    job = {"model": str(llama), "precision": "bf16", "max_tokens": 1, "header": ["text"]}
+    job |= {"raw": False, "multi_label": False, "truncate": False}
+    record = {
+        "job": job,
+        "rows": 1,
+        "failures": 0,
+        "digest": "9d7c32a2ff32a96ccee78c01ea1f7ec2",
+        "size": 10,
+    }
+    flags = [llama, "--max-tokens", 1, "--input", source, "--output", target]
+    (tmp_path / "out.jsonl.resume").write_text(json.dumps({"version": 2, **record}))
+    with pytest.raises(InvalidRequestError, match="needs a later Inferry"):
+        run(*flags)
+    (tmp_path / "out.jsonl.resume").write_text(json.dumps({"version": 1, **record}))
+    run(*flags)
+    kept, added = map(json.loads, target.read_text().splitlines())
+    assert (kept, added["row"], added["input"]) == ({"row": 1}, 2, {"text": "b"})
+
+
+@pytest.mark.parametrize("flag", ["--labels", "--query", "--system", "--stop", "--column"])
+def test_a_flag_in_another_locales_bytes_is_refused(tmp_path, llama, flag):
+    (source := tmp_path / "in.jsonl").write_text('"a"')
+    with pytest.raises(InvalidRequestError, match=f"{flag} is not valid Unicode"):
+        run(llama, "--input", source, flag, os.fsdecode(b"caf\xe9"))

@@ -2,27 +2,24 @@
 
 import re
 import sys
-from contextlib import closing
-from dataclasses import asdict
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import IO, Annotated, Any
 
-import msgspec
 import typer
 
 from inferry.cli.flags import Device, Precision, Threads
+from inferry.cli.run_prompt import run_prompt
 from inferry.core import limits
-from inferry.core.errors import InvalidRequestError
+from inferry.core.errors import InvalidRequestError, printable
 from inferry.core.text import EncodingError, decode, with_line_feeds
 from inferry.engine.loading import Settings
-from inferry.tasks.generation import TextGeneration
 from inferry.tasks.loading import load_task
-from inferry.tools.files.job import answered
-from inferry.tools.files.row import Format, Row
-from inferry.tools.files.tasks import Question, task_for
-
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from inferry.tasks.tokenizer import check_unicode
+from inferry.tools.files.row import Format
+from inferry.tools.files.tasks import Question
 
 
 def _files(name: str, meaning: str) -> Any:
@@ -85,63 +82,47 @@ def run(
         raise typer.BadParameter("Give a prompt, or --input FILE.")
     options = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed, "stop": stop}
     options |= {"top_k": top_k, "top_p": top_p, "min_p": min_p, "num_beams": num_beams}
+    question = Question(options, raw, system, _labels(labels), multi_label, query, truncate)
     load = partial(load_task, model, Settings(precision, threads, device))
-    try:
-        question = Question(options, raw, system, _labels(labels), multi_label, query, truncate)
-        if prompt is None:
-            from inferry.cli.run_file import run_file
+    if prompt is not None:
+        text = _read(sys.stdin.buffer, "Standard input").rstrip("\n") if prompt == "-" else prompt
+        if not text:
+            raise InvalidRequestError("The prompt is empty.")
+        with closing(load()) as loaded:
+            run_prompt(loaded, question, text)
+        return
 
-            job = {"model": model, "precision": precision, **asdict(question), **options}
-            del job["sampling"]
-            run_file(
-                load,
-                question,
-                job,
-                source or Path("-"),
-                None if str(target) == "-" else target,
-                input_format=input_format,
-                column=column,
-                overwrites=overwrite,
-            )
-            return
-    except BrokenPipeError:
+    from inferry.cli.run_file import run_file  # whose progress bar is slow to import
+
+    with _naming_files(target):
+        run_file(
+            load,
+            question,
+            {"model": printable(model), "precision": precision, **question.terms()},
+            source or Path("-"),
+            None if str(target) == "-" else target,
+            input_format=input_format,
+            column=column and check_unicode(column, "--column"),
+            overwrites=overwrite,
+        )
+
+
+@contextmanager
+def _naming_files(usual: object) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:  # the reader has had enough, which is no error to print
         raise
     except OSError as error:
-        raise InvalidRequestError(f"{error.filename or target}: {error.strerror}.") from None
-
-    if prompt == "-":
-        prompt = _read(sys.stdin.buffer, "Standard input").rstrip("\n")
-    if not prompt:
-        raise InvalidRequestError("The prompt is empty.")
-    with closing(load()) as loaded:
-        if isinstance(loaded, TextGeneration):
-            _stream(loaded, question, prompt)
-            return
-        [(_, answer)] = answered(iter([Row(1, {}, prompt)]), task_for(loaded, question))
-        if "error" in answer:
-            raise InvalidRequestError(answer["error"].removeprefix("Line 1: "))
-        _show(msgspec.json.encode(answer).decode() + "\n")
-
-
-def _stream(model: TextGeneration, question: Question, prompt: str) -> None:
-    sampling = question.sampling_for(model)
-    tokens = question.encode(model, prompt, sampling)
-    with model.start([tokens], sampling, streams=True, is_chat=question.is_chat(model)) as job:
-        for deltas in job:
-            _show("".join(delta.text for delta in deltas))
-    _show("\n")
-    if question.sampling["max_tokens"] is None and job.completions[0].finish_reason == "length":
-        why = f"the context of {model.context} tokens is full"
-        if model.has_encoder:
-            why = f"the answer has {len(job.completions[0].token_ids)} tokens. See --max-tokens"
-        print(f"Stopped: {why}.", file=sys.stderr)
+        raise InvalidRequestError(f"{error.filename or usual}: {error.strerror}.") from None
 
 
 def _labels(arguments: list[str] | None) -> list[str] | None:
     labels = []
     for argument in arguments or ():
         if argument.startswith("@"):
-            with Path(argument[1:]).expanduser().open("rb") as stream:
+            file = Path(argument[1:]).expanduser()
+            with _naming_files(file), file.open("rb") as stream:
                 labels += _read(stream, argument[1:]).split("\n")
         else:
             labels += re.split("[,\uff0c]", argument)
@@ -156,10 +137,3 @@ def _read(stream: IO[bytes], name: str) -> str:
         return with_line_feeds(decode(content))
     except EncodingError as error:
         raise InvalidRequestError(f"{name}: {error}") from None
-
-
-def _show(text: str) -> None:
-    if sys.stdout.isatty():  # a model's words must not command the terminal
-        text = _CONTROL_CHARACTERS.sub("\ufffd", text)
-    sys.stdout.buffer.write(text.encode())
-    sys.stdout.buffer.flush()

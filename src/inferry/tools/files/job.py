@@ -1,48 +1,94 @@
 """Rows in, answers out, in the same order, with a bounded number in between."""
 
 import asyncio
-import queue
 import threading
-from collections.abc import Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from queue import SimpleQueue
+from typing import NamedTuple, TypeVar
 
 from inferry.core import limits
 from inferry.core.errors import InferryError
 from inferry.tools.files.row import Row
 from inferry.tools.files.tasks import Fields, Task
 
+T = TypeVar("T")
+
+
+class _End(NamedTuple):
+    error: Exception | None = None
+
 
 def answered(rows: Iterator[Row], task: Task) -> Iterator[tuple[Row, Fields]]:
-    """A thread reads ahead, so an answer is given even while the input has no more to say."""
-    loop = asyncio.new_event_loop()
-    pending: queue.Queue[tuple[Row, Future[Fields]] | Exception | None]
-    pending = queue.Queue(limits.ROWS_IN_FLIGHT)
+    """Threads read ahead, so an answer is given even while the input has no more to say.
 
-    def read() -> None:
-        try:
-            for row in rows:
-                pending.put((row, asyncio.run_coroutine_threadsafe(_answer(row, task), loop)))
-        except Exception as error:
-            pending.put(error)
-        else:
-            pending.put(None)
+    The rows that are at hand go in one call: for a short text, a call costs more than the model.
+    """
+    loop, room = asyncio.new_event_loop(), threading.Semaphore(limits.ROWS_IN_FLIGHT)
 
-    for work in (loop.run_forever, read):
-        threading.Thread(target=work, name="inferry-rows", daemon=True).start()
-    while item := pending.get():
-        if isinstance(item, Exception):
-            raise item
-        yield item[0], item[1].result()
+    def admitted() -> Iterator[Row]:
+        for row in rows:
+            room.acquire()
+            yield row
+
+    def run_loop() -> None:
+        with closing(loop):
+            loop.run_forever()
+
+    _spawn(run_loop)
+    calls = (
+        (group, asyncio.run_coroutine_threadsafe(_answers(group, task), loop))
+        for group in _arrivals(admitted(), task.texts_per_call)
+    )
+    for [(group, answers)] in _arrivals(calls, 1):
+        yield from zip(group, answers.result(), strict=True)
+        room.release(len(group))
     loop.call_soon_threadsafe(loop.stop)
 
 
-async def _answer(row: Row, task: Task) -> Fields:
-    if row.fault or not row.text:
-        return {"error": f"Line {row.line} {row.fault or 'has no text'}."}
-    try:
-        return await task.answer(row.text)
-    except InferryError as error:
-        if error.status == 503:  # the model has gone, which is no fault of the row's
-            raise
-        advice = str(error).replace("set truncate to true", "add --truncate")
-        return {"error": f"Line {row.line}: {advice}"}
+def _arrivals(items: Iterator[T], most: int) -> Iterator[list[T]]:
+    """Drains the iterator on a thread, and yields what has come, up to `most` at a time."""
+    arrived = SimpleQueue[T | _End]()
+
+    def drain() -> None:
+        try:
+            for item in items:
+                arrived.put(item)
+        except Exception as error:
+            arrived.put(_End(error))
+        else:
+            arrived.put(_End())
+
+    _spawn(drain)
+    group: list[T] = []
+    while not isinstance(item := arrived.get(), _End):
+        group.append(item)
+        if len(group) == most or arrived.empty():
+            yield group
+            group = []
+    if group:
+        yield group
+    if item.error:
+        raise item.error
+
+
+def _spawn(work: Callable[[], None]) -> None:
+    threading.Thread(target=work, name="inferry-rows", daemon=True).start()
+
+
+async def _answers(rows: list[Row], task: Task) -> list[Fields]:
+    """A call that fails is halved, until the rows at fault are alone."""
+    first, half = rows[0], len(rows) // 2
+    if all(row.text and not row.fault for row in rows):
+        try:
+            return await task.answer([row.text for row in rows])
+        except InferryError as error:
+            if error.status == 503:  # the model has gone, which is no fault of the rows'
+                raise
+            complaint = f": {str(error).replace('set truncate to true', 'add --truncate')}"
+    else:
+        complaint = f" {first.fault or 'has no text'}."
+    if not half:
+        return [{"error": f"Line {first.line}{complaint}"}]
+    before, after = await asyncio.gather(_answers(rows[:half], task), _answers(rows[half:], task))
+    return before + after

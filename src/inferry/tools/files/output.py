@@ -37,6 +37,7 @@ class Output:
 
     def __init__(self, stream: IO[bytes], progress: Progress, ledger: Path | None = None) -> None:
         self._stream, self.progress, self._ledger = stream, progress, ledger
+        self._is_shown = stream.isatty()  # where a model's words must not command the terminal
         self._saved_at = monotonic()
 
     def resume(self, rows: Iterator[Row], opening: bytes) -> None:
@@ -57,8 +58,7 @@ class Output:
             self.progress = msgspec.structs.replace(self.progress, size=len(opening))
 
     def add(self, row: Row, line: bytes, *, failed: bool) -> None:
-        shown = self._stream.isatty()  # a model's words must not command the terminal
-        self._stream.write(printable(line.decode()).encode() if shown else line)
+        self._stream.write(printable(line.decode()).encode() if self._is_shown else line)
         # In one assignment, so that Ctrl-C can't come between the figures.
         old = self.progress
         self.progress = Progress(

@@ -32,8 +32,8 @@ class Row(NamedTuple):
 def find_column(names: list[str], wanted: str | None) -> int | None:
     """Case, spacing and underscores matter only between names that differ in nothing else."""
     for candidate in _USUAL_COLUMNS if wanted is None else [wanted]:
-        alike = [i for i, name in enumerate(names) if _folded(name) == _folded(candidate)]
-        alike = [i for i in alike if names[i] == candidate] or alike
+        alike = [i for i, name in enumerate(names) if name == candidate]
+        alike = alike or [i for i, name in enumerate(names) if _folded(name) == _folded(candidate)]
         if len(alike) > 1:
             raise InvalidRequestError(f"has {len(alike)} columns named {quote(candidate)}.")
         if alike:

@@ -3,20 +3,25 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from inferry.core.errors import InvalidRequestError
 from inferry.core.generation import Sampling
 from inferry.core.model import Capability
+from inferry.engine.executors.base import Floats
 from inferry.tasks.classification import Classification, Reranking
 from inferry.tasks.embedding import Embedding
 from inferry.tasks.encoding import QueuedTask, Work
 from inferry.tasks.generation import TextGeneration
 from inferry.tasks.inputs import Inputs
-from inferry.tasks.scores import Label
+from inferry.tasks.scores import Label, Ranked
+from inferry.tasks.tokenizer import check_unicode
 from inferry.tasks.zero_shot import ZeroShotTask
 
 Fields = dict[str, Any]
+
+_ENCODED_TOGETHER = 64
 
 
 @dataclass(frozen=True)
@@ -31,11 +36,20 @@ class Question:
     query: str | None = None
     truncate: bool = False
 
+    def __post_init__(self) -> None:
+        for name, value in self.terms().items():
+            for text in value if isinstance(value, list) else [value]:
+                check_unicode(str(text), f"--{name}")  # as one in another locale's bytes isn't
+
+    def terms(self) -> dict[str, object]:
+        """Each option, by the name of its flag."""
+        own = {name: value for name, value in vars(self).items() if name != "sampling"}
+        return {**own, **self.sampling}
+
     def allow(self, model: Capability, *names: str) -> None:
         """Refuses an option that would have no effect."""
-        own = {name: value or None for name, value in vars(self).items() if name != "sampling"}
-        for name, value in {**self.sampling, **own}.items():
-            if value is not None and name not in names:
+        for name, value in self.terms().items():
+            if value is not None and value is not False and name not in names:
                 flag = name.replace("_", "-")
                 raise InvalidRequestError(f"--{flag} is of no use when asked to {model.action}.")
 
@@ -56,7 +70,8 @@ class Question:
 
 class Task(NamedTuple):
     columns: tuple[str, ...]
-    answer: Callable[[str], Awaitable[Fields]]
+    answer: Callable[[list[str]], Awaitable[list[Fields]]]
+    texts_per_call: int = 1
 
 
 def task_for(model: Capability, question: Question) -> Task:
@@ -65,13 +80,14 @@ def task_for(model: Capability, question: Question) -> Task:
         return _generation(model, question)
     assert isinstance(model, QueuedTask)
     columns, prepare = _encoding(model, question)
-    prepare("a")
+    prepare(["a"])
 
-    async def answer(text: str) -> Fields:
-        work = prepare(text)
-        return {**await model.arun(work), "truncated": work.truncated[0]}
+    async def answer(texts: list[str]) -> list[Fields]:
+        work = prepare(texts)
+        answers = zip(await model.arun(work), work.truncated, strict=True)
+        return [{**fields, "truncated": is_cut} for fields, is_cut in answers]
 
-    return Task((*columns, "truncated"), answer)
+    return Task((*columns, "truncated"), answer, _ENCODED_TOGETHER)
 
 
 def _generation(model: TextGeneration, question: Question) -> Task:
@@ -79,49 +95,56 @@ def _generation(model: TextGeneration, question: Question) -> Task:
     question.encode(model, "a", sampling)
     places = asyncio.Semaphore(max(1, model.capacity // sampling.width))
 
-    async def answer(text: str) -> Fields:
+    async def answer(texts: list[str]) -> list[Fields]:
         async with places:
-            tokens = question.encode(model, text, sampling)
-            with model.start([tokens], sampling, is_chat=is_chat) as job:
-                [completion] = await job.aresult()
-        return {"output": completion.text, "finish_reason": completion.finish_reason}
+            prompts = [question.encode(model, text, sampling) for text in texts]
+            with model.start(prompts, sampling, is_chat=is_chat) as job:
+                completions = await job.aresult()
+        return [{"output": each.text, "finish_reason": each.finish_reason} for each in completions]
 
     return Task(("output", "finish_reason"), answer)
 
 
 def _encoding(
     model: QueuedTask, question: Question
-) -> tuple[tuple[str, ...], Callable[[str], Work[Fields]]]:
+) -> tuple[tuple[str, ...], Callable[[list[str]], Work[list[Fields]]]]:
     truncate = question.truncate or None
     if isinstance(model, Embedding):
         question.allow(model, "truncate")
-        return ("embedding",), lambda text: model.embed(_one(text), truncate=truncate).then(
-            lambda vectors: {"embedding": vectors[0].tolist()}
-        )
+        embed = partial(model.embed, truncate=truncate)
+        return ("embedding",), lambda texts: embed(_inputs(texts)).then(_vectors)
     if isinstance(model, Reranking):
         question.allow(model, "truncate", "query")
         if not question.query:
             raise InvalidRequestError("This model scores each text against a --query. Give one.")
-        return ("score",), lambda text: model.rank(
-            question.query, Inputs.of([text], "texts"), truncate=truncate
-        ).then(lambda ranking: {"score": ranking[0].score})
-    columns = ("label", "score", "scores")
+        rank = partial(model.rank, question.query, truncate=truncate)
+        return ("score",), lambda texts: rank(Inputs.of(texts, "texts")).then(_scores)
+    label: Callable[[Inputs], Work[list[list[Label]]]]
     if isinstance(model, ZeroShotTask):
         question.allow(model, "truncate", "labels", "multi_label")
         if not question.labels:
             raise InvalidRequestError("This model chooses among --labels. Give some: a,b,c.")
         options = {"multi_label": question.multi_label or None, "truncate": truncate}
-        return columns, lambda text: model.choose(_one(text), question.labels, **options).then(
-            _best
-        )
-    assert isinstance(model, Classification)
-    question.allow(model, "truncate")
-    return columns, lambda text: model.classify(_one(text), truncate=truncate).then(_best)
+        label = partial(model.choose, labels=question.labels, **options)
+    else:
+        assert isinstance(model, Classification)
+        question.allow(model, "truncate")
+        label = partial(model.classify, truncate=truncate)
+    return ("label", "score", "scores"), lambda texts: label(_inputs(texts)).then(_labels)
 
 
-def _one(text: str) -> Inputs:
-    return Inputs.of(text, "The text")
+def _inputs(texts: list[str]) -> Inputs:
+    """Only the error about a lone text is ever shown."""
+    return Inputs.of(texts[0], "The text") if len(texts) == 1 else Inputs.of(texts, "texts")
 
 
-def _best(answers: list[list[Label]]) -> Fields:
-    return {**answers[0][0]._asdict(), "scores": dict(answers[0])}
+def _vectors(vectors: Floats) -> list[Fields]:
+    return [{"embedding": vector} for vector in vectors.tolist()]
+
+
+def _scores(ranking: list[Ranked]) -> list[Fields]:
+    return [{"score": each.score} for each in sorted(ranking)]
+
+
+def _labels(answers: list[list[Label]]) -> list[Fields]:
+    return [{**labels[0]._asdict(), "scores": dict(labels)} for labels in answers]

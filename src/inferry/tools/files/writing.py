@@ -60,6 +60,6 @@ class _Table:
 def _cell(value: object) -> str:
     """An apostrophe goes before whatever a spreadsheet would take for the start of a formula."""
     text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
-    if isinstance(value, float) or _NUMBER.fullmatch(text):
+    if isinstance(value, float | list) or _NUMBER.fullmatch(text):  # a list is an embedding
         return text
     return _FORMULA.sub(r"\1'", text.replace("\0", "\ufffd"))
