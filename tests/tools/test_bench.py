@@ -1,5 +1,6 @@
 """`inferry bench`, on Inferry and on a server whose timing is known."""
 
+import asyncio
 import json
 import threading
 import time
@@ -17,7 +18,7 @@ from typer.testing import CliRunner
 
 from inferry.cli import app
 from inferry.core.errors import InferryError
-from inferry.tools.bench.client import Response
+from inferry.tools.bench.client import Address, Connection, Response
 from inferry.tools.bench.load import read_stream
 
 ROLE = b'data: {"choices": [{"delta": {"role": "assistant"}}]}\r\n\r\n'
@@ -85,8 +86,8 @@ class Slow(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def slow_server():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Slow) as server:
+def slow_server(handler=Slow):
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         server.streams = []
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         try:
@@ -103,6 +104,28 @@ def test_it_times_the_first_text_and_counts_errors_apart(bench):
     assert level["requests"] + level["errors"] == len(server.streams) - 4 - 1
     assert "full" in level["first_error"]
     assert 19 <= level["first_token_ms"]["p50"] <= level["latency_ms"]["p50"] >= 39
+
+
+class Terse(Slow):
+    """A v2 server that has nulls where others have lists."""
+
+    def do_GET(self):
+        inputs = [{"name": "x", "datatype": "FP32", "shape": [1]}]
+        self.answer(
+            200, json.dumps({"inputs": inputs, "input": [None], "extensions": None}).encode()
+        )
+
+
+def test_a_server_that_tells_little(bench):
+    with slow_server(Terse) as server:
+        report = bench(f"127.0.0.1:{server.server_port}", "--model", "m", "--concurrency", 1)
+    assert report["inputs"] == "x FP32 [1], as JSON"
+
+
+def test_a_connection_that_never_opens_is_said_to_time_out(monkeypatch):
+    monkeypatch.setattr(asyncio, "open_connection", lambda *_, **__: asyncio.sleep(9))
+    with pytest.raises(InferryError, match=": timed out"):
+        asyncio.run(Connection(Address.parse("127.0.0.1:1", None), 0.01).send(b""))
 
 
 @given(st.sets(st.integers(1, len(ROLE + TEXT + END) - 1)))

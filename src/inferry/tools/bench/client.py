@@ -97,7 +97,7 @@ class Connection:
                 alarm.cancel()
         except (OSError, asyncio.TimeoutError, httptools.HttpParserError) as error:
             place = f"{self.address.host}:{self.address.port}"
-            raise RefusedError(f"No answer from {place}: {error or 'timed out'}.") from None
+            raise RefusedError(f"No answer from {place}: {str(error) or 'timed out'}.") from None
         finally:
             if not response.keeps_alive:
                 self.close()

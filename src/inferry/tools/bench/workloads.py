@@ -55,8 +55,7 @@ async def discover(server: Connection, wishes: Wishes) -> Workload:
     """A model that answers by both protocols is taken by OpenAI's."""
     refusals: list[str] = []
     if wishes.protocol != "v2" and not wishes.shapes:
-        listing = await server.json("/v1/models")
-        names = _names(listing.get("data") if isinstance(listing, dict) else None, "id")
+        names = _names(_listed(await server.json("/v1/models"), "data"), "id")
         if names:
             name = _choose(names, wishes.model)
             if workload := await _probe(server, name, wishes, refusals):
@@ -72,6 +71,12 @@ async def discover(server: Connection, wishes: Wishes) -> Workload:
         "Found no model to load. "
         + ("; ".join(dict.fromkeys(refusals)) or "If the server lists none, name one with --model.")
     )
+
+
+def _listed(document: object, key: str) -> list[object]:
+    """Another's server may answer anything."""
+    value = document.get(key) if isinstance(document, dict) else None
+    return value if isinstance(value, list) else []
 
 
 def _names(listing: object, key: str = "name") -> list[str]:
@@ -147,16 +152,15 @@ async def _tensors(
     if unknown := wishes.shapes.keys() - {spec.name for spec in specs}:
         known = ", ".join(spec.name for spec in specs)
         raise InvalidRequestError(f"There is no input {quote(min(unknown))}. There are: {known}.")
-    config, about = await server.json(f"/v2/models/{name}/config"), await server.json("/v2")
-    declared = config.get("input") if isinstance(config, dict) else None
-    optional = _names([each for each in declared or () if each.get("optional")])
+    declared = _listed(await server.json(f"/v2/models/{name}/config"), "input")
+    optional = _names([x for x in declared if isinstance(x, dict) and x.get("optional")])
     needed = [spec for spec in specs if spec.name not in optional or spec.name in wishes.shapes]
     specs = needed or specs
     for spec in specs:
         spec.shape = list(wishes.shapes.get(spec.name) or map(abs, spec.shape))
         if spec.datatype not in DTYPES or math.prod(spec.shape) > limits.TENSOR_BODY_BYTES:
             raise InvalidRequestError(f"Can't make {spec.shape} of {quote(spec.datatype)}.")
-    is_binary = isinstance(about, dict) and "binary_tensor_data" in about.get("extensions", ())
+    is_binary = "binary_tensor_data" in _listed(await server.json("/v2"), "extensions")
     route, rng = f"/v2/models/{name}/infer", np.random.default_rng(0)
 
     def request() -> bytes:
