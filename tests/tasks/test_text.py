@@ -175,3 +175,10 @@ def test_gaps_are_closed_as_in_transformers_however_the_text_is_cut(pieces):
     stream = TextStream(closes_gaps=True)
     text = "".join(stream.push(piece.encode()) for piece in pieces) + stream.push(b"", last=True)
     assert text == tiny.word_pieces().clean_up_tokenization("".join(pieces))
+
+
+def test_a_template_that_is_badly_listed_or_fails_in_python(tmp_path):
+    listed = ["stray", {"name": "default", "template": "{{ messages[0].content + 1 }}"}]
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": listed}))
+    with pytest.raises(inferry.InferryError, match="chat template failed: can only concatenate"):
+        ChatTemplate.load(tmp_path, {}).render([{"role": "user", "content": "Hi"}])

@@ -44,7 +44,8 @@ class ChatTemplate:
                 raise LoadError(f"Can't read {file}: {error}.") from error
         source = read_json(folder / "tokenizer_config.json", optional=True).get("chat_template")
         if isinstance(source, list):  # several, by name
-            source = {each.get("name"): each.get("template") for each in source}.get("default")
+            usual = (x for x in source if isinstance(x, dict) and x.get("name") == "default")
+            source = next(usual, {}).get("template")
         return cls(source, specials) if isinstance(source, str) else None
 
     def render(self, messages: Sequence[Message]) -> str:
@@ -57,7 +58,9 @@ class ChatTemplate:
             return self._template.render(
                 messages=plain, add_generation_prompt=True, tools=None, **self._specials
             )
-        except jinja2.TemplateError as error:
+        except InferryError:
+            raise
+        except Exception as error:  # its expressions are Python's, and raise what Python does
             raise InferryError(f"The model's chat template failed: {error}") from error
 
     @cached_property
