@@ -10,6 +10,7 @@ import textwrap
 import types
 
 import numpy as np
+import onnx
 import psutil
 import pytest
 import torch
@@ -25,7 +26,7 @@ from inferry.backends.formats import identify
 from inferry.backends.isolation import in_worker
 from inferry.backends.naming import bind
 from inferry.backends.onnx import provider_options
-from inferry.core.machine import gpu_count
+from inferry.core.machine import gpu_count, processor
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 ONNX = FOLDER / "model.onnx"
@@ -128,7 +129,7 @@ def test_weights_elsewhere_a_file_with_no_suffix_and_paddles_own_answers(tmp_pat
 
 @pytest.mark.parametrize("name", ["model.xml", "model.pt2", "model.pt"])
 def test_bf16_when_it_is_asked_for(name):
-    if name == "model.xml" and "bf16" not in store.processor()["features"]:
+    if name == "model.xml" and "bf16" not in processor()["features"]:
         pytest.skip("this CPU has no bf16")
     inputs = sample()
     outputs = inferry.Runtime(FOLDER / name, precision="bf16").infer(inputs).values()
@@ -230,6 +231,25 @@ def test_the_cache_follows_the_content(tmp_path):
         store.kept(file.path / "x", print)
 
 
+@pytest.mark.parametrize("name", ["weights.bin", "w" * 200])
+def test_the_cache_follows_the_tensors_that_onnx_keeps_apart(tmp_path, name):
+    apart = {"save_as_external_data": True, "location": name, "size_threshold": 0}
+    onnx.save(onnx.load(ONNX), tmp_path / "m.onnx", **apart)
+    file, weights = identify(tmp_path / "m.onnx"), tmp_path / name
+    before = store.place(file, Options(), ".plan")
+    weights.write_bytes(weights.read_bytes()[::-1])
+    assert store.place(file, Options(), ".plan") != before
+
+
+def test_what_macos_leaves_beside_a_model_is_no_model(tmp_path):
+    shutil.copy(ONNX, tmp_path / "net.onnx")
+    utc = shutil.copytree(FOLDER.with_name("utc"), tmp_path / "utc")
+    for stray in (tmp_path / "._net.onnx", utc / "._model.onnx"):
+        stray.write_bytes(b"\0\5\26\7")
+    assert "onnxruntime on cpu, in its own precision" in repr(inferry.Runtime(tmp_path))
+    assert inferry.ZeroShot(utc).classify("好", ["好评"])[0].label == "好评"
+
+
 def test_what_onnx_runtimes_providers_are_told():
     def told(*arguments, **options):
         return provider_options(identify(ONNX), Options(*arguments, **options))
@@ -257,10 +277,7 @@ def test_another_package_adds_a_backend(tmp_path):
     (info / "entry_points.txt").write_text("[inferry.backends]\nabacus = abacus:ENTRY\nbad = no:X")
     (tmp_path / "m.beads").write_text("3")
     source = """
-        from inferry.backends.base import Backend
-        from inferry.backends.catalog import Entry
-        from inferry.backends.formats import Format
-        from inferry.core.tensors import TensorSpec
+        from inferry.backends import Backend, Entry, Format, TensorSpec
 
         ENTRY = Entry("abacus", "abacus:Abacus", [Format.OTHER], {"cpu": ()}, is_isolated=True)
 
@@ -286,6 +303,7 @@ def test_utc_as_paddle_exported_it(without, tmp_path, monkeypatch):
     shutil.copytree(folder, tmp_path / "utc", ignore=shutil.ignore_patterns("*.onnx"))
     monkeypatch.setattr(catalog, "find_spec", lambda name: name not in (without, "paddlelite"))
     question = ["汤很香", "好"], ["好评", "差评"]
+    before = set(psutil.Process().children())
     model = inferry.ZeroShot(tmp_path / "utc")
     assert model._model.describe()["backend"] == ("openvino" if without else "paddle")
     scores = [
@@ -293,3 +311,5 @@ def test_utc_as_paddle_exported_it(without, tmp_path, monkeypatch):
         for m in (model, inferry.ZeroShot(folder))
     ]
     np.testing.assert_allclose(*scores, atol=1e-5)
+    model.close()
+    wait_until(lambda: set(psutil.Process().children()) <= before)

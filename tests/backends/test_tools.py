@@ -1,6 +1,7 @@
 """`inferry convert`, `tune` and `doctor`."""
 
 import math
+import os
 import subprocess
 
 import numpy as np
@@ -23,7 +24,7 @@ from inferry.repository.building import Options as RepositoryOptions
 from inferry.repository.standalone import serve_runtime
 from inferry.tools import convert, tune
 from inferry.tools.check import check
-from inferry.tools.samples import distance, parse_spec
+from inferry.tools.samples import Samples, distance, parse_spec
 
 INPUTS = ["--input", "x:FP32:-1,64", "--input", "shift:fp32:-1,1"]
 
@@ -77,6 +78,24 @@ def test_a_conversion_that_fails_leaves_nothing(tmp_path):
         with pytest.raises(inferry.LoadError, match=words):
             convert.convert(order)
     assert list(target.parent.iterdir()) == []
+
+
+def test_a_sample_that_is_no_use(tmp_path):
+    np.save(tmp_path / "lone.npy", np.ones(3))
+    np.savez(tmp_path / "scalar.npz", x=1.0)
+    np.savez(tmp_path / "empty.npz", x=[])
+    for file in tmp_path.iterdir():
+        with pytest.raises(inferry.LoadError, match=r"from numpy\.savez"):
+            Samples([TensorSpec("x", "FP64", (-1,))], [], file).make(1)
+
+
+def test_the_commands_print_and_write_in_an_ascii_locale(tmp_path):
+    model = onnx.compose.add_prefix(onnx.load(FOLDER / "model.onnx"), "船")
+    onnx.save(model, source := tmp_path / "m.onnx")
+    locale = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    for command in (["convert", source, tmp_path / "net"], ["check", tmp_path / "net"]):
+        ended = subprocess.run([*INFERRY, *command], capture_output=True, env=locale)
+        assert (ended.returncode, b"\\u8239x: FP32" in ended.stdout) == (0, True), ended.stderr
 
 
 def test_tune_and_then_auto(tmp_path, monkeypatch, caplog):

@@ -104,6 +104,17 @@ class Backend(ABC):
         """Gives back what collecting the object wouldn't at once. It may be run again."""
 
 
+def wants_tensorrt(options: Options) -> bool:
+    """For the backends that can hand parts of a model to it."""
+    if options.switch("tensorrt") and options.kind != "cuda":
+        raise LoadError(f"TensorRT runs on cuda:N, and not on {options.device}.")
+    return options.switch("tensorrt")
+
+
+def workspace_bytes(options: Options) -> int:
+    return options.number("workspace_bytes", 1 << 30)
+
+
 def as_text(name: str, array: Array) -> Array:
     """Strings, for a library that takes no bytes."""
     try:

@@ -1,8 +1,9 @@
 """The backends, what each can do, and choosing among them. No library is imported here."""
 
+import logging
 import sys
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -23,29 +24,11 @@ class Entry:
     target: str  # its `Backend`, as module:Class
     reads: Collection[Format]
     devices: Mapping[str, Collection[str]]  # and on each, the precisions that it has below fp32
+    _: KW_ONLY
     modules: Collection[str] = ()  # that must be installed
     requirement: str = ""  # what to give pip for them
     settings: Collection[str] | None = ()  # None if it checks them itself
     is_isolated: bool = False  # its library can abort a process, so it runs in one of its own
-    converts: Collection[Format] = ()  # Paddle's formats, where it takes them by way of ONNX
-
-    def takes(self, kind: Format) -> bool:
-        return kind in self.reads or kind in self.converts
-
-    def lack(self, kind: Format | None = None) -> str | None:
-        """What to install, if anything, to run a model of this format."""
-        if not all(map(find_spec, self.modules)):
-            if self.name == "paddle_lite" and sys.version_info >= (3, 11):
-                return f"pip install '{self.requirement}', on Python 3.10: it has no newer wheel"
-            return f"pip install '{self.requirement}'"
-        if kind in self.converts and not (find_spec("paddle") and find_spec("paddle2onnx")):
-            return "pip install 'inferry[paddle]'"
-        return None
-
-    def load(self, file: ModelFile, options: Options) -> Backend:
-        module, _, name = self.target.partition(":")
-        backend: Backend = getattr(import_module(module), name)(file, options)
-        return backend
 
 
 _HALVES = ("fp16", "bf16")
@@ -64,28 +47,27 @@ BUILT_IN = (
         "inferry.backends.onnx:OnnxRuntime",
         [Format.ONNX],
         {"cpu": (), "cuda": ["fp16"], "ascend": ["fp16"]},
-        ["onnxruntime"],
-        "onnxruntime",
+        modules=["onnxruntime"],
+        requirement="onnxruntime",
         settings=None,
-        converts=PADDLES,
     ),
     Entry(
         "torch",
         "inferry.backends.torch:Torch",
         [Format.TORCHSCRIPT, Format.PT2],
         {"cpu": ["bf16"], "cuda": _HALVES},
-        ["torch"],
-        "inferry[torch]",
-        ["inference_mode", "optimized_execution"],
+        modules=["torch"],
+        requirement="inferry[torch]",
+        settings=["inference_mode", "optimized_execution"],
     ),
     Entry(
         "tensorflow",
         "inferry.backends.tensorflow:TensorFlow",
         [Format.SAVED_MODEL, Format.GRAPH_DEF],
         {"cpu": (), "cuda": ()},
-        ["tensorflow"],
-        "inferry[tensorflow]",
-        ["signature", "tag", "inter_op_thread_count"],
+        modules=["tensorflow"],
+        requirement="inferry[tensorflow]",
+        settings=["signature", "tag", "inter_op_thread_count"],
         is_isolated=True,
     ),
     Entry(
@@ -93,9 +75,9 @@ BUILT_IN = (
         "inferry.backends.paddle:Paddle",
         PADDLES,
         {"cpu": (), "cuda": _HALVES},
-        ["paddle"],
-        "inferry[paddle]",
-        ["onednn", "ir_optim", "tensorrt", "workspace_bytes"],
+        modules=["paddle"],
+        requirement="inferry[paddle]",
+        settings=["onednn", "ir_optim", "tensorrt", "workspace_bytes"],
         is_isolated=True,
     ),
     Entry(
@@ -103,8 +85,8 @@ BUILT_IN = (
         "inferry.backends.openvino:OpenVino",
         [Format.IR, Format.ONNX, Format.PADDLE, Format.SAVED_MODEL, Format.TFLITE],
         {"cpu": _HALVES},
-        ["openvino"],
-        "inferry[openvino]",
+        modules=["openvino"],
+        requirement="inferry[openvino]",
         settings=None,
     ),
     Entry(
@@ -112,9 +94,9 @@ BUILT_IN = (
         "inferry.backends.paddle_lite:PaddleLite",
         [Format.LITE, Format.PADDLE],
         {"cpu": ["fp16"], "ascend": ["fp16"]},
-        ["paddlelite"],
-        "inferry[paddle-lite]",
-        ["power_mode", *_NNADAPTER],
+        modules=["paddlelite"],
+        requirement="inferry[paddle-lite]",
+        settings=["power_mode", *_NNADAPTER],
         is_isolated=True,
     ),
     Entry(
@@ -122,12 +104,12 @@ BUILT_IN = (
         "inferry.backends.tensorrt:TensorRt",
         [Format.PLAN, Format.ONNX],
         {"cuda": _HALVES},
-        ["tensorrt", "cuda"],
-        "inferry[tensorrt]",
-        ["workspace_bytes"],
-        converts=PADDLES,
+        modules=["tensorrt", "cuda"],
+        requirement="inferry[tensorrt]",
+        settings=["workspace_bytes"],
     ),
 )
+_CONVERTING = ("onnxruntime", "tensorrt")  # they take Paddle's formats too, by way of ONNX
 
 
 def entries() -> Iterator[Entry]:
@@ -143,22 +125,43 @@ def named(name: str) -> Entry:
     raise LoadError(f"There is no backend {quote(name)}. There are: {known}, and auto.")
 
 
-def able(file: ModelFile, options: Options) -> list[Entry]:
-    """Those that could run this, if they were installed, the best first."""
-    found = [each for each in entries() if not _objection(each, file, options)]
-    return sorted(found, key=lambda each: file.format not in each.reads)
+def formats(entry: Entry) -> list[Format]:
+    return [*entry.reads, *(PADDLES if entry.name in _CONVERTING else ())]
+
+
+def lack(entry: Entry, kind: Format | None = None) -> str | None:
+    """What to install, if anything, to run a model of this format."""
+    if not all(map(find_spec, entry.modules)):
+        command = f"pip install '{entry.requirement}'"
+        is_too_new = entry.name == "paddle_lite" and sys.version_info >= (3, 11)
+        return command + ", on Python 3.10: it has no newer wheel" * is_too_new
+    is_converted = kind in formats(entry) and kind not in entry.reads
+    if is_converted and not (find_spec("paddle") and find_spec("paddle2onnx")):
+        return "pip install 'inferry[paddle]'"
+    return None
+
+
+def load(entry: Entry, file: ModelFile, options: Options) -> Backend:
+    module, _, name = entry.target.partition(":")
+    backend: Backend = getattr(import_module(module), name)(file, options)
+    return backend
+
+
+def ready(file: ModelFile, options: Options) -> list[str]:
+    """The names of those that can run this now, the best first."""
+    return [each.name for each in _able(file, options) if not lack(each, file.format)]
 
 
 def choose(name: str | None, file: ModelFile, options: Options) -> Entry:
     entry = named(name) if name else _default(file, options)
     if objection := _objection(entry, file, options):
-        others = " or ".join(each.name for each in able(file, options))
+        others = " or ".join(each.name for each in _able(file, options))
         raise LoadError(f"The backend {entry.name} {objection}. {_advice(others, file, options)}")
-    if lack := entry.lack(file.format):
-        ready = " or ".join(x.name for x in able(file, options) if not x.lack(file.format))
+    if command := lack(entry, file.format):
+        others = " or ".join(ready(file, options))
         raise LoadError(
-            f"The backend {entry.name} needs a package that isn't installed. Run: {lack}."
-            + f" Or use the backend {ready}." * bool(ready)
+            f"The backend {entry.name} needs a package that isn't installed. Run: {command}."
+            + f" Or use the backend {others}." * bool(others)
         )
     if options.kind == "cuda" and options.index >= gpu_count():
         raise LoadError(f"There is no {options.device}: {gpu_count()} GPUs are visible. Use cpu.")
@@ -170,22 +173,28 @@ def choose(name: str | None, file: ModelFile, options: Options) -> Entry:
     return entry
 
 
+def _able(file: ModelFile, options: Options) -> list[Entry]:
+    """Those that could run this, if they were installed, the best first."""
+    found = [each for each in entries() if not _objection(each, file, options)]
+    return sorted(found, key=lambda each: file.format not in each.reads)
+
+
 def _default(file: ModelFile, options: Options) -> Entry:
     first = BUILT_IN[0]
     if file.format in first.reads and not _objection(first, file, options):
         return first
-    if found := able(file, options):
-        return min(found, key=lambda each: bool(each.lack(file.format)))
-    if reader := next((each for each in entries() if each.takes(file.format)), None):
+    if found := _able(file, options):
+        return min(found, key=lambda each: bool(lack(each, file.format)))
+    if reader := next((each for each in entries() if file.format in formats(each)), None):
         return reader  # whose objection will be the error
-    formats = ", ".join(each.value for each in Format if each is not Format.OTHER)
-    raise LoadError(f"{file.path} is in no format that is known here. Those are: {formats}.")
+    known = ", ".join(each.value for each in Format if each is not Format.OTHER)
+    raise LoadError(f"{file.path} is in no format that is known here. Those are: {known}.")
 
 
 def _objection(entry: Entry, file: ModelFile, options: Options) -> str | None:
-    if not entry.takes(file.format):
-        formats = ", ".join(each.value for each in (*entry.reads, *entry.converts))
-        return f"reads {formats}, and the format of {file.path} is {file.format.value}"
+    if file.format not in formats(entry):
+        own = ", ".join(each.value for each in formats(entry))
+        return f"reads {own}, and the format of {file.path} is {file.format.value}"
     if options.kind not in entry.devices:
         return f"runs on {' and '.join(entry.devices)}, and not on {options.kind}"
     if options.lowered and options.lowered not in entry.devices[options.kind]:
@@ -196,7 +205,7 @@ def _objection(entry: Entry, file: ModelFile, options: Options) -> str | None:
 def _advice(others: str, file: ModelFile, options: Options) -> str:
     if others:
         return f"Use the backend {others}."
-    places = {kind for each in entries() if each.takes(file.format) for kind in each.devices}
+    places = {kind for each in entries() if file.format in formats(each) for kind in each.devices}
     if options.kind in places:
         return "Leave the precision out."
     return f"This format runs on {' or '.join(sorted(places)) or 'no backend'}."
@@ -213,7 +222,5 @@ def _added() -> list[Entry]:
                 raise TypeError(f"{point.value} is not an Entry")
             added.append(entry)
         except Exception as error:  # one broken package must not take the other backends with it
-            import logging
-
             logging.getLogger("inferry").warning("The backend %r is broken: %r", point.name, error)
     return added

@@ -77,6 +77,11 @@ def is_model_file(path: Path) -> bool:
     return path.suffix in _SUFFIXES or path.is_file()
 
 
+def visible_files(folder: Path, pattern: str) -> list[Path]:
+    """macOS leaves a `._model.onnx` beside each file that it copies to another kind of drive."""
+    return sorted(each for each in folder.glob(pattern) if not each.name.startswith("."))
+
+
 def check_file(path: Path) -> None:
     """Raises if this can't be any part of a model."""
     if path.is_dir():
@@ -100,7 +105,7 @@ def damaged(path: Path, kind: str) -> LoadError:
 def _identify(path: Path, weights: Path | None) -> ModelFile:
     check_file(path)
     if path.name == "saved_model.pb":
-        for part in sorted(path.parent.glob("variables/*")):
+        for part in visible_files(path.parent, "variables/*"):
             check_file(part)
         return ModelFile(Format.SAVED_MODEL, path.parent)
     if path.suffix in (".pdiparams", ".pdparams"):
@@ -172,7 +177,7 @@ def _models_in(folder: Path) -> list[Path]:
     if (folder / "saved_model.pb").exists():
         return [folder / "saved_model.pb"]
     for suffix in _SUFFIXES:
-        found = sorted(folder.glob(f"*{suffix}"))
+        found = visible_files(folder, f"*{suffix}")
         if suffix in (".json", ".xml"):  # most such files are no models
             partner = _WEIGHTS[_SUFFIXES[suffix]]
             found = [each for each in found if each.with_suffix(partner).exists()]

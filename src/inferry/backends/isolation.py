@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from inferry.backends.base import Backend, Options, gist
-from inferry.backends.catalog import Entry
+from inferry.backends.catalog import Entry, load
 from inferry.backends.formats import ModelFile
 from inferry.batching.options import Options as Patience
 from inferry.batching.process import ProcessRunner
@@ -141,7 +141,7 @@ def _load(
     entry: Entry, file: ModelFile, options: Options
 ) -> tuple[list[TensorSpec], list[TensorSpec]]:
     global _backend
-    _backend = entry.load(file, options)
+    _backend = load(entry, file, options)
     return _backend.inputs, _backend.outputs
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from inferry.backends import store
-from inferry.backends.base import Backend, Options, as_text
+from inferry.backends.base import Backend, Options, as_text, wants_tensorrt, workspace_bytes
 from inferry.backends.formats import Format, ModelFile, damaged
 from inferry.core.errors import InvalidRequestError, LoadError, ModelError, quote
 from inferry.core.tensors import DTYPES, Array, Tensors, TensorSpec
@@ -43,11 +43,8 @@ _OWN = (
 
 class OnnxRuntime(Backend):
     def __init__(self, file: ModelFile, options: Options) -> None:
-        providers, session_options, path = (
-            _providers(file, options),
-            _session_options(options),
-            file.path,
-        )
+        providers, session_options = _providers(file, options), _session_options(options)
+        path = file.path
         if file.format is not Format.ONNX:
             from inferry.backends.exporters import as_onnx
 
@@ -97,8 +94,7 @@ def provider_options(file: ModelFile, options: Options) -> dict[str, dict[str, s
     """The providers that the options ask for, in order. Settings not of the session go to them."""
     given = {k: v for k, v in options.settings.items() if k not in _OWN and "." not in k}
     device = {"device_id": str(options.index)}
-    if options.switch("tensorrt") and options.kind != "cuda":
-        raise LoadError(f"TensorRT runs on cuda:N, and not on {options.device}.")
+    with_tensorrt = wants_tensorrt(options)
     if options.kind == "cpu":
         if given:
             raise LoadError(
@@ -111,7 +107,7 @@ def provider_options(file: ModelFile, options: Options) -> dict[str, dict[str, s
         return {"CANNExecutionProvider": {**device, "precision_mode": mode, **given}}
     tensorrt = {name: given.pop(name) for name in list(given) if name.startswith("trt_")}
     cuda = {"CUDAExecutionProvider": {**device, "use_tf32": "0", **given}}
-    if options.switch("tensorrt"):
+    if with_tensorrt:
         return {"TensorrtExecutionProvider": device | _tensorrt(file, options) | tensorrt, **cuda}
     if options.lowered or tensorrt:
         raise LoadError("On CUDA, fp16 and the trt_ settings need the setting tensorrt=true.")
@@ -119,12 +115,11 @@ def provider_options(file: ModelFile, options: Options) -> dict[str, dict[str, s
 
 
 def _tensorrt(file: ModelFile, options: Options) -> dict[str, str]:
-    facts = ort.__version__, options.device, options.lowered, sorted(options.shapes.items())
     chosen = {
         "trt_fp16_enable": str(options.lowered == "fp16"),
-        "trt_max_workspace_size": str(options.number("workspace_bytes", 1 << 30)),
+        "trt_max_workspace_size": str(workspace_bytes(options)),
         "trt_engine_cache_enable": "True",
-        "trt_engine_cache_path": str(store.place(file, options, ".engines", *facts)),
+        "trt_engine_cache_path": str(store.engines(file, options, ort.__version__)),
     }
     for index, bound in enumerate(("min", "opt", "max") if options.shapes else ()):
         chosen[f"trt_profile_{bound}_shapes"] = ",".join(

@@ -7,7 +7,7 @@ import paddle
 from paddle import inference
 
 from inferry.backends import store
-from inferry.backends.base import Backend, Options, gist
+from inferry.backends.base import Backend, Options, gist, wants_tensorrt, workspace_bytes
 from inferry.backends.formats import Format, ModelFile
 from inferry.backends.paddle_files import read_program
 from inferry.core.errors import InvalidRequestError, LoadError
@@ -25,10 +25,11 @@ class Paddle(Backend):
         config.disable_glog_info()
         config.switch_ir_optim(options.switch("ir_optim", True))
         config.set_cpu_math_library_num_threads(options.num_threads)
+        with_tensorrt = wants_tensorrt(options)
         if options.kind == "cuda":
-            _use_gpu(config, file, options)
-        elif options.switch("tensorrt"):
-            raise LoadError(f"TensorRT runs on cuda:N, and not on {options.device}.")
+            precision = _use_gpu(config, options)
+            if with_tensorrt:
+                _use_tensorrt(config, file, options, precision)
         elif options.switch("onednn", config.mkldnn_enabled()):
             config.enable_mkldnn()
             config.set_mkldnn_cache_capacity(_KEPT_SHAPES)
@@ -46,7 +47,8 @@ class Paddle(Backend):
         return {name: self._predictor.get_output_handle(name).copy_to_cpu() for name in outputs}
 
 
-def _use_gpu(config: Any, file: ModelFile, options: Options) -> None:
+def _use_gpu(config: Any, options: Options) -> Any:
+    """Returns Paddle's name for the precision."""
     precision = getattr(inference.PrecisionType, _PRECISIONS[options.lowered])
     config.enable_use_gpu(_FIRST_POOL_MEGABYTES, options.index, precision)
     if not config.use_gpu():  # a build for the CPU only logs it
@@ -54,19 +56,20 @@ def _use_gpu(config: Any, file: ModelFile, options: Options) -> None:
             f"This Paddle can't use {options.device}. Run: "
             "pip uninstall paddlepaddle && pip install paddlepaddle-gpu"
         )
-    if not options.switch("tensorrt"):
-        return
+    return precision
+
+
+def _use_tensorrt(config: Any, file: ModelFile, options: Options, precision: Any) -> None:
     if file.format is Format.PADDLE_JSON or not any(inference.get_trt_compile_version()):
         raise LoadError(
             "Paddle uses TensorRT only for a .pdmodel, and in a build that has it. Use the backend "
             "tensorrt."
         )
-    facts = paddle.__version__, options.device, options.lowered, sorted(options.shapes.items())
-    engines = store.place(file, options, ".engines", *facts)
+    engines = store.engines(file, options, paddle.__version__)
     engines.mkdir(parents=True, exist_ok=True)
     config.set_optim_cache_dir(str(engines))
     config.enable_tensorrt_engine(
-        workspace_size=options.number("workspace_bytes", 1 << 30),
+        workspace_size=workspace_bytes(options),
         precision_mode=precision,
         use_static=True,
         use_calib_mode=False,

@@ -38,8 +38,8 @@ class Runtime:
     - `settings` are the backend's own.
     - `inputs` and `outputs` describe a model whose file doesn't, as (name, datatype, shape).
 
-    The attributes `inputs` and `outputs` list the model's tensors, each with a `name`, a `datatype`
-    and a `shape` in which -1 is free.
+    The attributes `backend` and `device` say where it runs. `inputs` and `outputs` list the model's
+    tensors, each with a `name`, a `datatype` and a `shape` in which -1 is free.
     """
 
     def __init__(
@@ -74,7 +74,8 @@ class Runtime:
             options = replace(options, threads=threads or self._tuning.threads)
         self._entry = catalog.choose(None if backend == "auto" else backend, file, options)
         self._backend = _load(self._entry, file, options)
-        self.backend, self.device, self.precision = self._entry.name, device, precision
+        self.backend, self.device = self._entry.name, device
+        self._name, self._precision = os.fspath(model), options.lowered or "its own precision"
         self.inputs, self.outputs = self._backend.inputs, self._backend.outputs
         self._inputs = {spec.name: spec for spec in self.inputs}
         self._required = {spec.name for spec in self.inputs if not spec.optional}
@@ -87,6 +88,9 @@ class Runtime:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __repr__(self) -> str:
+        return f"<Runtime {self._name!r}: {self.backend} on {self.device}, in {self._precision}>"
 
     def infer(
         self, inputs: Mapping[str, npt.ArrayLike], outputs: Sequence[str] | None = None
@@ -140,8 +144,7 @@ def tuned_batch_size(runtime: Runtime) -> int | None:
 
 def _tuning(file: ModelFile, options: Options) -> store.Tuning | None:
     tuning = store.recall(file, options)
-    usable = (each.name for each in catalog.able(file, options) if not each.lack(file.format))
-    if tuning and tuning.backend in usable:
+    if tuning and tuning.backend in catalog.ready(file, options):
         return tuning
     log.warning("%s isn't tuned here, so its usual backend runs it. Run: inferry tune", file.path)
     return None
@@ -153,7 +156,7 @@ def _load(entry: catalog.Entry, file: ModelFile, options: Options) -> Backend:
             from inferry.backends.isolation import Isolated
 
             return Isolated(entry, file, options)
-        return entry.load(file, options)
+        return catalog.load(entry, file, options)
     except LoadError:
         raise
     except Exception as error:

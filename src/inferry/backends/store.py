@@ -4,8 +4,9 @@ Each is named by a digest of all that it depends on, so nothing stale is ever fo
 """
 
 import hashlib
+import mmap
 import os
-import platform
+import re
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,9 +17,11 @@ import msgspec
 from inferry.backends.base import Options
 from inferry.backends.formats import Format, ModelFile
 from inferry.core.errors import LoadError
-from inferry.core.machine import thread_budget
+from inferry.core.machine import processor, thread_budget
 
 _LAYOUT = "runtimes-1"  # the version of the names and contents below
+# In ONNX's protobuf: the key "location", and then the tag and the length of its value.
+_LOCATION = re.compile(rb"\n\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x1f])")
 
 
 class Tuning(msgspec.Struct, frozen=True):
@@ -42,6 +45,12 @@ def place(file: ModelFile, options: Options, suffix: str, *facts: object) -> Pat
             while block := stream.read(1 << 20):
                 digest.update(block)
     return folder(options) / f"{digest.hexdigest()[:32]}{suffix}"
+
+
+def engines(file: ModelFile, options: Options, version: str) -> Path:
+    """The folder for a library, of this version, to keep its own TensorRT engines in."""
+    facts = version, options.device, options.lowered, sorted(options.shapes.items())
+    return place(file, options, ".engines", *facts)
 
 
 def kept(target: Path, make: Callable[[Path], object]) -> Path:
@@ -74,19 +83,6 @@ def recall(file: ModelFile, options: Options) -> Tuning | None:
         return None
 
 
-def processor() -> dict[str, str]:
-    """What Linux says of the first CPU."""
-    try:
-        lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
-    except OSError:
-        lines = []
-    facts = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
-    return {
-        "name": facts.get("model name") or facts.get("CPU part") or platform.machine(),
-        "features": facts.get("flags") or facts.get("Features", ""),
-    }
-
-
 def _tuning_file(file: ModelFile, options: Options) -> Path:
     machine = processor()["name"], thread_budget(), options.kind, options.index
     return place(file, options, ".tuning.json", machine, options.lowered)
@@ -95,8 +91,19 @@ def _tuning_file(file: ModelFile, options: Options) -> Path:
 def _parts(file: ModelFile) -> list[Path]:
     if file.format is Format.SAVED_MODEL:
         return sorted(each for each in file.path.rglob("*") if each.is_file())
-    beside = [file.weights, *(Path(f"{file.path}{ending}") for ending in (".data", "_data"))]
-    return [file.path, *(each for each in beside if each and each.is_file())]
+    beside = _external_data(file.path) if file.format is Format.ONNX else [file.weights]
+    # Unlike `Path.is_file`, this takes a name that is too long for one that is missing.
+    return [file.path, *(each for each in beside if each and os.path.isfile(each))]  # noqa: PTH113
+
+
+def _external_data(model: Path) -> list[Path]:
+    """The files in which an ONNX model keeps tensors. Searched for, since parsing would load it."""
+    names = set()
+    with model.open("rb") as stream, mmap.mmap(stream.fileno(), 0, prot=mmap.PROT_READ) as content:
+        for found in _LOCATION.finditer(content):
+            length = sum((byte & 127) << 7 * place for place, byte in enumerate(found[1]))
+            names.add(os.fsdecode(content[found.end() : found.end() + length]))
+    return [model.parent / name for name in sorted(names)]
 
 
 def _write(target: Path, make: Callable[[Path], object]) -> None:

@@ -12,7 +12,7 @@ import tensorrt as trt
 from cuda.bindings import runtime as cudart
 
 from inferry.backends import store
-from inferry.backends.base import Backend, Options, unservable
+from inferry.backends.base import Backend, Options, unservable, workspace_bytes
 from inferry.backends.exporters import as_onnx
 from inferry.backends.formats import Format, ModelFile
 from inferry.core.errors import LoadError, ModelError, quote
@@ -104,8 +104,7 @@ def _build(file: ModelFile, options: Options, target: Path) -> None:
     if not parser.parse_from_file(str(as_onnx(file, options))):
         cause = parser.get_error(0).desc() if parser.num_errors else "it is cut off or damaged"
         raise LoadError(f"TensorRT can't read {file.path}: {cause}")
-    workspace = options.number("workspace_bytes", 1 << 30)
-    config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace)
+    config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace_bytes(options))
     config.clear_flag(trt.BuilderFlag.TF32)
     if options.lowered:
         if not hasattr(trt.BuilderFlag, options.lowered.upper()):

@@ -1,5 +1,6 @@
 """The `inferry` command: a file for each subcommand, which parses, calls and prints."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -45,6 +46,8 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # as standard error does, in any locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="inferry")
     except InferryError as error:

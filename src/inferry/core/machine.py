@@ -1,8 +1,9 @@
-"""How much of the machine this process may use, containers' limits included."""
+"""The machine, and how much of it this process may use, containers' limits included."""
 
 import ctypes
 import math
 import os
+import platform
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -45,6 +46,16 @@ def gpu_count() -> int:
     return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
 
 
+def processor() -> dict[str, str]:
+    """The `name` and the `features` of the first CPU, as Linux gives them."""
+    lines = _read(Path("/proc/cpuinfo")).partition("\n\n")[0].splitlines()
+    facts = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
+    return {
+        "name": facts.get("model name") or facts.get("CPU part") or platform.machine(),
+        "features": facts.get("flags") or facts.get("Features", ""),
+    }
+
+
 def _cgroups(controller: str) -> Iterator[Path]:
     """The folders of the process's control groups and their ancestors, in version 1 or 2."""
     for line in _read(_MEMBERSHIP).splitlines():
@@ -61,6 +72,6 @@ def _numbers(file: Path) -> list[int]:
 
 def _read(file: Path) -> str:
     try:
-        return file.read_text()
+        return os.fsdecode(file.read_bytes())  # a group's name need not be in the locale's encoding
     except OSError:
         return ""

@@ -3,9 +3,10 @@
 import logging
 from pathlib import Path
 
+from inferry.backends.formats import visible_files
 from inferry.backends.runtime import Runtime
 from inferry.core import limits
-from inferry.core.errors import ContextLengthError, InvalidRequestError, LoadError
+from inferry.core.errors import ContextLengthError, InvalidRequestError, LoadError, UnavailableError
 from inferry.engine.config import read_json
 from inferry.engine.executors.base import Floats
 from inferry.engine.loading import Settings
@@ -28,10 +29,10 @@ def find_export(folder: Path) -> Path | None:
     """The graph in a folder that has a vocabulary, and no weights for the engine."""
     if not (folder / "vocab.txt").is_file() or any((folder / x).exists() for x in WEIGHT_FILES):
         return None
-    return next((file for pattern in _GRAPHS for file in sorted(folder.glob(pattern))), None)
+    return next((file for pattern in _GRAPHS for file in visible_files(folder, pattern)), None)
 
 
-def read_vocabulary(folder: Path) -> tuple[Reader, Format]:
+def _read_vocabulary(folder: Path) -> tuple[Reader, Format]:
     """The tokenizer knows no special token, so one that a caller spells out stays plain text."""
     pieces = read_word_pieces(folder / "vocab.txt")
     settings = read_json(folder / "tokenizer_config.json", optional=True)
@@ -54,34 +55,38 @@ class Utc(ZeroShotTask):
     usual_length, longest = 512, limits.UTC_TOKENS
 
     def __init__(self, graph: Path, settings: Settings, backend: str | None = None) -> None:
-        self._reader, form = read_vocabulary(graph.parent)
+        self._reader, self._format = _read_vocabulary(graph.parent)
         runtime = Runtime(graph, backend=backend, device=settings.device, threads=settings.threads)
-        if (names := sorted(spec.name for spec in runtime.inputs if not spec.optional)) != sorted(
-            INPUTS
-        ):
+        names = sorted(spec.name for spec in runtime.inputs if not spec.optional)
+        if names != sorted(INPUTS):
             raise LoadError(
                 f"{graph} takes {', '.join(names)}, so it is not UTC, which takes "
                 f"{', '.join(INPUTS)}. To serve it as a model of tensors, name the file itself."
             )
         if settings.precision != Settings.precision:
             log.warning("%s runs as it was exported, not in %s.", graph, settings.precision)
-        self._format = form
+        self._runtime: Runtime | None = runtime
         self._facts: dict[str, str | int] = {
             "backend": runtime.backend,
             "device": runtime.device,
             "context_tokens": self.usual_length,
         }
-
-        def run(prompts: list[Prompt]) -> list[Floats]:
-            logits = runtime.infer(form.batch(prompts))[runtime.outputs[0].name]
-            return [row[: len(each.edges) - 1] for row, each in zip(logits, prompts, strict=True)]
-
         # Prompts are padded, so only those within a factor of two in length go together.
         budget = settings.step_tokens or _STEP_TOKENS
-        self._start_queue(run, settings, budget, key=lambda prompt: len(prompt.ids).bit_length())
+        self._start_queue(self._run, settings, budget, key=lambda x: len(x.ids).bit_length())
 
     def describe(self) -> dict[str, str | int]:
         return self._facts
+
+    def close(self) -> None:
+        super().close()
+        self._runtime = None  # which frees its memory, or ends its process
+
+    def _run(self, prompts: list[Prompt]) -> list[Floats]:
+        if (runtime := self._runtime) is None:
+            raise UnavailableError("The model has been closed.")
+        logits = runtime.infer(self._format.batch(prompts))[runtime.outputs[0].name]
+        return [row[: len(each.edges) - 1] for row, each in zip(logits, prompts, strict=True)]
 
     def _score_labels(self, inputs: Inputs, question: Question) -> Work[list[Scores]]:
         if question.template is not None:

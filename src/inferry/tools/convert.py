@@ -72,7 +72,7 @@ def convert(order: Order) -> Outcome:
             converted = Runtime(draft)
             gap = _compare(order, converted, trials, references)
             if is_entry:
-                (made / "config.pbtxt").write_text(_config(converted))
+                (made / "config.pbtxt").write_text(_config(converted), "utf-8")
             for part in Path(drafts).iterdir():
                 part.rename(order.target.with_name(part.name))
     except OSError as error:

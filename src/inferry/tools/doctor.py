@@ -6,7 +6,7 @@ from pathlib import Path
 
 from inferry.backends import catalog, store
 from inferry.backends.base import Options
-from inferry.core.machine import gpu_count, memory_budget, thread_budget
+from inferry.core.machine import gpu_count, memory_budget, processor, thread_budget
 
 # Those that change how fast a model runs, by Linux's names.
 _FEATURES = (
@@ -21,7 +21,7 @@ _PACKAGES = {
 
 
 def machine() -> dict[str, str]:
-    cpu = store.processor()
+    cpu = processor()
     features = [name for name in _FEATURES if name in cpu["features"].split()]
     npus = len(list(Path("/dev").glob("davinci[0-9]*")))
     devices = [f"cuda:{n}" for n in range(gpu_count())] + [f"ascend:{n}" for n in range(npus)]
@@ -42,10 +42,10 @@ def backends() -> dict[str, str]:
 
 
 def _standing(entry: catalog.Entry) -> str:
-    if lack := entry.lack():
+    if lack := catalog.lack(entry):
         return f"missing: {lack}"
     module = next(iter(entry.modules), entry.name)
     builds = {name: store.version_of(name) for name in _PACKAGES.get(module, [module])}
     found = next((f"{name} {version}" for name, version in builds.items() if version), "installed")
-    formats = [kind.value for kind in (*entry.reads, *entry.converts) if not entry.lack(kind)]
+    formats = [kind.value for kind in catalog.formats(entry) if not catalog.lack(entry, kind)]
     return f"{found}; reads {', '.join(formats)}"

@@ -3,10 +3,12 @@
 import math
 import re
 import zipfile
+import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
+from numpy.lib.npyio import NpzFile
 
 from inferry.core.errors import LoadError, quote
 from inferry.core.tensors import DTYPES, Array, Tensors, TensorSpec, filled
@@ -105,11 +107,12 @@ def _merged(own: Iterable[TensorSpec], given: Sequence[TensorSpec]) -> list[Tens
 
 def _read(file: Path, specs: list[TensorSpec]) -> Tensors:
     try:
-        with np.load(file) as archive:
+        with file.open("rb") as stream, NpzFile(stream) as archive:
             arrays = {spec.name: archive[spec.name] for spec in specs}
-        if not all(array.size for array in arrays.values()):
-            raise ValueError("one is empty")
-    except (EOFError, KeyError, OSError, TypeError, ValueError, zipfile.BadZipFile) as error:
+        for spec in specs:
+            if not arrays[spec.name].size or (spec.shape and not arrays[spec.name].ndim):
+                raise ValueError(f"{spec.name} has no rows")
+    except (EOFError, KeyError, OSError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         names = ", ".join(spec.name for spec in specs)
         raise LoadError(
             f"{file} must be from numpy.savez, with an array for each of {names}: {error}"

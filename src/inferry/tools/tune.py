@@ -67,9 +67,8 @@ class Outcome(NamedTuple):
 def tune(order: Order, tell: Callable[[str], object] = str) -> Outcome:
     """The outputs to agree with are those of the format's usual backend, in full precision."""
     file, options = identify(order.model), Options(order.device, precision=order.precision)
-    backends = [catalog.choose(name, file, options).name for name in order.backends] or [
-        each.name for each in catalog.able(file, options) if not each.lack(file.format)
-    ]
+    named = [catalog.choose(name, file, options).name for name in order.backends]
+    backends = named or catalog.ready(file, options)
     with Runtime(order.model, device=order.device, inputs=order.inputs) as usual:
         samples = Samples(usual.inputs, order.inputs, order.sample)
         if order.batch_sizes and not samples.can_batch:
@@ -94,11 +93,9 @@ def tune(order: Order, tell: Callable[[str], object] = str) -> Outcome:
 
 def _thread_counts(options: Options) -> list[int]:
     budget = thread_budget()
-    return (
-        sorted({budget, max(1, budget // 2), 1}, reverse=True)
-        if options.kind == "cpu"
-        else [budget]
-    )
+    if options.kind != "cpu":
+        return [budget]
+    return sorted({budget, max(1, budget // 2), 1}, reverse=True)
 
 
 def _race(
