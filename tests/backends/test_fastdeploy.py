@@ -7,7 +7,7 @@ from formats import FOLDER, MLP, assert_right, sample
 import inferry
 import inferry.compat.fastdeploy as fd
 from inferry.backends.formats import identify
-from inferry.compat.fastdeploy_options import arguments_for
+from inferry.compat._fastdeploy_arguments import arguments_for
 
 
 def test_a_script():
@@ -34,6 +34,11 @@ def test_buffers_profiling_and_torchscript():
     option.enable_profiling(repeat=2, warmup=1)
     assert_right((runtime := fd.Runtime(option)).infer(inputs), inputs)
     assert runtime.get_profile_time() > 0
+    option.disable_profiling()
+    unprofiled = fd.Runtime(option)
+    option.enable_profiling()  # for the next runtime, and not for one that has been made
+    unprofiled.infer(inputs)
+    assert unprofiled.get_profile_time() == 0
     option.set_model_buffer(*((FOLDER / f"old.{x}").read_bytes() for x in ("pdmodel", "pdiparams")))
     option.use_openvino_backend()
     option.openvino_option.num_streams = 2
@@ -72,6 +77,8 @@ def test_mistakes():
         fd.Runtime(option)
     with pytest.raises(inferry.LoadError, match="can't use KunlunXin"):
         option.use_kunlunxin()
+    with pytest.raises(TypeError):
+        option.use_ascend(1)
     with pytest.raises(AttributeError):
         option.trt_option.enable_fp61 = True
     with pytest.warns(UserWarning, match="no effect"):

@@ -13,11 +13,13 @@ import numpy.typing as npt
 
 from inferry.backends import runtime
 from inferry.backends.formats import PADDLES, Format, identify
-from inferry.compat.fastdeploy_options import (
+from inferry.compat._fastdeploy_arguments import arguments_for
+from inferry.compat._fastdeploy_options import (
+    Choices,
     LitePowerMode,
     ModelFormat,
     RuntimeOption,
-    arguments_for,
+    choices_of,
 )
 from inferry.core.errors import InvalidRequestError, LoadError
 from inferry.core.tensors import DTYPES, Array, TensorSpec
@@ -39,23 +41,27 @@ class TensorInfo(NamedTuple):
 
 class Runtime:
     def __init__(self, runtime_option: RuntimeOption) -> None:
-        self.runtime_option = option = runtime_option
-        model, weights = self._unpack(*option.buffers) if option.buffers else _paths(option)
+        choices = choices_of(runtime_option)
+        if (stated := choices.model_format) not in _FORMATS:
+            raise LoadError(f"{stated} needs its chip's own runtime. Give the ONNX.")
+        model, weights = (
+            self._unpack(stated, *choices.buffers) if choices.buffers else _paths(choices)
+        )
         found = (file := identify(model, weights)).format
-        if option.model_format not in _FORMATS:
-            raise LoadError(f"{option.model_format} needs its chip's own runtime. Give the ONNX.")
-        if found not in _FORMATS[option.model_format]:
+        if found not in _FORMATS[stated]:
             right = next((name for name, kinds in _FORMATS.items() if found in kinds), None)
             raise LoadError(
-                f"The format of {model} is {found.value}, and not {option.model_format}. "
+                f"The format of {model} is {found.value}, and not {stated}. "
                 + (f"Pass model_format={right}." if right else "Use inferry.Runtime.")
             )
-        self._runtime = runtime.Runtime(model, weights=weights, **arguments_for(option, file))
-        self._profile_seconds = 0.0
+        self._runtime = runtime.Runtime(
+            model, weights=weights, **arguments_for(runtime_option, file)
+        )
+        self._profiling, self._profile_seconds = choices.profiling, 0.0
 
     def infer(self, data: Mapping[str, npt.ArrayLike]) -> list[Array]:
-        if self.runtime_option.profiling:
-            self._profile(data, *self.runtime_option.profiling)
+        if self._profiling:
+            self._profile(data, *self._profiling)
         return list(self._runtime.infer(data).values())
 
     def forward(self, *inputs: npt.ArrayLike) -> list[Array]:
@@ -97,11 +103,11 @@ class Runtime:
             self._runtime.infer(data)
         self._profile_seconds = (time.perf_counter() - began) / max(repeat, 1)
 
-    def _unpack(self, model: bytes, weights: bytes) -> tuple[Path, Path | None]:
+    def _unpack(self, kind: ModelFormat, model: bytes, weights: bytes) -> tuple[Path, Path | None]:
         """The files are kept, since a worker that crashes reads them again."""
         folder = Path(tempfile.mkdtemp(prefix="inferry-"))
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        is_paddle = self.runtime_option.model_format is ModelFormat.PADDLE
+        is_paddle = kind is ModelFormat.PADDLE
         suffix = (".json" if model.startswith(b"{") else ".pdmodel") if is_paddle else ""
         (file := folder / f"model{suffix}").write_bytes(model)
         if weights:
@@ -109,11 +115,11 @@ class Runtime:
         return file, None
 
 
-def _paths(option: RuntimeOption) -> tuple[Path, Path | None]:
-    if not option.model_file:
+def _paths(choices: Choices) -> tuple[Path, Path | None]:
+    if not choices.model_file:
         raise LoadError("The option names no model. Call its set_model_path first.")
-    model = Path(option.model_file).expanduser()
-    weights = Path(option.params_file).expanduser() if option.params_file else None
+    model = Path(choices.model_file).expanduser()
+    weights = Path(choices.params_file).expanduser() if choices.params_file else None
     if folder := next((each for each in (model, weights) if each and each.is_dir()), None):
         meant = identify(folder)
         files = ", ".join(repr(str(each)) for each in (meant.path, meant.weights) if each)
