@@ -124,8 +124,8 @@ def _encoding(
         question.allow(model, "truncate", "labels", "multi_label")
         if not question.labels:
             raise InvalidRequestError("This model chooses among --labels. Give some: a,b,c.")
-        options = {"multi_label": question.multi_label or None, "truncate": truncate}
-        label = partial(model.choose, labels=question.labels, **options)
+        apart = question.multi_label or None
+        label = partial(model.choose, labels=question.labels, multi_label=apart, truncate=truncate)
     else:
         assert isinstance(model, Classification)
         question.allow(model, "truncate")
