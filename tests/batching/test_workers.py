@@ -195,12 +195,12 @@ def test_a_load_that_hangs_or_cannot_be_sent(tmp_path):
 
 
 SCRIPT = """
-import os, re, inferry
+import os, re, subprocess, inferry
 
 @inferry.batched(workers=2)
 class Model:
     def predict(self, items):
-        print(os.getpid(), flush=True)
+        print(os.getpid(), subprocess.Popen(["sleep", "60"]).pid, flush=True)
         if items == ["spin"]:
             re.match("(a+)+b", "a" * 99)  # for ever, holding the GIL
         return items
@@ -214,14 +214,14 @@ input()
 
 
 @pytest.mark.parametrize("killed", [False, True])
-def test_no_worker_outlives_a_script_that_has_no_main_guard(killed, tmp_path):
+def test_no_worker_or_child_of_one_outlives_a_script_that_has_no_main_guard(killed, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, tmp_path / "script.py"], **pipes) as parent:
-        busy = int(parent.stdout.readline())
+        busy = parent.stdout.readline()
         print(file=parent.stdin, flush=True)
-        workers = {busy, int(parent.stdout.readline())}
-        assert len(workers) == 2
+        workers = set(map(int, (busy + parent.stdout.readline()).split()))
+        assert len(workers) == 4
         if killed:
             parent.kill()
         else:

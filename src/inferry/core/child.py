@@ -1,7 +1,9 @@
 """Processes and threads that work for this one, and end with it."""
 
 import asyncio
+import contextvars
 import ctypes
+import fcntl
 import os
 import signal
 import socket
@@ -9,10 +11,10 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -33,6 +35,11 @@ def in_thread(work: Callable[[], T], name: str = "inferry-loader") -> "asyncio.F
 
     threading.Thread(target=run, name=name, daemon=True).start()
     return asyncio.wrap_future(outcome)
+
+
+def detached(work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+    """A task that outlives the request which starts it, and so logs nothing under its id."""
+    return contextvars.Context().run(asyncio.create_task, work)
 
 
 class Child:
@@ -78,7 +85,7 @@ def join_parent() -> list[socket.socket]:
 
 
 def die_with(parent: int) -> None:
-    """Makes this process end when its parent does, and not before."""
+    """Makes this process and its group end when its parent does, and not before."""
 
     def watch() -> None:
         while os.getppid() == parent:
@@ -88,14 +95,28 @@ def die_with(parent: int) -> None:
     def after_fork() -> None:
         if os.getppid() == own:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        while tripwire:
+            os.close(tripwire.pop())
 
     own = os.getpid()
+    tripwire: list[int] = []
     # A service manager may signal every process. The parent drains first, and then ends this one.
     signal.signal(signal.SIGTERM, lambda *_: None)
     os.register_at_fork(after_in_child=after_fork)
     if sys.platform == "linux":  # the kernel does it, even if a model never lets go of the GIL
+        tripwire += _lay_tripwire()
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     threading.Thread(target=watch, daemon=True).start()
+
+
+def _lay_tripwire() -> tuple[int, int]:
+    """A pipe that kills this process's group when either end closes, as its death makes them."""
+    ends = os.pipe()
+    for end in ends:
+        fcntl.fcntl(end, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+    return ends
 
 
 def kill_group(pid: int) -> None:

@@ -1,6 +1,7 @@
 """Messages between processes over a socket: each is its length, then MessagePack."""
 
 import asyncio
+import os
 import socket
 import struct
 import threading
@@ -73,6 +74,11 @@ class BlockingLink:
         frame = _frame(message)
         with self._sending:
             self._socket.sendall(frame)
+
+    def abandon(self) -> None:
+        """In a forked child, which must neither speak for its parent nor keep the socket open."""
+        if (descriptor := self._socket.detach()) >= 0:
+            os.close(descriptor)
 
     def receive(self) -> Any:
         """`None` once the other side has gone."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from inferry.batching.process import RemoteTraceback
 from inferry.batching.runner import CrashError
-from inferry.core.child import Child, in_thread
+from inferry.core.child import Child, detached, in_thread
 from inferry.core.errors import ModelError, WorkerError, quote
 from inferry.core.frames import Link
 from inferry.core.inference import NO_MORE, Response
@@ -48,7 +48,7 @@ class WorkerProcess:
         # One that has closed its socket is of no more use, if it isn't ending anyway.
         self._orders.lost.add_done_callback(lambda _: self._loop.call_later(1, self._child.kill))
         self._patience = self._deadline = math.inf
-        self.ended = asyncio.create_task(self._await_end())
+        self.ended = detached(self._await_end())
 
     @property
     def is_idle(self) -> bool:
@@ -56,7 +56,7 @@ class WorkerProcess:
 
     async def connect(self) -> None:
         orders, news = self._child.sockets
-        await self._orders.open(orders)
+        await detached(self._orders.open(orders))
         await self._news.open(news)
 
     async def order(self, order: wire.Order, seconds: float) -> wire.Done:

@@ -204,7 +204,7 @@ class Batcher(Executor):
         self._queue.retry(again)
         retried = {call for half in again for call in half}
         if finished := [call for call in batch if call not in retried]:
-            self._fail(finished, as_answer(error, name))
+            self._fail(finished, finished[0].context.run(as_answer, error, name))
 
     def _expire(self, now: float) -> None:
         for call in self._queue.overdue(now):

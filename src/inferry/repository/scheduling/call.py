@@ -4,6 +4,7 @@ import asyncio
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Coroutine, Sequence
+from contextvars import copy_context
 from time import monotonic
 from typing import Any
 
@@ -39,7 +40,8 @@ class Call(Ticket):
         self.outputs: Sequence[str] = request.outputs or signature.output_names
         self.began = monotonic()
         self.answer: Answer = asyncio.get_running_loop().create_future()
-        self.answer.add_done_callback(self._end)
+        self.context = copy_context()  # in which the log knows the request's id
+        self.answer.add_done_callback(self._end, context=self.context)
 
     def emit(self, response: Response) -> None:
         """Passes on a response of the model's that isn't the last."""

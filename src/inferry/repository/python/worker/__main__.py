@@ -153,11 +153,13 @@ def _failure(error: Exception) -> wire.Failed:
 
 def main() -> None:
     server.connect(*join_parent())
-    sys.dont_write_bytecode = True  # a repository is not ours to write in
+    # A repository is not ours to write in.
+    sys.dont_write_bytecode, os.environ["PYTHONDONTWRITEBYTECODE"] = True, "1"
     if sys.path[0] == str(Path.cwd()):  # whose files would hide the model's own
         del sys.path[0]
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    sys.modules["triton_python_backend_utils"] = sys.modules["c_python_backend_utils"] = pb_utils
+    # By path, which multiprocessing hands on to the processes that it spawns.
+    sys.path.insert(0, str(Path(__file__).with_name("aliases")))
     if sys.platform == "linux":
         # On waking, it doesn't take the core from the server, which has more requests to read.
         with suppress(OSError):

@@ -1,9 +1,11 @@
 """What a model imports as `triton_python_backend_utils`."""
 
 import logging
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from inferry.core.errors import printable
 from inferry.repository.python import wire
 from inferry.repository.python.worker.configs import ModelConfig
 from inferry.repository.python.worker.requests import (
@@ -82,7 +84,10 @@ class Logger:
 
     @staticmethod
     def log(message: object, level: int = INFO) -> None:
-        server.tell("log", int(level), str(message).encode(errors="replace").decode())
+        if server.is_connected:
+            server.tell("log", int(level), str(message).encode(errors="replace").decode())
+        elif level > Logger.VERBOSE:  # in a process that the model has started
+            print(printable(str(message)).replace("\n", "\n    "), file=sys.stderr, flush=True)
 
     @classmethod
     def log_info(cls, message: object) -> None:

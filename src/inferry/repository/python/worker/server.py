@@ -1,15 +1,17 @@
 """The server, seen from a worker. Any of the model's threads may speak to it."""
 
 import itertools
+import os
 import socket
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NoReturn
 
 from inferry.core.frames import BlockingLink
 from inferry.repository.python import wire
 
+_FOLDER_VARIABLE = "INFERRY_MODEL_DIR"
 _CANCELS_KEPT = 1 << 16  # a cancellation can come before its request, or after its answer
 
 
@@ -18,21 +20,38 @@ class TritonModelException(Exception):
         return str(self)
 
 
+def _refuse(_: wire.FromWorker) -> NoReturn:
+    raise TritonModelException(
+        "A process that the model has started can't reach the server. Hand its results to the "
+        "model, and make this call there."
+    )
+
+
 class Server:
     def __init__(self) -> None:
-        self.version_folder = ""
-        self.is_decoupled = False
+        self.is_connected = self.is_decoupled = False
+        self.send: Callable[[wire.FromWorker], None] = _refuse
         self._cancelled: dict[int, None] = {}
         self._numbers = itertools.count(1)
         self._listeners: dict[int, Callable[[wire.Reply], object]] = {}
         self._later: SimpleQueue[wire.FromWorker] = SimpleQueue()
 
     def connect(self, orders: socket.socket, news: socket.socket) -> None:
-        link, self._news = BlockingLink(wire.Order, orders), BlockingLink(wire.News, news)
-        self.next_order: Callable[[], wire.Order | None] = link.receive
-        self.send: Callable[[wire.FromWorker], None] = link.send
+        self._orders, self._news = BlockingLink(wire.Order, orders), BlockingLink(wire.News, news)
+        self.next_order: Callable[[], wire.Order | None] = self._orders.receive
+        self.is_connected, self.send = True, self._orders.send
+        os.register_at_fork(after_in_child=self._disconnect)
         for work in (self._hear_news, self._send_deferred):
             threading.Thread(target=work, daemon=True).start()
+
+    @property
+    def version_folder(self) -> str:
+        """Kept in the environment, where the model's own processes find it too."""
+        return os.environ.get(_FOLDER_VARIABLE, "")
+
+    @version_folder.setter
+    def version_folder(self, folder: str) -> None:
+        os.environ[_FOLDER_VARIABLE] = folder
 
     def send_later(self, message: wire.FromWorker) -> None:
         """For finalizers, which may run in the middle of another `send`."""
@@ -61,6 +80,11 @@ class Server:
         if reply.error:
             raise TritonModelException(reply.error[0])
         return reply.parameters["value"]
+
+    def _disconnect(self) -> None:
+        self.is_connected, self.send = False, _refuse
+        self._orders.abandon()
+        self._news.abandon()
 
     def _hear_news(self) -> None:
         while message := self._news.receive():
