@@ -1,6 +1,7 @@
 """Soaks a real server, overloads it, and prints what held. Exits with 1 if anything didn't."""
 
 import argparse
+import gc
 import re
 import shutil
 import sys
@@ -37,6 +38,7 @@ def main() -> int:
     arguments, answers = parse_arguments(), Answers()
     folder, rng = Path(tempfile.mkdtemp(prefix="inferry-soak-")), Random(arguments.seed)
     verdicts: list[Verdict] = []
+    gc.freeze()  # or the clients' own pauses would be taken for the server's
     with started(folder, answers, sabotage=arguments.sabotage) as server:
         if arguments.seconds:
             verdicts += uvloop.run(Soak(server, answers, rng).run(arguments.seconds))

@@ -58,8 +58,7 @@ class Soak:
 
     async def _renew(self) -> None:
         """Reloads the rough models, so that each measurement finds them in the same state."""
-        for kind in IN_REPOSITORY:
-            await self._server.load(f"rough_{kind}")
+        await asyncio.gather(*(self._server.load(f"rough_{kind}") for kind in IN_REPOSITORY))
         await asyncio.sleep(1.5)  # in which those that they replace are stopped
         if unrest := await self._server.comes_to_rest():
             self._ledger.note("unrest", unrest)

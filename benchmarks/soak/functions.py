@@ -3,7 +3,6 @@
 import gc
 import itertools
 import os
-import sys
 import threading
 import time
 
@@ -36,7 +35,7 @@ def _misbehave(numbers: list[int]) -> list[int]:
 def census(items: list[object]) -> list[int]:
     """The server's live Python objects, which show a leak long before its memory does."""
     gc.collect()
-    return [sys.getallocatedblocks()] * len(items)
+    return [len(gc.get_objects())] * len(items)
 
 
 in_thread = inferry.batched(_double, max_batch_size=4, max_queue=64)

@@ -13,7 +13,7 @@ from inferry.batching import target
 from inferry.batching.channel import WORKER_CHANNEL, HangUpError
 from inferry.batching.pickling import Codec
 from inferry.batching.runner import LocalRunner
-from inferry.core.child import die_with
+from inferry.core.child import die_with, flush_output
 
 
 def main(parent: int) -> None:
@@ -44,10 +44,8 @@ def _answer(work: Callable[[], object], codec: Codec) -> None:
     try:
         try:
             value = work()
-        finally:  # this process ends by SIGKILL, which flushes nothing
-            for stream in (sys.stdout, sys.stderr):
-                with suppress(Exception):
-                    stream.flush()
+        finally:
+            flush_output()
         WORKER_CHANNEL.send((value, None), codec)
     except HangUpError:
         os._exit(0)

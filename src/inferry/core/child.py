@@ -119,6 +119,13 @@ def _lay_tripwire() -> tuple[int, int]:
     return ends
 
 
+def flush_output() -> None:
+    """A worker ends by SIGKILL, which flushes nothing."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+
+
 def kill_group(pid: int) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(pid, signal.SIGKILL)

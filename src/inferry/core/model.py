@@ -40,6 +40,11 @@ class Capability(ABC):
     @abstractmethod
     def state(self) -> State: ...
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether `close` would fail a request. Only what can be reloaded needs to tell."""
+        return False
+
     @abstractmethod
     def describe(self) -> dict[str, str | int]:
         """How the model is being run."""

@@ -82,8 +82,7 @@ class Engine:
         with self._lock:
             if not self.is_open:
                 raise UnavailableError("The model has been closed.")
-            held = len(self._live) - len(self._live.intersection(self._cancelled))
-            if held + len(requests) > self.capacity:
+            if (held := self.count_held()) + len(requests) > self.capacity:
                 raise QueueFullError(
                     f"The queue is full: it holds {held} of {self.capacity} sequences, "
                     f"and this request has {len(requests)}. Try again shortly."
@@ -94,6 +93,11 @@ class Engine:
                 self._thread = thread
             self._live.update(requests)
             self._arrived += requests
+
+    def count_held(self) -> int:
+        """The requests that count against its capacity."""
+        with self._lock:
+            return len(self._live) - len(self._live.intersection(self._cancelled))
 
     def cancel(self, requests: Iterable[Request]) -> None:
         """Drops those that haven't ended, before the next step."""

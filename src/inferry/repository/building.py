@@ -68,6 +68,7 @@ class Builder:
         self._config.CopyFrom(config)
         self._folder, self._report, self._statistics, self._around = folder, report, stats, around
         self._instances: list[Instance] = []
+        self._runtimes: list[Runtime] = []
 
     async def build(self) -> Model:
         config, began = self._config, time.monotonic()
@@ -86,6 +87,8 @@ class Builder:
                 capabilities = await self._runtime(self._file())
         except BaseException:
             await asyncio.gather(*(instance.stop() for instance in self._instances))
+            for runtime in self._runtimes:
+                await in_thread(runtime.close)
             raise
         self._statistics.load_seconds = time.monotonic() - began
         self._statistics.tags = dict(config.metric_tags)
@@ -136,6 +139,7 @@ class Builder:
             if (runtime := shared.get(place.device)) is None:
                 load = runtimes.loader(config, file, place.device, options.settings.threads, report)
                 runtime = await in_thread(load)
+                self._runtimes.append(runtime)
                 if not takes_turns(runtime):
                     shared[place.device] = runtime
             loaded.append(runtime)

@@ -237,6 +237,8 @@ class Repository:
             return members
 
     def _note_failure(self, entry: Entry, failure: InferryError, *, is_news: bool) -> None:
+        # It is kept until the next try, and its frames hold whatever had been loaded.
+        failure.__traceback__ = failure.__cause__ = failure.__context__ = None
         entry.failure = failure
         if is_news:
             kept = ", and goes on as it was" * bool(entry.serving)

@@ -1,13 +1,16 @@
 """Models that take no more requests, and are stopped once they have finished the ones they have."""
 
 import asyncio
+import ctypes
 import gc
+import sys
 from collections.abc import Iterable
 
+from inferry.core.child import in_thread
 from inferry.core.model import Capability, Model
 from inferry.repository.model import ConfiguredModel
 
-_QUIET_SECONDS = 1.0  # a request may be in a tokenizer's hands, and in no queue yet
+_QUIET_SECONDS = 1.0  # a request may have found the model, and not yet have a place in it
 
 
 class Retirement:
@@ -49,13 +52,17 @@ class Retirement:
                     capability.close()
         finally:
             del self._leaving[model]
-            asyncio.get_running_loop().call_later(0.1, gc.collect)  # its weights hang on cycles
+            asyncio.get_running_loop().call_later(0.1, _free_memory)
 
     async def _await_quiet(self, capability: Capability) -> None:
         quiet = 0.0
         while quiet < _QUIET_SECONDS and not self._is_closed:
             await asyncio.sleep(0.05)
-            in_hand = (
-                r.value for r in capability.readings() if r.name.endswith(("running", "waiting"))
-            )
-            quiet = 0 if any(in_hand) else quiet + 0.05
+            quiet = 0 if capability.is_busy else quiet + 0.05
+
+
+def _free_memory() -> None:
+    gc.collect()  # a model's weights hang on cycles
+    # glibc keeps what is freed for the thread that had it, and the next load is another thread's.
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        in_thread(lambda: trim(0), "inferry-trim")

@@ -1,6 +1,7 @@
 """A language model behind Triton's tensors: `text_input` in, and `text_output` out."""
 
 import asyncio
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -70,13 +71,11 @@ class TextExecutor(Executor):
     async def _generate(self, call: Call) -> Response:
         began, inputs = monotonic(), call.inputs
         prompt = _text("text_input", inputs["text_input"])
-        sampling = self._generation.sampling(_options(call))
-        if len(prompt) <= _INLINE_CHARACTERS:
-            tokens = self._generation.encode(prompt, sampling, "text_input")
-        else:
-            tokens = await asyncio.to_thread(
-                self._generation.encode, prompt, sampling, "text_input"
-            )
+        with self._generation.quota:
+            sampling = self._generation.sampling(_options(call))
+            encode = partial(self._generation.encode, prompt, sampling, "text_input")
+            is_short = len(prompt) <= _INLINE_CHARACTERS
+            tokens = encode() if is_short else await asyncio.to_thread(encode)
         streams = bool(call.sink and inputs.get("stream", [call.request.prefers_pieces])[0])
         texts = ["" if inputs.get("exclude_input_in_output", [True])[0] else prompt] * sampling.n
         unfinished = sampling.n

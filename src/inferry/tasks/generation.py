@@ -20,6 +20,7 @@ from inferry.engine.sampling import Bounds
 from inferry.tasks.chat_template import ChatTemplate, Message
 from inferry.tasks.generation_config import read_suggestions
 from inferry.tasks.job import Job
+from inferry.tasks.quota import Quota
 from inferry.tasks.requests import Beam, Choice, Logits
 from inferry.tasks.tokenizer import check_ids
 from inferry.tasks.tokenizer_files import read_tokenizer
@@ -47,11 +48,17 @@ class TextGeneration(Capability):
         self._engine = self._loaded.engine
         self.context = self._loaded.context
         self.capacity = self._engine.capacity  # the most choices that can be in flight
+        # A server holds a place while it encodes a request's prompts.
+        self.quota = Quota(self.capacity, "sequences", self._engine.count_held)
         self.can_chat = self._template is not None
 
     @property
     def state(self) -> State:
         return State.READY if self._engine.is_open else State.STOPPED
+
+    @property
+    def is_busy(self) -> bool:
+        return self.quota.taken > 0
 
     def describe(self) -> dict[str, str | int]:
         executor = self._loaded.executor

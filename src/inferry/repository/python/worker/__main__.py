@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from inferry.core.child import join_parent
+from inferry.core.child import flush_output, join_parent
 from inferry.repository.python import wire
 from inferry.repository.python.worker import pb_utils
 from inferry.repository.python.worker.configs import ModelConfig
@@ -38,10 +38,8 @@ class Host:
             outcome: wire.Done | wire.Failed = self._carry_out(order, requests)
         except Exception as error:
             outcome = _failure(error)
-        if not requests:  # this process ends by SIGKILL, which flushes nothing
-            for stream in (sys.stdout, sys.stderr):
-                with suppress(Exception):
-                    stream.flush()
+        if not requests:
+            flush_output()
         server.send(outcome)
 
     def _carry_out(self, order: wire.Order, requests: list[InferenceRequest]) -> wire.Done:
