@@ -18,7 +18,7 @@ def soak(monkeypatch):
 
 def test_a_slow_leak_is_told_from_a_warm_up_and_noise(soak):
     def is_flat(megabytes):
-        footprints = [soak.footprint.Footprint(each, 50, 90, 10**5) for each in megabytes]
+        footprints = [soak.footprint.Footprint(each, 50, 90, 100, 10**5) for each in megabytes]
         return all(verdict.passed for verdict in soak.footprint.verdicts(footprints))
 
     rounds = np.arange(20)
@@ -26,7 +26,7 @@ def test_a_slow_leak_is_told_from_a_warm_up_and_noise(soak):
         level = 800 + 30 * np.minimum(rounds, 5) + np.random.default_rng(seed).normal(0, 6, 20)
         level[seed] += 100
         assert is_flat(level)
-        assert not is_flat(level + 4 * rounds)
+        assert not is_flat(level + 5 * rounds)
 
 
 def test_only_a_mishap_to_its_own_model_excuses_an_error(soak):

@@ -38,7 +38,8 @@ class Soak:
             await self._renew()
             footprints.append(now := await Footprint.of(self._server))
             print(
-                f"{number}/{rounds}: {ledger.counts['right']:,} answers, {now.megabytes:.0f} MB, "
+                f"{number}/{rounds}: {ledger.counts['right']:,} answers, {now.resident_mb:.0f} MB "
+                f"({now.allocated_mb:.0f} allocated), "
                 f"{now.threads} threads, {now.handles} handles, {now.objects:,} objects",
                 file=sys.stderr,
             )

@@ -1,5 +1,6 @@
 """What the server and its workers hold when at rest, and whether that grows."""
 
+import json
 from itertools import combinations
 from statistics import median
 from typing import NamedTuple
@@ -9,9 +10,12 @@ from soak.server import Server
 
 
 class Footprint(NamedTuple):
-    megabytes: float
+    """The last two are the server's alone. They show a leak long before resident memory does."""
+
+    resident_mb: float
     threads: int
     handles: int
+    allocated_mb: float
     objects: int
 
     @classmethod
@@ -23,12 +27,12 @@ class Footprint(NamedTuple):
             sum(each.rss - getattr(each, "shared", 0) for each in memory) / 1e6,
             sum(each.num_threads() for each in family),
             sum(each.num_fds() for each in family),
-            int(await server.ask("/predict/census", b"0")),
+            *json.loads(await server.ask("/predict/census", b"0")),
         )
 
 
 # A pool adds a thread when it first needs one, and allocators keep some of what is freed.
-ALLOWED = Footprint(megabytes=24, threads=3, handles=2, objects=5000)
+ALLOWED = Footprint(resident_mb=40, threads=3, handles=2, allocated_mb=12, objects=5000)
 
 
 def growth(readings: list[float]) -> float:
@@ -49,5 +53,5 @@ def verdicts(footprints: list[Footprint]) -> list[Verdict]:
         seen = (
             f"{readings[0]:.0f} to {readings[-1]:.0f}; once warm {grown:+.0f}, of {allowed} allowed"
         )
-        found.append(Verdict(f"{name} at rest", grown <= allowed, seen))
+        found.append(Verdict(f"{name.replace('_mb', ' MB')} at rest", grown <= allowed, seen))
     return found

@@ -1,5 +1,6 @@
 """The batched functions that the server loads."""
 
+import ctypes
 import gc
 import itertools
 import os
@@ -31,11 +32,23 @@ def _misbehave(numbers: list[int]) -> list[int]:
     return numbers if call == 5 else _double(numbers)
 
 
+class _Heap(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
+    _NAMES = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = tuple((name, ctypes.c_size_t) for name in _NAMES.split())
+
+
+_read_heap = ctypes.CDLL(None).mallinfo2
+_read_heap.restype = _Heap
+
+
 @inferry.batched
-def census(items: list[object]) -> list[int]:
-    """The server's live Python objects, which show a leak long before its memory does."""
+def census(items: list[object]) -> list[tuple[float, int]]:
+    """The megabytes that the server has allocated and not freed, and its Python objects."""
     gc.collect()
-    return [len(gc.get_objects())] * len(items)
+    heap = _read_heap()
+    return [((heap.uordblks + heap.hblkhd) / 1e6, len(gc.get_objects()))] * len(items)
 
 
 in_thread = inferry.batched(_double, max_batch_size=4, max_queue=64)
