@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from inferry.core.child import join_parent
+from inferry.core.child import flush_output, join_parent
 from inferry.repository.python import wire
 from inferry.repository.python.worker import pb_utils
 from inferry.repository.python.worker.configs import ModelConfig
@@ -38,10 +38,8 @@ class Host:
             outcome: wire.Done | wire.Failed = self._carry_out(order, requests)
         except Exception as error:
             outcome = _failure(error)
-        if not requests:  # this process ends by SIGKILL, which flushes nothing
-            for stream in (sys.stdout, sys.stderr):
-                with suppress(Exception):
-                    stream.flush()
+        if not requests:
+            flush_output()
         server.send(outcome)
 
     def _carry_out(self, order: wire.Order, requests: list[InferenceRequest]) -> wire.Done:
@@ -153,11 +151,13 @@ def _failure(error: Exception) -> wire.Failed:
 
 def main() -> None:
     server.connect(*join_parent())
-    sys.dont_write_bytecode = True  # a repository is not ours to write in
+    # A repository is not ours to write in.
+    sys.dont_write_bytecode, os.environ["PYTHONDONTWRITEBYTECODE"] = True, "1"
     if sys.path[0] == str(Path.cwd()):  # whose files would hide the model's own
         del sys.path[0]
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    sys.modules["triton_python_backend_utils"] = sys.modules["c_python_backend_utils"] = pb_utils
+    # By path, which multiprocessing hands on to the processes that it spawns.
+    sys.path.insert(0, str(Path(__file__).with_name("aliases")))
     if sys.platform == "linux":
         # On waking, it doesn't take the core from the server, which has more requests to read.
         with suppress(OSError):
