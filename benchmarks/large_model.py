@@ -16,7 +16,7 @@ import numpy as np
 from workloads import Workload, in_process, race
 
 import inferry
-from inferry.tasks.generator import capability_of
+from inferry.tasks.loading import capability_of
 
 HIDDEN, LAYERS, VOCABULARY = 4096, 28, 50400
 

@@ -10,7 +10,7 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from inferry.tasks.generator import capability_of
+from inferry.tasks.loading import capability_of
 
 INFERRY = [sys.executable, "-m", "inferry"]
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, ClassVar
 import torch
 from torch import Tensor
 
-from inferry.compat.eet_rows import Rows
+from inferry.compat._eet_rows import Rows
 from inferry.core.checks import check_number
 from inferry.core.errors import ContextLengthError, InvalidRequestError, LoadError, quote
 from inferry.engine.direct import Encoder, Stepper, Tokens
@@ -26,6 +26,8 @@ from inferry.engine.weights import Weights
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+__all__ = ["EETBartModel", "EETBertModel", "EETGPT2Model", "EETT5Model"]
 
 Source = str | os.PathLike[str]
 
@@ -49,22 +51,24 @@ class _Model:
     ) -> None:
         if data_type not in _PRECISIONS:
             raise LoadError(f"data_type must be float32, float16 or bfloat16, not {data_type!r}.")
-        self.device = device or (f"cuda:{device_id}" if torch.cuda.is_available() else "cpu")
-        self.precision = _PRECISIONS[data_type]
-        if self.device == "cpu" and self.precision == "fp16":
-            self.precision = "bf16"
-        self.max_batch = check_number("max_batch", max_batch, Integral, 1, 2**16)
-        self._settings = Settings(self.precision, device=self.device, max_batch_size=self.max_batch)
+        self._device = device or (f"cuda:{device_id}" if torch.cuda.is_available() else "cpu")
+        self._precision = _PRECISIONS[data_type]
+        if self._device == "cpu" and self._precision == "fp16":
+            self._precision = "bf16"
+        self._max_batch = check_number("max_batch", max_batch, Integral, 1, 2**16)
+        self._settings = Settings(
+            self._precision, device=self._device, max_batch_size=self._max_batch
+        )
         self._name, self._data_type, self._lock = os.fspath(model), data_type, threading.Lock()
         self._folder = locate(model, self._vet)
         self._vet(self._folder)
         self._graph = graph = record(self._folder)
         longest = graph.context if graph.table_size("position") else 2**16
         length = graph.context if full_seq_len is None else full_seq_len
-        self.full_seq_len = check_number("full_seq_len", length, Integral, 1, longest)
+        self._full_seq_len = check_number("full_seq_len", length, Integral, 1, longest)
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self._name!r}: {self.precision} on {self.device}>"
+        return f"<{type(self).__name__} {self._name!r}: {self._precision} on {self._device}>"
 
     def _vet(self, folder: Path) -> None:
         config = read_config(folder, self._output)
@@ -73,10 +77,10 @@ class _Model:
 
     def _rows(self, ids: object, name: str, limit: int, limit_name: str = "full_seq_len") -> Rows:
         rows = Rows(ids, name, self._graph.table_size("token"))
-        if rows.batch > self.max_batch:
+        if rows.batch > self._max_batch:
             raise InvalidRequestError(
                 f"{name} has a batch of {rows.batch}, and the model was loaded with max_batch = "
-                f"{self.max_batch}."
+                f"{self._max_batch}."
             )
         if rows.width > limit:
             raise ContextLengthError(
@@ -115,7 +119,7 @@ class EETBertModel(_Model):
         attention_mask: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """Each token's state, and the pooler's output if the checkpoint has a pooler."""
-        rows = self._rows(input_ids, "input_ids", self.full_seq_len)
+        rows = self._rows(input_ids, "input_ids", self._full_seq_len)
         rows.mask(attention_mask, "attention_mask")
         rows.check_positions(position_ids, [0] * rows.batch)
         types = rows.types(token_type_ids, self._graph.table_size("type"))
@@ -128,7 +132,7 @@ class EETBertModel(_Model):
         return sequence, torch.nn.functional.linear(first, *self._pooler).tanh().to(sequence)
 
     def _load(self) -> None:
-        self._graph.context = self.full_seq_len
+        self._graph.context = self._full_seq_len
         self._encoder = Encoder(self._folder, self._graph, self._settings)
         weights, hidden = Weights(self._folder).under("pooler.dense"), self._graph.output.width
         shapes = {"weight": (hidden, hidden), "bias": (hidden,)} if weights.has("weight") else {}
@@ -152,14 +156,14 @@ class _Decoder(_Model):
     ) -> "Self":
         """`full_seq_len` bounds the prompt and all the steps together, and a source by itself."""
         self = cls(model_id_or_path, max_batch, full_seq_len, data_type, device_id, device)
-        self._load(self.full_seq_len, "full_seq_len")
+        self._load(self._full_seq_len, "full_seq_len")
         return self
 
     def _load(self, source_limit: int, its_name: str) -> None:
         self._source_limit = source_limit, its_name
         self._graph.remove_head()
         for graph in filter(None, (self._graph, self._graph.encoder)):
-            graph.context = max(self.full_seq_len, source_limit)
+            graph.context = max(self._full_seq_len, source_limit)
         self._stepper = Stepper(self._folder, self._graph, self._settings)
         self._num_columns = 0  # fed since the first pass began, padding included
 
@@ -192,10 +196,10 @@ class _Decoder(_Model):
             raise InvalidRequestError(
                 f"self_past_key_values_length is {past_length}, but {columns} tokens have been fed."
             )
-        if columns + rows.width > self.full_seq_len:
+        if columns + rows.width > self._full_seq_len:
             raise ContextLengthError(
                 f"This step would make {columns + rows.width} tokens, and the model was loaded "
-                f"with full_seq_len = {self.full_seq_len}, for the prompt and the steps together."
+                f"with full_seq_len = {self._full_seq_len}, for the prompt and the steps together."
             )
         parents = rows.order(order)
         rows.check_positions(positions, [len(held[parent].tokens) for parent in parents])
@@ -222,7 +226,7 @@ class EETGPT2Model(_Decoder):
         """The state of each token fed. The mask is read in the first pass only."""
         if encoder_out is not None or token_type_ids is not None:
             raise InvalidRequestError("GPT-2 takes neither encoder_out nor token_type_ids here.")
-        rows = self._rows(input_ids, "input_ids", self.full_seq_len)
+        rows = self._rows(input_ids, "input_ids", self._full_seq_len)
         with self._lock:
             if not first_pass:
                 return self._extend(rows, reorder_state, self_past_key_values_length, position_ids)
@@ -247,7 +251,7 @@ class _EncoderDecoder(_Decoder):
         """The decoder's state of each token fed. Only a first pass reads source and masks."""
         if decoder_input_ids is None:
             decoder_input_ids = self._shifted(input_ids, first_pass)
-        rows = self._rows(decoder_input_ids, "decoder_input_ids", self.full_seq_len)
+        rows = self._rows(decoder_input_ids, "decoder_input_ids", self._full_seq_len)
         with self._lock:
             if not first_pass:
                 return self._extend(rows, reorder_state, self_past_key_values_length)
@@ -259,7 +263,7 @@ class _EncoderDecoder(_Decoder):
 
     def _shifted(self, input_ids: object, first_pass: bool) -> Tensor:
         """As in transformers, the decoder then reads the source, one token behind."""
-        rows = self._rows(input_ids, "input_ids", self.full_seq_len)
+        rows = self._rows(input_ids, "input_ids", self._full_seq_len)
         if not first_pass:
             warnings.warn(
                 "Without decoder_input_ids, every step begins with the start token again.",
@@ -293,7 +297,7 @@ class EETT5Model(_EncoderDecoder):
         length = max_full_seq_len if full_seq_len is None else full_seq_len
         self = cls(model_id_or_path, max_batch, length, data_type, device_id, device)
         if max_prompt_seq_len is None and full_seq_len is not None:
-            self._load(self.full_seq_len, "full_seq_len")
+            self._load(self._full_seq_len, "full_seq_len")
         else:
             name = "max_prompt_seq_len"
             limit = 512 if max_prompt_seq_len is None else max_prompt_seq_len

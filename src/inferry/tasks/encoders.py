@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import os
 import warnings
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, overload
 
 from inferry.core.errors import LoadError, quote
 from inferry.engine.config import Config
@@ -19,13 +18,14 @@ from inferry.engine.models.outputs import Output
 from inferry.tasks.classification import Classification, Reranking
 from inferry.tasks.embedding import Embedding
 from inferry.tasks.encoding import QueuedTask, Work
+from inferry.tasks.front import Front
 from inferry.tasks.inputs import Input, Inputs, Text
 from inferry.tasks.scores import Label, Ranked
 from inferry.tasks.utc import Utc, find_export
 from inferry.tasks.zero_shot import Entailment, ZeroShotTask
 
 if TYPE_CHECKING:
-    from typing_extensions import Self, Unpack
+    from typing_extensions import Unpack
 
 Source = str | os.PathLike[str]
 Task = TypeVar("Task", bound=QueuedTask)
@@ -57,7 +57,7 @@ def classifier_kind(config: Config) -> type[Classification]:
     return Entailment if Entailment.fits(labels) else Classification
 
 
-class Front(ABC, Generic[Task]):
+class _Encoder(Front[Task], ABC):
     """A loaded model. Any number of threads may call it at once, and their texts are batched.
 
     Args:
@@ -74,23 +74,7 @@ class Front(ABC, Generic[Task]):
     def __init__(self, model: Source, **settings: Unpack[_Keywords]) -> None:
         if unknown := settings.keys() - _Keywords.__optional_keys__:
             raise TypeError(f"{type(self).__name__} takes no argument {quote(min(unknown))}.")
-        self._name = os.fspath(model)
-        self._model = self._load(model, Settings(**settings))
-        self._finalizer = weakref.finalize(self, self._model.close)
-
-    def close(self) -> None:
-        """Fails the calls in flight, takes no more, and frees the model's memory."""
-        self._finalizer()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __repr__(self) -> str:
-        details = ", ".join(f"{key}={value!r}" for key, value in self._model.describe().items())
-        return f"<{type(self).__name__} {self._name!r}: {details}>"
+        super().__init__(os.fspath(model), self._load(model, Settings(**settings)))
 
     @abstractmethod
     def _load(self, model: Source, settings: Settings) -> Task: ...
@@ -102,7 +86,7 @@ class Front(ABC, Generic[Task]):
         return self._model.run(work)
 
 
-class Embedder(Front[Embedding]):
+class Embedder(_Encoder[Embedding]):
     """An embedding model, with the pooling and normalisation that its checkpoint names."""
 
     def embed(
@@ -126,7 +110,7 @@ class Embedder(Front[Embedding]):
         return Embedding(folder, read_config(folder, Output.STATES), settings)
 
 
-class Classifier(Front[Classification]):
+class Classifier(_Encoder[Classification]):
     """A model that was trained on fixed labels."""
 
     @overload
@@ -143,7 +127,7 @@ class Classifier(Front[Classification]):
         return _load_classifier(model, settings, Classification, "")
 
 
-class Reranker(Front[Reranking]):
+class Reranker(_Encoder[Reranking]):
     """A cross-encoder, which reads a query and a document together."""
 
     def rank(
@@ -162,7 +146,7 @@ class Reranker(Front[Reranking]):
         return _load_classifier(model, settings, Reranking, "A reranker has one.")
 
 
-class ZeroShot(Front[ZeroShotTask]):
+class ZeroShot(_Encoder[ZeroShotTask]):
     """An NLI checkpoint, or the folder of a UTC export, for which `backend` names a runtime."""
 
     def __init__(

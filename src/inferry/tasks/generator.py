@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import os
 import time
-import weakref
 from collections import abc, deque
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -19,6 +18,7 @@ from inferry.core.generation import Completion, Options, Sampling
 from inferry.engine.executors.base import Floats
 from inferry.engine.loading import Settings
 from inferry.tasks.chat_template import Message
+from inferry.tasks.front import Front
 from inferry.tasks.generation import TextGeneration
 from inferry.tasks.job import Job
 
@@ -31,7 +31,7 @@ Prompts = list[str] | list[list[int]] | list[Prompt]
 _ROOM_SECONDS = 0.02  # how often a list that is part-way through asks a full queue for room
 
 
-class Generator:
+class Generator(Front[TextGeneration]):
     """A language model, or an encoder-decoder such as BART or T5.
 
     Any number of threads and event loops may call it at once, and their requests are batched.
@@ -62,11 +62,8 @@ class Generator:
         settings = Settings(
             precision, threads, device, cache_tokens, max_batch_size, max_queue, step_tokens
         )
+        super().__init__(os.fspath(model), TextGeneration(model, settings))
         self._slice = max_batch_size
-        self._name = os.fspath(model)
-        self._model = TextGeneration(model, settings)
-        # This also runs at exit, which must not find the engine's thread in native code.
-        self._finalizer = weakref.finalize(self, self._model.close)
 
     @overload
     def generate(
@@ -185,20 +182,6 @@ class Generator:
         """
         return self._model.logits(token_ids, source)
 
-    def close(self) -> None:
-        """Fails the requests in flight, takes no more, and frees the model's memory."""
-        self._finalizer()
-
-    def __enter__(self) -> Generator:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __repr__(self) -> str:
-        details = ", ".join(f"{key}={value!r}" for key, value in self._model.describe().items())
-        return f"<Generator {self._name!r}: {details}>"
-
     def _encode(self, prompts: Any, sampling: Sampling) -> list[list[int]]:
         if _is_one_prompt(prompts):
             return [self._model.encode(prompts, sampling)]
@@ -235,11 +218,6 @@ class Generator:
             raise InvalidRequestError("A stream is plain text: n and logprobs need `generate`.")
         encode = self._model.encode_chat if _is_chat(prompt) else self._model.encode
         return encode(prompt, sampling), sampling
-
-
-def capability_of(generator: Generator) -> TextGeneration:
-    """What a server needs of a generator."""
-    return generator._model
 
 
 def _is_one_prompt(prompts: object) -> bool:

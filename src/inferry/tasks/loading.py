@@ -8,9 +8,9 @@ from inferry.engine.loading import Settings, read_config
 from inferry.engine.models import architecture_of
 from inferry.engine.models.outputs import Output
 from inferry.tasks.embedding import Embedding
-from inferry.tasks.encoders import Front, classifier_kind
+from inferry.tasks.encoders import classifier_kind
+from inferry.tasks.front import Front
 from inferry.tasks.generation import TextGeneration
-from inferry.tasks.generator import Generator
 from inferry.tasks.utc import Utc, find_export
 
 
@@ -28,4 +28,4 @@ def load_task(source: str, settings: Settings) -> Capability:
 
 
 def capability_of(task: object) -> Capability | None:
-    return task._model if isinstance(task, Generator | Front) else None
+    return task._model if isinstance(task, Front) else None
