@@ -2,9 +2,7 @@
 
 import asyncio
 import sys
-import threading
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
@@ -14,7 +12,7 @@ import numpy as np
 
 from inferry.batching.capability import ItemBatching
 from inferry.batching.decorator import batched, batcher_of
-from inferry.core.errors import InferryError, InvalidRequestError, QueueFullError, quote
+from inferry.core.errors import InferryError, InvalidRequestError, quote
 from inferry.core.model import Capability, Reading, State
 from inferry.engine.config import Config, read_json
 from inferry.engine.direct import Encoder
@@ -22,6 +20,7 @@ from inferry.engine.executors.base import Floats
 from inferry.engine.graph import Graph
 from inferry.engine.loading import Settings
 from inferry.tasks.inputs import Reader
+from inferry.tasks.quota import Quota
 from inferry.tasks.tokenizer_files import read_tokenizer
 
 T = TypeVar("T")
@@ -75,14 +74,17 @@ class QueuedTask(Capability):
         )
         # The limit is on calls, each of which queues a few batches at a time. One on sequences
         # would let a handful of long lists shut everyone out, or fail one of them part-way.
-        self._capacity = settings.max_batch_size + settings.max_queue
-        self._places = threading.Semaphore(self._capacity)
+        self.quota = Quota(settings.max_batch_size + settings.max_queue, "calls")
         self._queue.start()
         self._status = ItemBatching(self._queue)
 
     @property
     def state(self) -> State:
         return self._status.state
+
+    @property
+    def is_busy(self) -> bool:
+        return self.quota.taken > 0
 
     def readings(self) -> list[Reading]:
         return self._status.readings()
@@ -91,27 +93,16 @@ class QueuedTask(Capability):
         self._queue.close()
 
     def run(self, work: Work[T]) -> T:
-        with self._place():
+        with self.quota:
             rows = batcher_of(self._queue).map(work.sequences, None, 0, "asyncio.to_thread")
         return work.finish(_checked(rows))
 
     async def arun(self, work: Work[T]) -> T:
-        with self._place():
+        with self.quota:
             rows = await self._queue.amap(work.sequences)
         if len(rows) > _INLINE_ROWS:
             return await asyncio.to_thread(lambda: work.finish(_checked(rows)))
         return work.finish(_checked(rows))
-
-    @contextmanager
-    def _place(self) -> Iterator[None]:
-        if not self._places.acquire(blocking=False):
-            raise QueueFullError(
-                f"The queue is full, at {self._capacity} calls. Try again shortly."
-            )
-        try:
-            yield
-        finally:
-            self._places.release()
 
 
 class EngineTask(QueuedTask):
