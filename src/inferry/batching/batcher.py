@@ -23,6 +23,7 @@ from inferry.batching.calls import (
     TaskCall,
     ThreadCall,
     blocking_call,
+    is_plain_thread,
 )
 from inferry.batching.crew import Crew
 from inferry.batching.dispatcher import Dispatcher
@@ -124,6 +125,22 @@ class Batcher:
         finally:
             many.cancel()
         return call.outcome()
+
+    def map_here(self, items: list[Any]) -> list[Any] | None:
+        """Runs items that make one batch on this thread, if the model is idle. Else gives None.
+
+        It saves two wake-ups, but suits only a quick model that reads no state of its thread.
+        """
+        crew, options = self._crew, self.options
+        if (
+            isinstance(crew, Crew)
+            and 0 < len(items) <= options.max_batch_size
+            and options.cost
+            and sum(map(options.cost, items)) <= (options.max_batch_cost or math.inf)
+            and is_plain_thread()
+        ):
+            return crew.run_here(items)
+        return None
 
     async def amap(self, items: Iterable[Any], timeout: float | None, priority: int) -> Any:
         call = TaskCall()

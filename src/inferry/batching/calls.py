@@ -142,11 +142,18 @@ class GreenletCall(Call):
             self._hub.release()
 
 
-def blocking_call() -> ThreadCall | GreenletCall:
+def _is_greenlet() -> bool:
     gevent = sys.modules.get("gevent")
-    if gevent and (is_patched() or isinstance(gevent.getcurrent(), gevent.Greenlet)):
-        return GreenletCall()
-    return ThreadCall()
+    return bool(gevent and (is_patched() or isinstance(gevent.getcurrent(), gevent.Greenlet)))
+
+
+def blocking_call() -> ThreadCall | GreenletCall:
+    return GreenletCall() if _is_greenlet() else ThreadCall()
+
+
+def is_plain_thread() -> bool:
+    """Whether work on the caller's thread would hold up no one else."""
+    return not (asyncio._get_running_loop() or _is_greenlet())
 
 
 class TaskCall(Call):

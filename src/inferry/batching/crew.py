@@ -5,6 +5,7 @@ import math
 import traceback
 from functools import partial
 from time import monotonic
+from typing import Any
 
 from inferry.batching.calls import Call
 from inferry.batching.dispatcher import Dispatcher
@@ -12,7 +13,7 @@ from inferry.batching.options import Options
 from inferry.batching.process import ProcessRunner
 from inferry.batching.runner import CrashError, LocalRunner, Runner
 from inferry.batching.target import Recipe
-from inferry.batching.threads import Condition, start_thread, thread_id
+from inferry.batching.threads import Condition, new_lock, start_thread, thread_id
 from inferry.core.errors import LoadError, ResultError, WorkerError
 from inferry.core.model import State
 
@@ -34,6 +35,7 @@ class Crew:
             for each in recipes
         ]
         self._states = dict.fromkeys(self._runners, State.LOADING)
+        self._turns = {runner: new_lock() for runner in self._runners}  # see `run_here`
         self._changed = Condition(dispatcher.lock)
         self._orphan_seconds = min((each.orphan_seconds for each in recipes), default=math.inf)
         for runner in self._runners:
@@ -52,6 +54,22 @@ class Crew:
             while State.LOADING in self._states.values():
                 self._changed.wait(math.inf)
             self.dispatcher.check_accepting()
+
+    def run_here(self, items: list[Any]) -> list[Any] | None:
+        """Runs one batch on the caller's thread, unless a worker is busy or others are in line."""
+        runner, dispatcher = self._runners[0], self.dispatcher
+        turn = self._turns[runner]
+        if self._states[runner] is not State.READY or not dispatcher.is_idle() or turn.locked():
+            return None
+        outcome = "failed"
+        try:
+            with turn:
+                dispatcher.check_accepting()
+                results = runner.run(items, bool)
+            outcome = "completed"
+            return results
+        finally:
+            dispatcher.count_unqueued(len(items), outcome)
 
     def close(self, patience: float) -> None:
         """Fails the calls in flight, and waits at most so long for the workers to end."""
@@ -80,7 +98,8 @@ class Crew:
                     self._set_state(runner, State.LOADING)
                 runner.stop()
         finally:
-            runner.stop()
+            with self._turns[runner]:
+                runner.stop()
             self.dispatcher.thread_ids.discard(thread_id())
             self._set_state(runner, State.STOPPED)
 
@@ -134,7 +153,8 @@ class Crew:
             return dispatcher.is_open and (monotonic() < orphaned_at or dispatcher.holds_any(batch))
 
         try:
-            results = runner.run([call.item for call in batch], is_wanted)
+            with self._turns[runner]:
+                results = runner.run([call.item for call in batch], is_wanted)
         except CrashError as crash:
             if self._retries and not batch[0].is_last_try:
                 for call in batch:

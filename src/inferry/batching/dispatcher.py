@@ -51,6 +51,9 @@ class Dispatcher:
         with self.lock:
             return not self._queue.taken.isdisjoint(batch)
 
+    def is_idle(self) -> bool:
+        return not (self.refusal or self._queue.num_waiting or self._queue.taken)
+
     def room(self) -> int:
         return self._max_queue - self._queue.num_waiting
 
@@ -119,6 +122,12 @@ class Dispatcher:
             self._workers.notify_all()
             self._clerk.notify()
         self.fail(held, error)
+
+    def count_unqueued(self, size: int, outcome: str) -> None:
+        with self.lock:
+            self._tally.counts[outcome] += size
+            self._tally.batch_sizes[size] += 1
+            self._tally.waits.extend([0.0] * size)
 
     def count_restart(self) -> None:
         with self.lock:

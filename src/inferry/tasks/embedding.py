@@ -39,5 +39,5 @@ class Embedding(EngineTask):
     def _vectors(self, width: int, rows: list[Floats]) -> Floats:
         vectors = np.array([row[:width] for row in rows], np.float32).reshape(-1, width)
         if self._recipe.normalizes:
-            vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+            vectors /= np.sqrt(np.square(vectors).sum(axis=1, keepdims=True) + 1e-24)
         return vectors

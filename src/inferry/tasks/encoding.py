@@ -53,6 +53,8 @@ class Work(Generic[T]):
 class QueuedTask(Capability):
     """Sequences from all callers leave together, up to a budget of tokens."""
 
+    _runs_anywhere = False  # on a caller's thread too
+
     def _start_queue(
         self,
         model: Callable[[list[Any]], Any],
@@ -93,8 +95,10 @@ class QueuedTask(Capability):
         self._queue.close()
 
     def run(self, work: Work[T]) -> T:
+        batcher = batcher_of(self._queue)
         with self.quota:
-            rows = batcher_of(self._queue).map(work.sequences, None, 0, "asyncio.to_thread")
+            rows = batcher.map_here(work.sequences) if self._runs_anywhere else None
+            rows = rows or batcher.map(work.sequences, None, 0, "asyncio.to_thread")
         return work.finish(_checked(rows))
 
     async def arun(self, work: Work[T]) -> T:
@@ -122,6 +126,7 @@ class EngineTask(QueuedTask):
         sizes = graph.table_size("token"), graph.table_size("type"), graph.context
         self._reader = Reader(tokenizer, *sizes)
         self._encoder = Encoder(folder, graph, settings)
+        self._runs_anywhere = settings.device == "cpu"  # PyTorch has state for each thread
         self._start_queue(self._encoder.run, settings, self._encoder.step_tokens)
 
     def describe(self) -> dict[str, str | int]:
