@@ -19,7 +19,8 @@ from tritonclient.utils import InferenceServerException
 
 from inferry.core.errors import InvalidRequestError
 from inferry.core.tensors import DTYPES, datatype_of, from_bytes, to_bytes
-from inferry.protocols.json_tensors import decode_data, decode_document, encode_document, plain
+from inferry.protocols.json_documents import decode_document, encode_document
+from inferry.protocols.json_tensors import decode_data, plain
 
 INFER = "/v2/models/echo/infer"
 

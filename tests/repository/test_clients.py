@@ -3,18 +3,16 @@
 import asyncio
 import json
 import socket
-import sys
 
 import grpc
 import numpy as np
 import pytest
-import support
 import tritonclient.grpc
 import tritonclient.grpc.aio
 import tritonclient.http
 import tritonclient.http.aio
 import zoo
-from clients import floats, inferry_serving, inputs_of
+from clients import floats, inputs_of
 from tritonclient.utils import InferenceServerException
 
 
@@ -180,10 +178,3 @@ def test_a_body_that_looks_like_a_request_is_not_one(server):
     inner = request("whole", [1])
     head = b"POST /v2/models/whole/infer HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % len(inner)
     assert exchange(server, head + inner, 1, cuts=[len(head)]).startswith(b"HTTP/1.1 400")
-
-
-def test_a_body_that_never_ends_is_given_up(tmp_path, monkeypatch):
-    impatient = "from inferry import cli, core; core.limits.BODY_SECONDS = 0.1; cli.main()"
-    monkeypatch.setattr(support, "INFERRY", [sys.executable, "-c", impatient])
-    with inferry_serving(tmp_path) as server:
-        assert exchange(server, request("whole", [1])[:-1], 1).startswith(b"HTTP/1.1 408")

@@ -1,6 +1,5 @@
 """The HTTP/2 under gRPC, against the h2 library as a client, and against noise."""
 
-import asyncio
 import random
 import socket
 import struct
@@ -9,17 +8,9 @@ from collections import defaultdict
 import h2.connection
 import h2.events
 import h2.settings
-import hypothesis
-import hypothesis.strategies as st
 import numpy as np
 import pytest
 from tritonclient.grpc import service_pb2
-
-from inferry.core.model import Registry
-from inferry.protocols.access import Access
-from inferry.protocols.http2 import Connection
-from inferry.protocols.kserve.grpc.calls import accept
-from inferry.protocols.kserve.service import Rules, Service
 
 Setting = h2.settings.SettingCodes
 
@@ -143,49 +134,32 @@ def test_an_http_client_on_the_grpc_port_is_told_so(server):
     assert "speaks gRPC" in server.raw.get(f"http://{server.addresses['grpc']}/v2").text
 
 
-class Transport:
-    def __init__(self):
-        self.written, self.closed = b"", False
-
-    def write(self, data):
-        self.written += data
-
-    def close(self):
-        self.closed = True
-
-    def is_closing(self):
-        return self.closed
-
-
-payloads = st.binary(max_size=12) | st.sampled_from(
-    [framed(b""), bytes(8), b"\x83\x86", b"\0\0\0\1"]
+@pytest.mark.parametrize(
+    ("kind", "flags", "number", "payload", "code"),
+    [
+        (0, 0, 2, b"", "PROTOCOL_ERROR"),  # on a stream that only a server could open
+        (0, 8, 3, b"\1", "PROTOCOL_ERROR"),  # more padding than frame
+        (1, 4, 3, b"", "PROTOCOL_ERROR"),  # trailers that don't end their stream
+        (1, 0x24, 5, b"\0", "FRAME_SIZE_ERROR"),
+        (1, 4, 5, b"\xff\x7f", "COMPRESSION_ERROR"),
+        (1, 0, 5, bytes(65537), "ENHANCE_YOUR_CALM"),
+        (2, 0, 0, bytes(5), "PROTOCOL_ERROR"),
+        (2, 0, 3, bytes(4), "FRAME_SIZE_ERROR"),
+        (3, 0, 2, bytes(4), "PROTOCOL_ERROR"),
+        (4, 1, 0, bytes(6), "FRAME_SIZE_ERROR"),
+        (4, 0, 0, b"\0\2\0\0\0\2", "PROTOCOL_ERROR"),
+        (6, 0, 0, bytes(7), "FRAME_SIZE_ERROR"),
+        (7, 0, 3, bytes(8), "PROTOCOL_ERROR"),
+        (8, 0, 3, b"\x7f\xff\xff\xff", "FLOW_CONTROL_ERROR"),
+        (9, 4, 3, b"", "PROTOCOL_ERROR"),
+    ],
+    ids=lambda value: repr(value)[:20],
 )
-frames = st.tuples(
-    st.integers(0, 10), st.sampled_from([0, 1, 4, 5, 8, 0x2D]), st.integers(0, 5), payloads
-)
-
-
-@hypothesis.settings(max_examples=500)
-@hypothesis.given(st.lists(frames, max_size=8))
-def test_any_frames_are_served_or_end_in_a_goaway(noise):
-    client = h2.connection.H2Connection()
-    client.initiate_connection()
-    client.send_headers(1, head("ModelStreamInfer"))
-    client.send_headers(3, head("ServerLive"))
-
-    async def feed():
-        service, transport = Service(Registry(), None, Rules()), Transport()
-        connection = Connection(lambda *call: accept(service, Access(), *call))
-        connection.connection_made(transport)
-        connection.data_received(client.data_to_send())
-        for kind, flags, number, payload in noise:
-            if not transport.closed:
-                frame = struct.pack(">IBI", len(payload) << 8 | kind, flags, number) + payload
-                connection.data_received(frame)
-                await asyncio.sleep(0)
-        connection.connection_lost(None)
-        return transport, connection.held
-
-    transport, held = asyncio.run(feed())
-    assert held == 0
-    assert not transport.closed or transport.written[-17:-8] == b"\0\0\x08\x07\0\0\0\0\0"
+def test_a_frame_that_breaks_a_rule_ends_the_connection(server, kind, flags, number, payload, code):
+    client = Client(server)
+    client.h2.send_headers(3, head())
+    frame = struct.pack(">IBI", len(payload) << 8 | kind, flags, number) + payload
+    client.socket.sendall(client.h2.data_to_send() + frame)
+    client.until(lambda: isinstance(client.events[-1], h2.events.ConnectionTerminated))
+    assert client.events[-1].error_code.name == code
+    client.socket.close()

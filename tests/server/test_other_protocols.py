@@ -6,11 +6,11 @@ import math
 import httpx
 import pytest
 import zoo
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from support import serving
 
-from inferry.protocols.torchserve import read_fields
+from inferry.protocols.forms import read_fields
 
 FUNCTIONS = """
 def tell(items):
@@ -175,26 +175,26 @@ def test_any_form_is_read_back(fields):
     assert {name: content for name, (content, _) in found.items()} == fields
 
 
-keys = st.sampled_from(["a", "b", "text", "b64", "data", "instances", "inputs"])
-leaves = (
-    st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["aGk=", "\ud800"])
-)
-values = st.recursive(
-    leaves, lambda x: st.lists(x, max_size=2) | st.dictionaries(keys, x, max_size=2)
-)
+def test_nan_is_a_number_and_no_string(served):
+    headers = {"content-type": "application/json"}
+    item = '[NaN,"NaN",-Infinity]'
+    reply = served.http.post("/predictions/tell", content=item, headers=headers)
+    assert reply.text == f'{{"got":{item}}}'
+    reply = served.http.post("/v1/models/tell:predict", content=f'{{"instances":[{item}]}}')
+    assert reply.text == f'{{"predictions":[{{"got":{item}}}]}}'
+    reply = served.http.post("/v1/models/text:predict", content='{"instances":["a",NaN]}')
+    assert "NaN and Infinity are numbers" in reply.json()["error"]
 
 
-@settings(max_examples=150)
-@given(
-    values,
-    st.sampled_from(["pair", "text", "utc", "tiny"]),
-    st.sampled_from(["instances", "inputs", ""]),
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/predictions/tell", [1]),
+        ("/v1/models/tell:predict", {"instances": [1, 2]}),
+        ("/v1/models/m:predict", {"instances": [[1, 2]]}),
+    ],
 )
-def test_any_json_is_answered_or_refused(served, value, name, key):
-    path, body = (
-        (f"/v1/models/{name}:predict", {key: value}) if key else (f"/predictions/{name}", value)
-    )
-    reply = served.http.post(
-        path, content=json.dumps(body), headers={"content-type": "application/json"}
-    )
-    assert reply.status_code in (200, 400), reply.text
+def test_the_console_counts_each_request_once(served, path, body):
+    before = served.http.get("/console/state").json()["totals"]["requests"]
+    assert served.http.post(path, json=body).is_success
+    assert served.http.get("/console/state").json()["totals"]["requests"] == before + 1

@@ -102,7 +102,8 @@ OPTION_NAMES = tuple(option.name for option in fields(Sampling))
 
 
 def unknown_option(name: str) -> InvalidRequestError:
-    hint = "".join(f" Did you mean {near}?" for near in get_close_matches(name, OPTION_NAMES, 1))
+    nearest = get_close_matches(name[:80], OPTION_NAMES, 1)
+    hint = "".join(f" Did you mean {near}?" for near in nearest)
     return InvalidRequestError(f"{quote(name)} is not a supported parameter.{hint}", param=name)
 
 

@@ -1,7 +1,12 @@
 """Limits on what a request may ask for. `docs/limits.md` lists them for users."""
 
 BODY_BYTES = 16 << 20
-BODY_SECONDS = 60
+HEAD_BYTES = 64 << 10  # of an HTTP request, or a gRPC call's metadata
+CLIENT_SECONDS = 60  # to send a head, to send a body, or to read something
+IDLE_SECONDS = 75  # longer than the 60 for which load balancers commonly keep an idle connection
+CONNECTIONS = 1 << 15
+METRICS_CONNECTIONS = 64  # beyond those
+JSON_DEPTH = 128
 # Longer text is refused without being tokenized. A long context raises this in proportion.
 PROMPT_CHARACTERS = 1 << 20
 CHARACTERS_PER_CONTEXT_TOKEN = 16
@@ -29,12 +34,12 @@ HEADER_LINES = 50  # within which a table's header must stand
 
 TENSOR_BODY_BYTES = 64 << 20
 GRPC_MESSAGE_BYTES = 2**31 - 1
-GRPC_METADATA_BYTES = 64 << 10
 GRPC_STREAMS = 8192  # on one connection
 GRPC_STREAM_REQUESTS = 1 << 16
 SEQUENCE_SEATS = 1 << 16  # on one instance
 TENSOR_ELEMENTS = 2**31 - 1
 TENSOR_STRINGS = 1 << 20
+TENSOR_DEPTH = 32  # in JSON
 REQUEST_PIECES = 4096  # the batches into which one request may be split
 TENSOR_QUEUE = 8192
 UNREAD_BYTES = 256 << 20  # of one stream's responses
@@ -45,3 +50,4 @@ INSTANCES = 1024
 CUSTOM_METRICS = 1 << 16
 RUNTIME_SECONDS = 3600  # for one load or call in a backend's own process
 FORM_FIELDS = 256
+FORM_HEAD_BYTES = 2048  # of one field

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from inferry.core import limits
-from inferry.core.errors import InferryError, InvalidRequestError, TooLargeError, TooSlowError
+from inferry.core.errors import InferryError, TooLargeError, TooSlowError
+from inferry.protocols.json_documents import decode_strictly
 
 T = TypeVar("T")
 Event = MutableMapping[str, Any]
@@ -20,6 +21,8 @@ Headers = list[tuple[bytes, bytes]]
 
 EVENT_STREAM = "text/event-stream; charset=utf-8"
 STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+# JSON of more than this would hold up the event loop for some milliseconds.
+INLINE_BYTES = 1 << 18
 
 log = logging.getLogger("inferry")
 
@@ -52,6 +55,11 @@ def as_refusal(error: Exception) -> InferryError:
     return InferryError(f"{type(error).__name__} in the server. Its log has the rest.")
 
 
+async def by_size(size: int, work: Callable[..., T], *arguments: Any) -> T:
+    """Does work on that many bytes: at once if they are few, and else on a thread."""
+    return work(*arguments) if size <= INLINE_BYTES else await asyncio.to_thread(work, *arguments)
+
+
 class Exchange:
     """One request, and its response."""
 
@@ -69,18 +77,15 @@ class Exchange:
 
     async def read_body(self, limit: int = limits.BODY_BYTES) -> bytes:
         try:
-            body = await asyncio.wait_for(self._read_body(limit), limits.BODY_SECONDS)
+            body = await asyncio.wait_for(self._read_body(limit), limits.CLIENT_SECONDS)
         except asyncio.TimeoutError:
-            raise TooSlowError(f"The body took over {limits.BODY_SECONDS} s to arrive.") from None
+            raise TooSlowError(f"The body took over {limits.CLIENT_SECONDS} s to arrive.") from None
         self.body_bytes = len(body)
         return body
 
     async def read_json(self) -> Any:
         body = await self.read_body()
-        try:
-            return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"))
-        except (ValueError, RecursionError) as error:
-            raise InvalidRequestError(f"The body is not JSON in UTF-8: {error}.") from None
+        return await by_size(len(body), decode_strictly, body)
 
     async def respond(
         self, status: int, body: bytes, content_type: str, headers: Headers | None = None
@@ -146,7 +151,7 @@ class Exchange:
         return running.result()
 
     async def _read_body(self, limit: int) -> bytes:
-        declared = self.headers.get(b"content-length", b"")
+        declared = self.headers.get(b"content-length", b"").lstrip(b"0")[:20]
         parts, size = [], 0
         while max(size, int(declared) if declared.isdigit() else 0) <= limit:
             event = await self._receive()

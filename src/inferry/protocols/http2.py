@@ -1,17 +1,16 @@
 """The server's side of HTTP/2 (RFC 9113), with prior knowledge, as gRPC uses it."""
 
 import asyncio
-import operator
 import struct
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from enum import IntEnum
 from typing import Protocol, cast
 
-import hpack
-
 from inferry.core import limits
 from inferry.core.tensors import Buffer
+from inferry.protocols.guests import Guest
+from inferry.protocols.header_blocks import BlockReader
 
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _TO_HTTP_1 = b"HTTP/1.1 505 Wrong Port\r\nconnection: close\r\n\r\nThis port speaks gRPC.\n"
@@ -21,13 +20,13 @@ _WORD, _SETTING = struct.Struct(">I"), struct.Struct(">HI")
 _DATA, _HEADERS, _PRIORITY, _RESET, _SETTINGS, _PUSH, _PING, _GO_AWAY, _WINDOW, _MORE = range(10)
 _END_STREAM = _ACK = 0x1
 _END_HEADERS, _PADDED, _HAS_PRIORITY = 0x4, 0x8, 0x20
-_TABLE_SIZE, _, _MAX_STREAMS, _INITIAL_WINDOW, _MAX_FRAME, _MAX_HEADERS = range(1, 7)
+_PRIORITY_BYTES = 5
+_TABLE_SIZE, _MAY_PUSH, _MAX_STREAMS, _INITIAL_WINDOW, _MAX_FRAME, _MAX_HEADERS = range(1, 7)
 
 _LARGEST = 2**31 - 1  # stream id, or window
 _FIRST_WINDOW, _FIRST_FRAME = 65535, 16384
 # What arrives is taken at once, and has limits of its own, so our windows are only a formality.
 _OUR_WINDOW, _OUR_FRAME = 16 << 20, 1 << 20
-_HEADS_KEPT = 64
 
 
 class Code(IntEnum):
@@ -50,12 +49,6 @@ def _require(condition: object, code: Code = Code.PROTOCOL_ERROR) -> None:
         raise _ViolationError(code)
 
 
-def header_block(headers: Iterable[tuple[str, str]]) -> bytes:
-    """It uses no dynamic table, so it is right on any connection, at any time."""
-    fields = [hpack.NeverIndexedHeaderTuple(name.encode(), text.encode()) for name, text in headers]
-    return hpack.Encoder().encode(fields, huffman=False)
-
-
 class Receiver(Protocol):
     """What handles one request."""
 
@@ -73,10 +66,11 @@ class Stream:
     receiver: Receiver
     is_receiving = is_open = True
     unsent = unacknowledged = 0  # bytes
+    credit = 0  # how much larger its window is than the initial one, which a peer may change
     trailers: bytes | None = None
 
-    def __init__(self, connection: "Connection", number: int, window: int) -> None:
-        self.connection, self.number, self.window = connection, number, window
+    def __init__(self, connection: "Connection", number: int) -> None:
+        self.connection, self.number = connection, number
         self.backlog: deque[memoryview] = deque()
 
     def begin(self, headers: bytes) -> None:
@@ -87,6 +81,7 @@ class Stream:
         if self.is_open:
             self.backlog.append(memoryview(data))
             self.unsent += len(data)
+            self.connection.unsent += len(data)
             self.connection.pump(self)
 
     def end(self, trailers: bytes) -> None:
@@ -102,25 +97,29 @@ class Connection(asyncio.Protocol):
         # Neither happens to one whose TLS handshake fails.
         self.opened: asyncio.Future[None] = self._loop.create_future()
         self.closed: asyncio.Future[None] = self._loop.create_future()
-        self.held = 0  # bytes, which its receivers count here
+        self.unsent = 0  # bytes, of all its streams
         self._input, self._output = bytearray(), list[Buffer]()
         self._has_begun = self._is_leaving = self._is_paused = self._owes_table_size = False
+        self._has_more_room = False
         self._streams: dict[int, Stream] = {}
         self._blocked: dict[Stream, None] = {}
         self._last_number = self._unacknowledged = 0
         self._window = self._initial_window = _FIRST_WINDOW
         self._max_frame = _FIRST_FRAME
-        self._decoder = hpack.Decoder(limits.GRPC_METADATA_BYTES)
-        self._heads: dict[bytes, dict[bytes, bytes]] = {}
+        self._blocks = BlockReader()
         self._partial_head: tuple[int, int, bytearray] | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self.guest = Guest(self._transport, self._check)  # where receivers count what they hold
         self.opened.set_result(None)
+        if not self.guest.is_welcome():
+            self._transport.close()
 
     def connection_lost(self, _: Exception | None) -> None:
         for stream in list(self._streams.values()):
             self._close(stream)
+        self.guest.leave()
         self.closed.set_result(None)
 
     def pause_writing(self) -> None:
@@ -131,12 +130,14 @@ class Connection(asyncio.Protocol):
         self._is_paused = False
         self._transport.resume_reading()
         self._pump_blocked()
+        self._loop.call_soon(self._flush)  # which counts what is still unread
 
     def data_received(self, data: bytes) -> None:
         self._input += data
         if not (self._has_begun or self._begin()):
             return
         buffer, start = self._input, 0
+        self._has_more_room = False
         try:
             while len(buffer) - start >= _HEAD.size:
                 word, flags, number = _HEAD.unpack_from(buffer, start)
@@ -145,10 +146,10 @@ class Connection(asyncio.Protocol):
                     break
                 payload, start = buffer[start + _HEAD.size : end], end
                 self._on_frame(word & 0xFF, flags, number & _LARGEST, payload)
+            if self._has_more_room:  # once for all the frames, since there may be many of each
+                self._pump_blocked()
         except _ViolationError as violation:
-            self.leave(*violation.args)
-            self._flush()
-            self._transport.close()
+            self._hang_up(*violation.args)
         del buffer[:start]
 
     def leave(self, code: Code = Code.NO_ERROR) -> None:
@@ -174,17 +175,20 @@ class Connection(asyncio.Protocol):
     def pump(self, stream: Stream) -> None:
         """Sends as much as the peer has room for."""
         while stream.backlog:
-            room = min(stream.window, self._window, self._max_frame)
+            room = min(self._initial_window + stream.credit, self._window, self._max_frame)
             if room <= 0 or self._is_paused:
                 self._blocked[stream] = None
+                self.guest.note_unread(self.unsent)
                 return
             data = stream.backlog.popleft()
             if len(data) > room:
                 stream.backlog.appendleft(data[room:])
                 data = data[:room]
             self._send(_DATA, 0, stream.number, data)
-            stream.window -= len(data)
+            stream.credit -= len(data)
             stream.unsent -= len(data)
+            self.unsent -= len(data)
+            self.guest.waited = 0
             self._window -= len(data)
         if stream.trailers is not None and stream.is_open:
             self.send_headers(stream, stream.trailers, _END_STREAM)
@@ -192,6 +196,19 @@ class Connection(asyncio.Protocol):
                 self.reset(stream, Code.NO_ERROR)
             else:
                 self._close(stream)
+
+    def _check(self) -> None:
+        """It may be idle for days, but not in the middle of something."""
+        is_halfway = self._input or self._partial_head or self.guest.arriving or self.unsent
+        if self._has_begun and not is_halfway:
+            self.guest.waited = 0
+        elif self.guest.waited > limits.CLIENT_SECONDS:
+            self._hang_up(Code.ENHANCE_YOUR_CALM)
+
+    def _hang_up(self, code: Code) -> None:
+        self.leave(code)
+        self._flush()
+        self._transport.close()
 
     def _begin(self) -> bool:
         if not _PREFACE.startswith(self._input[: len(_PREFACE)]):
@@ -203,7 +220,7 @@ class Connection(asyncio.Protocol):
                 _MAX_STREAMS: limits.GRPC_STREAMS,
                 _INITIAL_WINDOW: _OUR_WINDOW,
                 _MAX_FRAME: _OUR_FRAME,
-                _MAX_HEADERS: limits.GRPC_METADATA_BYTES,
+                _MAX_HEADERS: limits.HEAD_BYTES,
             }
             self._send(_SETTINGS, 0, 0, b"".join(_SETTING.pack(*each) for each in settings.items()))
             self._send(_WINDOW, 0, 0, _WORD.pack(_OUR_WINDOW - _FIRST_WINDOW))
@@ -213,25 +230,32 @@ class Connection(asyncio.Protocol):
     def _on_frame(self, kind: int, flags: int, number: int, payload: bytearray) -> None:
         _require((kind == _MORE) == (self._partial_head is not None))
         if kind == _DATA:
-            _require(0 < number <= self._last_number)
+            _require(number % 2 and number <= self._last_number)
             self._on_data(flags, number, payload)
         elif kind in (_HEADERS, _MORE):
             _require(number % 2)
             self._on_header_part(flags, number, payload)
         elif kind in (_RESET, _WINDOW):
             _require(len(payload) == _WORD.size, Code.FRAME_SIZE_ERROR)
-            _require(number <= self._last_number and (number or kind == _WINDOW))
+            _require(number <= self._last_number and (number % 2 or (kind, number) == (_WINDOW, 0)))
             if kind == _WINDOW:
                 self._on_window(number, _WORD.unpack(payload)[0] & _LARGEST)
             elif number in self._streams:
                 self._close(self._streams[number])
         elif kind in (_SETTINGS, _PING):
             fits = len(payload) == 8 if kind == _PING else len(payload) % _SETTING.size == 0
-            _require(fits and number == 0)
+            _require(
+                fits and not (kind == _SETTINGS and flags & _ACK and payload), Code.FRAME_SIZE_ERROR
+            )
+            _require(number == 0)
             if not flags & _ACK:
                 self._send(kind, _ACK, 0, payload if kind == _PING else b"")
                 if kind == _SETTINGS:
                     self._on_settings(dict(_SETTING.iter_unpack(payload)))
+        elif kind in (_PRIORITY, _GO_AWAY):
+            _require((number == 0) == (kind == _GO_AWAY))
+            fits = len(payload) >= 8 if kind == _GO_AWAY else len(payload) == _PRIORITY_BYTES
+            _require(fits, Code.FRAME_SIZE_ERROR)
         else:
             _require(kind != _PUSH)
 
@@ -243,6 +267,7 @@ class Connection(asyncio.Protocol):
         if (stream := self._streams.get(number)) is None:  # it crossed our reset
             return
         _require(stream.is_receiving, Code.STREAM_CLOSED)
+        self.guest.waited = 0
         stream.unacknowledged += len(payload)
         if stream.unacknowledged > _OUR_WINDOW // 2:
             self._send(_WINDOW, 0, number, _WORD.pack(stream.unacknowledged))
@@ -254,69 +279,54 @@ class Connection(asyncio.Protocol):
 
     def _on_header_part(self, flags: int, number: int, payload: bytearray) -> None:
         if self._partial_head is None:
-            first_flags, block = flags, _unpadded(flags, payload)[5 * bool(flags & _HAS_PRIORITY) :]
+            first_flags, block = flags, _unpadded(flags, payload)
+            if flags & _HAS_PRIORITY:
+                _require(len(block) >= _PRIORITY_BYTES, Code.FRAME_SIZE_ERROR)
+                del block[:_PRIORITY_BYTES]
         else:
             first_number, first_flags, block = self._partial_head
             _require(number == first_number)
             block += payload
-        _require(len(block) <= limits.GRPC_METADATA_BYTES, Code.ENHANCE_YOUR_CALM)
+        _require(len(block) <= limits.HEAD_BYTES, Code.ENHANCE_YOUR_CALM)
         self._partial_head = None if flags & _END_HEADERS else (number, first_flags, block)
         if self._partial_head:
             return
-        headers = self._decode(bytes(block))
-        stream = self._streams.get(number)
-        if number > self._last_number:
+        if (headers := self._blocks.read(bytes(block))) is None:
+            raise _ViolationError(Code.COMPRESSION_ERROR)
+        if stream := self._streams.get(number):  # so these are trailers
+            _require(stream.is_receiving, Code.STREAM_CLOSED)
+            _require(first_flags & _END_STREAM)
+        elif number > self._last_number:
             self._last_number = number
-            if self._is_leaving or len(self._streams) >= limits.GRPC_STREAMS:
+            is_full = len(self._streams) >= limits.GRPC_STREAMS
+            if self._is_leaving or is_full or (self.unsent and self.guest.is_crowding):
                 self._send(_RESET, 0, number, _WORD.pack(Code.REFUSED_STREAM))
                 return
-            stream = self._streams[number] = Stream(self, number, self._initial_window)
+            stream = self._streams[number] = Stream(self, number)
             stream.receiver = self._accept(stream, headers)
-        if stream and stream.is_receiving and first_flags & _END_STREAM:
+        if stream and first_flags & _END_STREAM:
             stream.is_receiving = False
             stream.receiver.on_end()
-
-    def _decode(self, block: bytes) -> dict[bytes, bytes]:
-        """Clients repeat their blocks. One means the same for as long as the table is the same."""
-        if (headers := self._heads.get(block)) is not None:
-            return headers
-        table = self._decoder.header_table
-        before = (table.maxsize, *table.dynamic_entries)
-        try:
-            headers = cast("dict[bytes, bytes]", dict(self._decoder.decode(block, raw=True)))
-        except (hpack.HPACKError, IndexError, ValueError):
-            raise _ViolationError(Code.COMPRESSION_ERROR) from None
-        # By identity, since a block may push out an entry and put an equal one in its place.
-        after = (table.maxsize, *table.dynamic_entries)
-        is_same = before == after and all(map(operator.is_, before[1:2], after[1:2]))
-        if not is_same or len(self._heads) == _HEADS_KEPT:
-            self._heads.clear()
-        if is_same and len(block) < 1024:
-            self._heads[block] = headers
-        return headers
 
     def _on_window(self, number: int, more: int) -> None:
         _require(more)
         if number == 0:
             self._window += more
             _require(self._window <= _LARGEST, Code.FLOW_CONTROL_ERROR)
-            self._pump_blocked()
+            self._has_more_room = True
         elif stream := self._streams.get(number):
-            stream.window += more
-            _require(stream.window <= _LARGEST, Code.FLOW_CONTROL_ERROR)
+            stream.credit += more
+            _require(self._initial_window + stream.credit <= _LARGEST, Code.FLOW_CONTROL_ERROR)
             self.pump(stream)
 
     def _on_settings(self, settings: dict[int, int]) -> None:
         self._owes_table_size |= _TABLE_SIZE in settings
         self._max_frame = settings.get(_MAX_FRAME, self._max_frame)
         _require(_FIRST_FRAME <= self._max_frame < 1 << 24)
-        window = settings.get(_INITIAL_WINDOW, self._initial_window)
-        _require(window <= _LARGEST, Code.FLOW_CONTROL_ERROR)
-        if window != self._initial_window:
-            for stream in self._streams.values():
-                stream.window += window - self._initial_window
-            self._initial_window = window
-            self._pump_blocked()
+        _require(settings.get(_MAY_PUSH, 0) <= 1)
+        self._initial_window = settings.get(_INITIAL_WINDOW, self._initial_window)
+        _require(self._initial_window <= _LARGEST, Code.FLOW_CONTROL_ERROR)
+        self._has_more_room = True
 
     def _pump_blocked(self) -> None:
         blocked, self._blocked = self._blocked, {}
@@ -328,9 +338,10 @@ class Connection(asyncio.Protocol):
         self._blocked.pop(stream, None)
         stream.is_open = False
         stream.backlog.clear()
+        self.unsent -= stream.unsent
         stream.receiver.on_close()
         del stream.receiver  # which holds the stream
-        if self._is_leaving:
+        if self._is_leaving or stream.unsent:
             self._loop.call_soon(self._flush)
 
     def _send(self, kind: int, flags: int, number: int, payload: Buffer) -> None:
@@ -343,6 +354,8 @@ class Connection(asyncio.Protocol):
         output, self._output = self._output, []
         if not self._transport.is_closing():
             self._transport.write(b"".join(output))
+            buffered = self._transport.get_write_buffer_size() if self._is_paused else 0
+            self.guest.note_unread(self.unsent + buffered)
             if self._is_leaving and not self._streams:
                 self._transport.close()
 

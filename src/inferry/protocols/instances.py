@@ -2,22 +2,26 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Mapping, Sequence
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
-import msgspec
 import numpy as np
 
 from inferry.batching.capability import ItemBatching
 from inferry.core import limits
-from inferry.core.errors import InferryError, InvalidRequestError, ResultError
+from inferry.core.errors import InferryError, InvalidRequestError
 from inferry.core.inference import Request, TensorModel
 from inferry.core.model import Model
+from inferry.core.statistics import Duration
 from inferry.core.tensors import Array, Tensors
-from inferry.protocols.json_tensors import encode_document
 from inferry.protocols.openai.encoders import ENDPOINTS
 
 T = TypeVar("T")
+U = TypeVar("U")
+
+_IN_FLIGHT = 256  # of one request's instances
 
 log = logging.getLogger("inferry")
 
@@ -29,23 +33,29 @@ async def infer(model: TensorModel, inputs: Tensors) -> Tensors:
 
 async def infer_each(model: TensorModel, inputs: Tensors) -> Tensors:
     """For a generator, which takes one text a request, and does its own batching."""
-    _check_count(count := max(map(len, inputs.values()), default=1))
+    check_count(count := max(map(len, inputs.values()), default=1))
     rows = [{name: x[row : row + 1] for name, x in inputs.items()} for row in range(count)]
-    answers = await _all([infer(model, row) for row in rows])
+    answers = await _each(partial(infer, model), rows)
     return {name: np.concatenate([each[name] for each in answers]) for name in answers[0]}
 
 
-async def answer_items(model: Model, items: Sequence[Any]) -> list[Any]:
+async def answer_items(model: Model, items: Sequence[Any], tally: Duration) -> list[Any]:
     """For a model that takes no tensors: a batched function, or an encoder."""
-    _check_count(len(items))
+    began = time.perf_counter()
+    answers = await _answer_items(model, items)
+    tally.add(time.perf_counter() - began)
+    return answers
+
+
+async def _answer_items(model: Model, items: Sequence[Any]) -> list[Any]:
     if batching := model.offer(ItemBatching):
-        return await _all([_call(model.name, batching, item) for item in items])
+        return await _each(partial(call_function, model.name, batching), items)
     for endpoint in ENDPOINTS:
         if task := model.offer(endpoint.task):
             # An instance is a text, or the fields that the task's own route takes.
             bodies = [each if isinstance(each, dict) else {"input": [each]} for each in items]
             works = await asyncio.to_thread(list, (endpoint.read(each, task) for each in bodies))
-            return list(map(_essence, await _all(list(map(task.arun, works)))))
+            return list(map(_essence, await _each(task.arun, works)))
     return [model.require(TensorModel)]  # which raises, and says why
 
 
@@ -71,29 +81,30 @@ def unwrapped(model: TensorModel, outputs: Tensors) -> Tensors:
     return {name: x[..., 0] if name in scalars else x for name, x in outputs.items()}
 
 
-def to_json(result: Any) -> bytes:
-    try:
-        return encode_document(msgspec.to_builtins(result, enc_hook=_plain))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise ResultError(f"The model's result can't be written as JSON: {error}.") from error
-
-
-def _check_count(count: int) -> None:
+def check_count(count: int) -> None:
     if count > limits.TEXTS:
         raise InvalidRequestError(f"There are {count} instances, and the limit is {limits.TEXTS}.")
 
 
-async def _all(calls: list[Awaitable[T]]) -> list[T]:
-    """The first failure withdraws the rest."""
-    running = list(map(asyncio.ensure_future, calls))
+async def _each(answer: Callable[[T], Awaitable[U]], items: Sequence[T]) -> list[U]:
+    """Some at a time, so that one request can't fill a queue. A failure withdraws the rest."""
+    answers: dict[int, U] = {}
+    waiting = enumerate(items)
+
+    async def work() -> None:
+        for index, item in waiting:
+            answers[index] = await answer(item)
+
+    workers = [asyncio.create_task(work()) for _ in items[:_IN_FLIGHT]]
     try:
-        return await asyncio.gather(*running)
+        await asyncio.gather(*workers)
     finally:
-        for each in running:
-            each.cancel()
+        for worker in workers:
+            worker.cancel()
+    return [answers[index] for index in range(len(items))]
 
 
-async def _call(name: str, batching: ItemBatching, item: Any) -> Any:
+async def call_function(name: str, batching: ItemBatching, item: Any) -> Any:
     try:
         return await batching.function.aio(item)
     except InferryError:
@@ -109,10 +120,3 @@ def _essence(answer: Mapping[str, Any]) -> Any:
         return answer["results"]
     values = [each.get("embedding") or each["labels"] for each in answer["data"]]
     return values[0] if len(values) == 1 else values
-
-
-def _plain(value: Any) -> Any:
-    for method in ("tolist", "model_dump"):
-        if hasattr(value, method):
-            return getattr(value, method)()
-    raise TypeError(f"it holds a value of type {type(value).__name__}")

@@ -1,68 +1,69 @@
-"""Tensors as JSON arrays. Nothing is cast, and NaN and the infinities pass both ways."""
+"""Tensors as JSON arrays. Nothing is cast, and NaN and the infinities pass both ways.
 
-import json
+A large one is read and written in pieces. A Python object for each value would take many times
+the tensor's memory, and making them all in one call would keep the GIL from the event loop.
+"""
+
+import math
 import re
+from collections.abc import Iterator
 from functools import cache
 from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
 
+from inferry.core import limits
 from inferry.core.errors import InvalidRequestError, quote
 from inferry.core.tensors import DTYPES, Array, tensor_error
+from inferry.protocols.json_documents import encode_document, holds_specials
 
-_MAX_DEPTH = 32
-_STRING_OR_SPECIAL = re.compile(rb'"(?:[^"\\]+|\\.?)*"?|(-?)(NaN|Inf)(?:inity)?')
+PIECE_BYTES, PIECE_VALUES = 1 << 17, 1 << 15
+
 _Special = Literal["NaN", "-NaN", "Inf", "-Inf"]
 # Just below the values that would round to infinity.
 _LARGEST = {"FP16": 65519.0, "BF16": 3.396e38, "FP32": 3.4028235677e38}
-
-
-def decode_document(body: bytes, decoder: msgspec.json.Decoder[Any]) -> Any:
-    """Raises `msgspec.ValidationError` for JSON of the wrong form."""
-    try:
-        try:
-            return decoder.decode(body)
-        except msgspec.ValidationError:
-            raise
-        except msgspec.DecodeError:
-            return decoder.decode(_quote_specials(body.removeprefix(b"\xef\xbb\xbf")))
-    except msgspec.ValidationError:
-        raise
-    except (ValueError, RecursionError) as error:
-        raise InvalidRequestError(f"The body is not JSON in UTF-8: {error}.") from None
+_ALL_BUT_PUNCTUATION = bytes(set(range(256)) - set(b"[,]"))
+_HAS_A_VALUE = re.compile(rb"[^,\s]")
+_RAGGED = "has rows of different lengths"
 
 
 def decode_data(name: str, datatype: str, data: msgspec.Raw, count: int | None = None) -> Array:
     """In the shape of its nesting. With a `count`, the data isn't read unless it has that many."""
     text = bytes(data)
-    if count is not None and datatype != "BYTES" and text.count(b",") + 1 != max(count, 1):
+    if datatype == "BYTES":
+        _check_strings(name, text)
+    elif count and text.count(b",") + 1 != count:
         raise _miscount(name, text.count(b",") + bool(text.strip(b"[] \t\r\n")), count)
     depth = text.count(b"[", 0, len(text) - len(text.lstrip(b"[ \t\r\n")))
-    if depth > _MAX_DEPTH:
-        raise tensor_error(name, f"is nested {depth} deep, and the limit is {_MAX_DEPTH}")
-    try:
-        values = _decoder(datatype, depth).decode(text)
-    except ValueError as error:
-        cause = str(error).replace("`$", "`data").replace("float | str", "float")
-        raise tensor_error(name, f"doesn't hold {datatype} values: {cause}") from None
-    try:
-        if datatype == "BF16":
-            values = np.array(values, np.float32)
-        array = np.array(values, DTYPES[datatype])
-        if array.ndim < depth:
-            raise ValueError
-    except OverflowError:
-        raise tensor_error(name, f"holds a number too large for {datatype}") from None
-    except ValueError:
-        raise tensor_error(name, "has rows of different lengths") from None
+    if depth > limits.TENSOR_DEPTH:
+        raise tensor_error(name, f"is nested {depth} deep, and the limit is {limits.TENSOR_DEPTH}")
+    if len(text) > PIECE_BYTES and depth and datatype != "BYTES":
+        array = _decode_in_pieces(name, datatype, text, depth)
+    else:
+        array = _decode(name, datatype, text, depth)
     if count is not None and array.size != count:
         raise _miscount(name, array.size, count)
     return array
 
 
 def plain(name: str, array: Array) -> Any:
-    """Python's own values, nested like the array."""
+    """What `encode_document` writes as lists that are nested like the array."""
+    if array.size <= PIECE_VALUES:
+        return _listed(name, array)
+    runs = (encode_document(run)[1:-1] for run in runs_of_rows(name, array))
+    return msgspec.Raw(b"[%b]" % b",".join(runs))
+
+
+def runs_of_rows(name: str, array: Array) -> Iterator[list[Any]]:
+    """What `plain` makes of each row, some rows at a time."""
+    if (row_size := math.prod(array.shape[1:])) > PIECE_VALUES:
+        return ([plain(name, row)] for row in array)
+    step = PIECE_VALUES // max(1, row_size)
+    return (_listed(name, array[at : at + step]) for at in range(0, len(array), step))
+
+
+def _listed(name: str, array: Array) -> Any:
     if array.dtype.kind in "biuf":
         return array.tolist()
     if array.dtype == DTYPES["BF16"]:
@@ -76,21 +77,68 @@ def plain(name: str, array: Array) -> Any:
     return np.array(texts, dtype=object).reshape(array.shape).tolist()
 
 
-def encode_document(document: object) -> bytes:
-    encoded = msgspec.json.encode(document)
-    if b"null" in encoded:  # which msgspec writes for NaN
-        return json.dumps(document, separators=(",", ":"), ensure_ascii=False).encode()
-    return encoded
+def _check_strings(name: str, text: bytes) -> None:
+    if holds_specials(text):
+        raise tensor_error(name, "doesn't hold BYTES values: NaN and Infinity are numbers")
+    if text.count(b'"') - text.count(rb"\"") > 2 * limits.TENSOR_STRINGS:
+        raise tensor_error(name, f"has more strings than the limit of {limits.TENSOR_STRINGS}")
+
+
+def _decode(name: str, datatype: str, text: bytes, depth: int, start: int | None = None) -> Array:
+    """`start` is how many values went before, if this is a piece."""
+    try:
+        values = _decoder(datatype, depth).decode(text)
+    except ValueError as error:
+        cause = str(error).replace("`$", "`data").replace("float | str", "float")
+        if start is not None:
+            cause = re.sub(r"`data\[(\d+)\]`$", lambda at: f"value {start + int(at[1])}", cause)
+        raise tensor_error(name, f"doesn't hold {datatype} values: {cause}") from None
+    try:
+        if datatype == "BF16":
+            values = np.array(values, np.float32)
+        array = np.array(values, DTYPES[datatype])
+        if array.ndim < depth:
+            raise ValueError
+    except OverflowError:
+        raise tensor_error(name, f"holds a number too large for {datatype}") from None
+    except ValueError:
+        raise tensor_error(name, _RAGGED) from None
+    return array
+
+
+def _decode_in_pieces(name: str, datatype: str, text: bytes, depth: int) -> Array:
+    """The punctuation alone gives the shape, and what lies between the brackets the values."""
+    shape = _shape_of(name, text.translate(None, _ALL_BUT_PUNCTUATION), depth)
+    flat = text[1:-1] if depth == 1 else text.translate(None, b"[]")
+    if not _HAS_A_VALUE.search(flat):
+        return np.empty([*shape[:-1], 0], DTYPES[datatype])
+    array = np.empty(math.prod(shape), DTYPES[datatype])
+    start = filled = 0
+    while start < len(flat):
+        if (end := flat.find(b",", start + PIECE_BYTES)) < 0:
+            end = len(flat)
+        piece = _decode(name, datatype, b"[%b]" % flat[start:end], 1, filled)
+        array[filled : filled + piece.size] = piece
+        start, filled = end + 1, filled + piece.size
+    if filled != array.size:
+        raise tensor_error(name, _RAGGED)
+    return array.reshape(shape)
+
+
+def _shape_of(name: str, punctuation: bytes, depth: int) -> list[int]:
+    """From the inside out, the first list at each level is the pattern for the others."""
+    shape, row = list[int](), b""
+    for level in range(1, depth + 1):
+        length = punctuation.find(b"]" * level) + level - (depth - level)
+        shape.insert(0, max(1, (length - 1) // (len(row) + 1)))
+        row = b"[%b%b]" % ((row + b",") * (shape[0] - 1), row)
+    if row != punctuation:
+        raise tensor_error(name, _RAGGED)
+    return shape
 
 
 def _miscount(name: str, found: int, count: int) -> InvalidRequestError:
     return tensor_error(name, f"has {found} values, and its shape needs {count}")
-
-
-def _quote_specials(body: bytes) -> bytes:
-    if b"NaN" not in body and b"Inf" not in body:
-        return body
-    return _STRING_OR_SPECIAL.sub(lambda m: b'"%b%b"' % (m[1], m[2]) if m[2] else m[0], body)
 
 
 @cache

@@ -1,9 +1,9 @@
 """TensorFlow Serving's REST API: a model's status and metadata, and `:predict`."""
 
-import asyncio
 import base64
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -18,10 +18,17 @@ from inferry.core.errors import (
 )
 from inferry.core.inference import TensorModel
 from inferry.core.model import Model, State
+from inferry.core.statistics import Duration
 from inferry.core.tensors import Array, Tensors, TensorSpec, as_bytes, strings, tensor_error
 from inferry.protocols import instances
-from inferry.protocols.http import Exchange, Reply, Route
-from inferry.protocols.json_tensors import decode_data, decode_document, encode_document, plain
+from inferry.protocols.http import Exchange, Reply, Route, by_size
+from inferry.protocols.json_documents import (
+    decode_document,
+    decode_value,
+    encode_document,
+    encode_result,
+)
+from inferry.protocols.json_tensors import decode_data, plain, runs_of_rows
 from inferry.protocols.kserve.service import Service
 from inferry.protocols.openai.routes import model_card
 
@@ -35,8 +42,6 @@ _PATH = re.compile(
 _SIGNATURE = "serving_default"
 _STATES = {State.LOADING: "LOADING", State.READY: "AVAILABLE"}
 _TYPES = {"FP16": "HALF", "FP32": "FLOAT", "FP64": "DOUBLE", "BF16": "BFLOAT16", "BYTES": "STRING"}
-_MAX_DEPTH = 32
-_INLINE_BYTES = 1 << 16  # more than this is read and written off the event loop
 
 
 class _Body(msgspec.Struct):
@@ -45,7 +50,7 @@ class _Body(msgspec.Struct):
     inputs: msgspec.Raw = msgspec.Raw()
 
 
-_BODY, _ANY = msgspec.json.Decoder(_Body), msgspec.json.Decoder()
+_BODY = msgspec.json.Decoder(_Body)
 _ROWS, _NAMED = map(msgspec.json.Decoder, (list[msgspec.Raw], dict[str, msgspec.Raw]))
 
 
@@ -79,7 +84,7 @@ class TFServingProtocol:
         model = self._service.models.find(name, version)
         if action == ":predict":
             body = await exchange.read_body(self._service.rules.max_body_bytes)
-            answer = await exchange.unless_left(_predict(model, body))
+            answer = await exchange.unless_left(_predict(model, body, self._service.item_requests))
             await exchange.respond(200, answer, "application/json")
         elif action:
             await exchange.respond_json(_metadata(model))
@@ -125,29 +130,36 @@ def _metadata(model: Model) -> Json:
     }
 
 
-async def _predict(model: Model, content: bytes) -> bytes:
-    body = _decode(content, _BODY, "The body must be an object with instances or inputs")
+async def _predict(model: Model, content: bytes, tally: Duration) -> bytes:
+    body = await by_size(len(content), _read_body, content)
+    key = "predictions" if body.instances else "outputs"
+    if not (tensors := model.offer(TensorModel)):
+        items = await by_size(len(content), _items, body.instances or body.inputs)
+        answers = await instances.answer_items(model, items, tally)
+        return encode_result({key: answers}, keeps_specials=True)
+    inputs = await by_size(len(content), _read, tensors, body)
+    if body.instances and tensors.platform == "inferry":
+        outputs = await instances.infer_each(tensors, inputs)
+    else:
+        outputs = instances.unwrapped(tensors, await instances.infer(tensors, inputs))
+    return await by_size(sum(array.nbytes for array in outputs.values()), _write, key, outputs)
+
+
+def _read_body(content: bytes) -> _Body:
+    body: _Body = _decode(content, _BODY, "The body must be an object with instances or inputs")
     if body.signature_name not in ("", _SIGNATURE):
         raise InvalidRequestError(
             f"The signature is {_SIGNATURE}, not {quote(body.signature_name)}."
         )
     if bool(body.instances) == bool(body.inputs):
         raise InvalidRequestError("Give either instances or inputs.")
-    key = "predictions" if body.instances else "outputs"
-    if not (tensors := model.offer(TensorModel)):
-        items = [_value(bytes(row)) for row in _rows(body.instances or body.inputs)]
-        return instances.to_json({key: await instances.answer_items(model, items)})
-    if len(content) <= _INLINE_BYTES:
-        inputs = _read(tensors, body)
-    else:
-        inputs = await asyncio.to_thread(_read, tensors, body)
-    if body.instances and tensors.platform == "inferry":
-        outputs = await instances.infer_each(tensors, inputs)
-    else:
-        outputs = instances.unwrapped(tensors, await instances.infer(tensors, inputs))
-    if sum(array.nbytes for array in outputs.values()) <= _INLINE_BYTES:
-        return _write(key, outputs)
-    return await asyncio.to_thread(_write, key, outputs)
+    return body
+
+
+def _items(text: msgspec.Raw) -> list[Any]:
+    rows = _rows(text)
+    instances.check_count(len(rows))
+    return [_value(bytes(row)) for row in rows]
 
 
 def _read(model: TensorModel, body: _Body) -> Tensors:
@@ -198,22 +210,20 @@ def _tensor(spec: TensorSpec, data: bytes) -> Array:
 def _value(text: bytes) -> Any:
     """With bytes for each `{"b64": ...}`."""
 
-    def decoded(value: Any, depth: int) -> Any:
-        if depth > _MAX_DEPTH:
-            raise InvalidRequestError(f"An instance is nested over {_MAX_DEPTH} deep.")
+    def decoded(value: Any) -> Any:
         if isinstance(value, list):
-            return [decoded(each, depth + 1) for each in value]
+            return [decoded(each) for each in value]
         if not isinstance(value, dict):
             return value
         if value.keys() != {"b64"}:
-            return {name: decoded(each, depth + 1) for name, each in value.items()}
+            return {name: decoded(each) for name, each in value.items()}
         try:
             return base64.b64decode("".join(value["b64"].split()), b"-_", validate=True)
         except (AttributeError, ValueError):
             raise InvalidRequestError(f"{quote(value['b64'])} is not base64.") from None
 
-    value = _decode(text, _ANY, "An instance can't be read")
-    return decoded(value, 0) if b'"b64"' in text else value
+    value = decode_value(text)
+    return decoded(value) if b'"b64"' in text else value
 
 
 def _decode(text: bytes, decoder: msgspec.json.Decoder[Any], fault: str) -> Any:
@@ -231,17 +241,25 @@ def _write(key: str, outputs: Tensors) -> bytes:
             "The outputs don't share a first dimension, so they can't be rows. Send inputs, in "
             "place of instances."
         )
+    if key == "predictions" and len(outputs) != 1:
+        rows = zip(*(_rows_of(name, array) for name, array in outputs.items()), strict=True)
+        return encode_document({key: [dict(zip(outputs, row, strict=True)) for row in rows]})
     columns = {name: _plain(name, array) for name, array in outputs.items()}
-    if len(columns) == 1:
-        return encode_document({key: columns.popitem()[1]})
-    if key == "outputs":
-        return encode_document({key: columns})
-    rows = zip(*columns.values(), strict=True)
-    return encode_document({key: [dict(zip(columns, row, strict=True)) for row in rows]})
+    return encode_document({key: columns.popitem()[1] if len(columns) == 1 else columns})
+
+
+def _rows_of(name: str, array: Array) -> Iterable[Any]:
+    if _is_binary(name, array):
+        return list(_plain(name, array))
+    return chain.from_iterable(runs_of_rows(name, array))
+
+
+def _is_binary(name: str, array: Array) -> bool:
+    return name.endswith("_bytes") and array.dtype.hasobject
 
 
 def _plain(name: str, array: Array) -> Any:
-    if not (name.endswith("_bytes") and array.dtype.hasobject):
+    if not _is_binary(name, array):
         return plain(name, array)
     wrapped = [{"b64": base64.b64encode(as_bytes(each)).decode()} for each in array.flat]
     return np.array(wrapped, dtype=object).reshape(array.shape).tolist()

@@ -1,16 +1,12 @@
 """TorchServe's inference API. A request is one instance, and its answer has no envelope."""
 
 import asyncio
-import re
 import uuid
-from email.parser import BytesParser
 from typing import Any
-from urllib.parse import parse_qsl
 
 import msgspec
 
 from inferry.batching.capability import ItemBatching
-from inferry.core import limits
 from inferry.core.errors import (
     InferryError,
     InvalidRequestError,
@@ -20,15 +16,22 @@ from inferry.core.errors import (
 )
 from inferry.core.inference import TensorModel
 from inferry.core.model import Model
+from inferry.core.statistics import Duration
 from inferry.core.tensors import Array, Tensors, strings
 from inferry.protocols import instances
-from inferry.protocols.http import Exchange, Reply, Route
-from inferry.protocols.json_tensors import decode_data, decode_document, plain
+from inferry.protocols.forms import Fields, read_fields
+from inferry.protocols.http import Exchange, Reply, Route, by_size
+from inferry.protocols.json_documents import (
+    decode_document,
+    decode_value,
+    encode_document,
+    encode_result,
+)
+from inferry.protocols.json_tensors import decode_data, plain
 from inferry.protocols.kserve.service import Service
 
-_ANY, _NAMED = msgspec.json.Decoder(), msgspec.json.Decoder(dict[str, msgspec.Raw])
+_NAMED = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _RAW = msgspec.json.Decoder(msgspec.Raw)
-_HEAD_BYTES = 8192  # of one field of a form
 _JSON = "application/json"
 _USUAL_FIELDS = ("data", "body")
 _EXCEPTIONS = {
@@ -39,8 +42,6 @@ _EXCEPTIONS = {
     429: "ServiceUnavailableException",
     503: "ServiceUnavailableException",
 }
-
-Fields = dict[str, tuple[bytes, str]]  # the content of each, and its media type
 
 
 class TorchServeProtocol:
@@ -63,13 +64,14 @@ class TorchServeProtocol:
         model = self._find(exchange.path.removeprefix("/predictions/").removesuffix("/"))
         body = await exchange.read_body(self._service.rules.max_body_bytes)
         content_type = exchange.headers.get(b"content-type", b"").decode("latin-1")
-        result = await exchange.unless_left(_answer(model, body, content_type))
+        tally = self._service.item_requests
+        result = await exchange.unless_left(_answer(model, body, content_type, tally))
         if isinstance(result, bytes):
             content, kind = result, "application/octet-stream"
         elif isinstance(result, str):
             content, kind = result.encode(errors="replace"), "text/plain; charset=utf-8"
         else:
-            content, kind = instances.to_json(result), _JSON
+            content, kind = bytes(result), _JSON
         headers = [
             (b"x-request-id", str(uuid.uuid4()).encode()),
             (b"x-content-type-options", b"nosniff"),
@@ -94,48 +96,23 @@ def _refusal(error: InferryError) -> Reply:
     return Reply.json({"code": status, "type": kind, "message": str(error)}, status)
 
 
-async def _answer(model: Model, body: bytes, content_type: str) -> Any:
+async def _answer(model: Model, body: bytes, content_type: str, tally: Duration) -> Any:
     fields = await asyncio.to_thread(read_fields, body, content_type)
     if tensors := model.offer(TensorModel):
-        return await _infer(tensors, fields)
+        return await _infer(tensors, await by_size(len(body), _tensors, tensors, fields))
+    item = await by_size(len(body), _item, model, fields)
+    result = (await instances.answer_items(model, [item], tally))[0]
+    if isinstance(result, bytes | str):
+        return result
+    return msgspec.Raw(encode_result(result, keeps_specials=True))
+
+
+def _item(model: Model, fields: Fields) -> Any:
     values = {name: _value(*field) for name, field in fields.items()}
     item = values.popitem()[1] if _is_unnamed(fields) else values
     if isinstance(item, bytes) and not model.offer(ItemBatching):
-        item = _value(item, "text/plain")
-    return (await instances.answer_items(model, [item]))[0]
-
-
-def read_fields(body: bytes, content_type: str) -> Fields:
-    """Those of a form. Any other body is the one field `body`."""
-    media = content_type.partition(";")[0].strip().lower()
-    if media == "multipart/form-data":
-        return _read_multipart(body, content_type)
-    if media == "application/x-www-form-urlencoded":  # which curl -d claims of anything
-        if re.match(rb"\s*[\[{\"]", body):
-            return {"body": (body, _JSON)}
-        if re.fullmatch(rb"[\w.-]+=[!-~]*", body) and body.count(b"&") < limits.FORM_FIELDS:
-            pairs = parse_qsl(body.decode(), keep_blank_values=True, encoding="latin-1")
-            return {name: (value.encode("latin-1"), "") for name, value in pairs}
-    return {"body": (body, media)}
-
-
-def _read_multipart(body: bytes, content_type: str) -> Fields:
-    boundary = re.search(r'boundary="?([^";]+)', content_type, re.IGNORECASE)
-    mark = b"\r\n--" + boundary[1].encode("latin-1") if boundary else b""
-    parts = (b"\r\n" + body).split(mark, limits.FORM_FIELDS + 1) if mark else []
-    if len(parts) < 3 or not parts[-1].startswith(b"--"):
-        raise InvalidRequestError(
-            f"The form is cut off, lacks its boundary, or has over {limits.FORM_FIELDS} fields."
-        )
-    fields = {}
-    for part in parts[1:-1]:
-        head, _, content = part.partition(b"\r\n\r\n")
-        headers = BytesParser().parsebytes(head.lstrip()[:_HEAD_BYTES], headersonly=True)
-        name = headers.get_param("name", header="content-disposition")
-        if not isinstance(name, str) or name in fields:
-            raise InvalidRequestError("Each of the form's fields must have a name of its own.")
-        fields[name] = content, headers.get_content_type() if "content-type" in headers else ""
-    return fields
+        return _value(item, "text/plain")
+    return item
 
 
 def _is_unnamed(fields: Fields) -> bool:
@@ -145,17 +122,16 @@ def _is_unnamed(fields: Fields) -> bool:
 def _value(content: bytes, media: str) -> Any:
     try:
         if media == _JSON:
-            return decode_document(content, _ANY)
+            return decode_value(content)
         return content.decode() if media.startswith("text") else content
-    except (UnicodeDecodeError, msgspec.ValidationError) as error:
+    except UnicodeDecodeError as error:
         raise InvalidRequestError(
             f"The body is not the {quote(media)} that it must be: {error}."
         ) from None
 
 
-async def _infer(model: TensorModel, fields: Fields) -> Any:
+async def _infer(model: TensorModel, given: Tensors) -> Any:
     """An instance that comes without the batch dimension is answered without it."""
-    given = await asyncio.to_thread(_tensors, model, fields)
     rows = {name: instances.fitted(model, name, array[None]) for name, array in given.items()}
     is_one = all(model.inputs[name].fits(array.shape) for name, array in rows.items())
     inputs = (
@@ -164,10 +140,17 @@ async def _infer(model: TensorModel, fields: Fields) -> Any:
     outputs = instances.unwrapped(model, await instances.infer(model, inputs))
     if is_one:
         outputs = {name: x[0, ...] if x.shape[:1] == (1,) else x for name, x in outputs.items()}
+    return await by_size(sum(array.nbytes for array in outputs.values()), _result, outputs)
+
+
+def _result(outputs: Tensors) -> Any:
+    """A sole output loses its name, and a sole string its quotes."""
     if len(outputs) != 1:
-        return {name: plain(name, array) for name, array in outputs.items()}
+        return msgspec.Raw(encode_document({x: plain(x, array) for x, array in outputs.items()}))
     name, array = outputs.popitem()
-    return array.item() if array.dtype.hasobject and array.size == 1 else plain(name, array)
+    if array.dtype.hasobject and array.size == 1 and isinstance(array.item(), bytes | str):
+        return array.item()
+    return msgspec.Raw(encode_document(plain(name, array)))
 
 
 def _tensors(model: TensorModel, fields: Fields) -> Tensors:

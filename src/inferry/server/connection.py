@@ -1,4 +1,4 @@
-"""An HTTP connection: uvicorn's, with a short cut for inferences.
+"""An HTTP connection, with a short cut for inferences.
 
 For a small model, ASGI's task, scope and events cost more than all else together. So a POST
 whose head arrives in one read, and has nothing unusual in it, goes straight to its handler.
@@ -6,28 +6,24 @@ whose head arrives in one read, and has nothing unusual in it, goes straight to 
 
 import re
 from functools import lru_cache, partial
-from http import HTTPStatus
 from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from inferry.core import limits
-from inferry.core.errors import TooSlowError
 from inferry.protocols.http import Cancel, Quick, Reply
-from inferry.protocols.kserve.inference import refusal
+from inferry.server.bounded import BoundedConnection
 from inferry.server.gate import Gate
 
 _HEAD_BYTES = 4096
 _PLAIN_HEAD = re.compile(rb"POST (/[\w./-]+) HTTP/1\.1((?:\r\n[\w-]+:[\t -~]*)+)")
-_UNUSUAL = (b"transfer-encoding", b"expect", b"upgrade")
+_UNUSUAL = (b"transfer-encoding", b"expect", b"upgrade", b"proxy-connection")
 _H2_OFFER = re.compile(rb"\r\nupgrade: *h2c(?=\r\n)", re.IGNORECASE)
-_STATUS_LINES = {each.value: f"HTTP/1.1 {each.value} {each.phrase}".encode() for each in HTTPStatus}
 
 
 def connection_class(gate: Gate) -> type[HttpToolsProtocol]:
     class GatedConnection(Connection):
         _find = staticmethod(lru_cache(1024)(partial(_find_quick, gate)))  # clients repeat heads
-        _metrics_port = gate.metrics_port
+        metrics_port = gate.metrics_port
 
     return GatedConnection
 
@@ -50,12 +46,10 @@ def _find_quick(gate: Gate, head: bytes) -> tuple[Quick, int] | None:
     return (quick, int(length)) if quick else None
 
 
-class Connection(HttpToolsProtocol):
+class Connection(BoundedConnection):
     _find: Any
-    _metrics_port: int | None
-    _is_parsing = False  # uvicorn's parser is inside a request
+    _parts: list[bytes]
     _is_answering = False  # by the short cut
-    _was_used = False  # since the idle timer was set
     _is_last = False
     _cancel: Cancel | None = None
     _missing = 0  # bytes of the body
@@ -67,24 +61,17 @@ class Connection(HttpToolsProtocol):
         elif self._is_answering:
             self._held += data
             self.flow.pause_reading()
-        elif self._is_parsing or not (self.cycle is None or self.cycle.response_complete):
+        elif self.is_parsing or not (self.cycle is None or self.cycle.response_complete):
             super().data_received(data)
         elif not self._take_short_cut(data):
             # An offer of HTTP/2, as from Java's client, would make the parser drop the body.
             head, gap, rest = data.partition(b"\r\n\r\n")
             super().data_received(_H2_OFFER.sub(b"", head) + gap + rest)
 
-    def on_message_begin(self) -> None:
-        self._is_parsing = True
-        super().on_message_begin()
-
-    def on_message_complete(self) -> None:
-        self._is_parsing = False
-        super().on_message_complete()
-
     def connection_lost(self, exc: Exception | None) -> None:
         if self._cancel:
             self._cancel()
+        self._parts, self._held = [], b""
         super().connection_lost(exc)
 
     def shutdown(self) -> None:
@@ -92,41 +79,36 @@ class Connection(HttpToolsProtocol):
         if not self._is_answering:
             super().shutdown()
 
-    def timeout_keep_alive_handler(self) -> None:
-        """The short cut doesn't set the timer anew each time. It only leaves word."""
-        if self._is_answering or self._was_used:
-            self._was_used = False
-            self.on_response_complete()
+    def check(self) -> None:
+        if self._missing:
+            self.check_arrival()
+        elif self._is_answering:
+            self.guest.waited = 0
         else:
-            super().timeout_keep_alive_handler()
+            super().check()
 
     def _take_short_cut(self, data: bytes) -> bool:
         end = data.find(b"\r\n\r\n", 0, _HEAD_BYTES)
         found = self._find(data[:end]) if end > 0 else None
-        if not found or self.flow.write_paused:
+        if not found or self.flow.write_paused or self.is_for_metrics:
             return False
-        if self.server and self.server[1] == self._metrics_port:
-            return False
-        self._is_answering = self._was_used = True
+        self._is_answering = True
+        self.guest.waited = 0
         self._quick, self._missing = found
-        self._parts: list[bytes] = []
+        self._parts = []
         self._take_body(data[end + 4 :])
-        if self._missing:
-            self._cancel = self.loop.call_later(limits.BODY_SECONDS, self._give_up).cancel
         return True
 
     def _take_body(self, data: bytes) -> None:
         self._parts.append(data[: self._missing])
         self._held, self._missing = data[self._missing :], self._missing - len(self._parts[-1])
-        if not self._missing:
-            if self._cancel:
-                self._cancel()
-            body, self._parts = b"".join(self._parts), []
-            self._cancel = self._quick(body, self._reply)
-
-    def _give_up(self) -> None:
-        self._is_last = True
-        self._write(refusal(TooSlowError(f"The body took over {limits.BODY_SECONDS} s to arrive.")))
+        if self._missing:
+            self.hold(len(data))
+            return
+        if self.guest.arriving:
+            self.release()
+        body, self._parts = b"".join(self._parts), []
+        self._cancel = self._quick(body, self._reply)
 
     def _reply(self, reply: Reply) -> None:
         """A batch's replies are written back to back, which wakes their clients fewer times."""
@@ -134,25 +116,9 @@ class Connection(HttpToolsProtocol):
 
     def _write(self, reply: Reply) -> None:
         self._is_answering, self._cancel = False, None
-        if self.transport.is_closing():
-            return
-        status, body, content_type, headers = reply
-        if self._is_last:
-            headers = [*headers, (b"connection", b"close")]
-        self.transport.write(
-            b"%b\r\ncontent-type: %b\r\ncontent-length: %d\r\n%b\r\n%b"
-            % (
-                _STATUS_LINES[status],
-                content_type.encode(),
-                len(body),
-                b"".join([b"%b: %b\r\n" % header for header in headers]),
-                body,
-            )
-        )
-        if self._is_last:
-            self.transport.close()
-        elif self._held or self.timeout_keep_alive_task is None:
+        self.write_reply(reply, self._is_last)
+        if self._held and not self.transport.is_closing():
             held, self._held = self._held, b""
-            self.on_response_complete()
-            if held:
-                self.data_received(held)
+            self.data_received(held)
+            if not (self._held or self.transport.is_closing()):
+                self.flow.resume_reading()

@@ -1,13 +1,13 @@
 """Turning an answer's bytes into text as they arrive."""
 
 import codecs
-import re
 from collections.abc import Sequence
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 # What transformers closes up, in this order, for a tokenizer with `clean_up_tokenization_spaces`.
 _GAPS = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
-_MAY_BE_GAPS = re.compile(f" [{re.escape(''.join(_GAPS))}]*\\Z")
+# Only after one of these can a gap go on, so the text can be cut after any other character.
+_INSIDE_GAPS = "".join(gap[:-1] for gap in _GAPS)
 
 
 class TextStream:
@@ -35,7 +35,9 @@ class TextStream:
 
     def _close_gaps(self, text: str, last: bool) -> str:
         text = self._loose + text
-        end = match.start() if not last and (match := _MAY_BE_GAPS.search(text)) else len(text)
+        end = text.find(" ", len(text.rstrip(_INSIDE_GAPS)))
+        if last or end < 0:
+            end = len(text)
         text, self._loose = text[:end], text[end:]
         for gap in _GAPS:
             text = text.replace(gap, gap.strip())

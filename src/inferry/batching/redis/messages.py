@@ -62,7 +62,8 @@ def rebuild(name: str, message: str, trace: str) -> Exception:
     """Python's and Inferry's own errors keep their types. Nothing is imported to find another."""
     kind = getattr(errors, name, None) or getattr(builtins, name, None)
     error: Exception = errors.WorkerError(f"{name}: {message}")
-    if isinstance(kind, type) and issubclass(kind, Exception):
+    # A future can't hold a StopIteration.
+    if isinstance(kind, type) and issubclass(kind, Exception) and kind is not StopIteration:
         with suppress(TypeError):
             error = kind(message)
     error.__cause__ = RemoteTraceback(f"in a Redis worker\n{trace}")

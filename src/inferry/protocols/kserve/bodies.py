@@ -19,7 +19,8 @@ from inferry.core.tensors import (
     tensor_error,
     to_bytes,
 )
-from inferry.protocols.json_tensors import decode_data, decode_document, encode_document, plain
+from inferry.protocols.json_documents import decode_document, encode_document
+from inferry.protocols.json_tensors import PIECE_VALUES, decode_data, plain
 from inferry.protocols.kserve import calls
 from inferry.protocols.kserve.calls import Wanted
 from inferry.protocols.kserve.shared_memory import SharedMemory
@@ -48,8 +49,8 @@ class _Body(msgspec.Struct, gc=False):
     parameters: _Parameters = None
 
 
-class _Named(msgspec.Struct):
-    name: Any = None
+class _Named(msgspec.Struct, gc=False):
+    name: str | None = None
 
 
 class _Names(msgspec.Struct):
@@ -113,6 +114,15 @@ def parse(model: TensorModel, body: bytes, json_bytes: int | None, memory: Share
     request = calls.new_request(inputs, wanted, head.id or "", parameters)
     default = _AS_BINARY if parameters.get("binary_data_output") else _AS_JSON
     return Asked(model, request, wanted, default)
+
+
+def is_slow_to_render(asked: Asked, response: Response) -> bool:
+    for name, array in response.outputs.items():
+        if array.size > PIECE_VALUES:
+            way = asked.wanted.get(name, asked.default)
+            if way.classes or array.dtype.hasobject or not (way.is_binary or way.span):
+                return True
+    return False
 
 
 def render(asked: Asked, response: Response) -> tuple[bytes, int | None]:

@@ -8,26 +8,27 @@ import msgspec
 from inferry.core.errors import InferryError, InvalidRequestError, quote
 from inferry.core.inference import NO_MORE, Request, Response, TensorModel
 from inferry.core.tensors import Array, TensorSpec, strings, tensor_error
-from inferry.protocols.http import EVENT_STREAM, STREAM_HEADERS, Exchange
-from inferry.protocols.json_tensors import decode_data, decode_document, encode_document, plain
+from inferry.protocols.http import EVENT_STREAM, STREAM_HEADERS, Exchange, by_size
+from inferry.protocols.json_documents import decode_document, decode_value, encode_document
+from inferry.protocols.json_tensors import decode_data, plain
 from inferry.protocols.kserve.calls import new_request
 
-_FIELDS, _ANY = msgspec.json.Decoder(dict[str, msgspec.Raw]), msgspec.json.Decoder()
+_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
 async def generate(exchange: Exchange, model: TensorModel, body: bytes) -> None:
-    request = _parse(model, body)
+    request = await by_size(len(body), _parse, model, body)
     response = await exchange.unless_left(model.sole_response(request))
-    await exchange.respond(200, _render(model, request, response), "application/json")
+    await exchange.respond(200, await _render(model, request, response), "application/json")
 
 
 async def generate_stream(exchange: Exchange, model: TensorModel, body: bytes) -> None:
-    request = _parse(model, body)
+    request = await by_size(len(body), _parse, model, body)
     request.prefers_pieces = True
     with model.stream(request) as stream, exchange.on_leaving(stream.fail):
         async for response in stream:
             try:
-                event = None if response is NO_MORE else _render(model, request, response)
+                event = None if response is NO_MORE else await _render(model, request, response)
             except InferryError as error:
                 if exchange.status is None:
                     raise
@@ -50,9 +51,9 @@ def _parse(model: TensorModel, body: bytes) -> Request:
             inputs[name] = _tensor(model.inputs[name], value)
             continue
         try:
-            parameters[name] = decode_document(bytes(value), _ANY)
-        except msgspec.ValidationError as error:
-            raise InvalidRequestError(f"The parameter {quote(name)} is wrong: {error}.") from None
+            parameters[name] = decode_value(bytes(value))
+        except InvalidRequestError as error:
+            raise InvalidRequestError(f"The parameter {quote(name)} is wrong. {error}") from None
     return new_request(inputs, (), str(parameters.pop("id", "")), parameters)
 
 
@@ -74,12 +75,17 @@ def _tensor(spec: TensorSpec, value: msgspec.Raw) -> Array:
     return array.reshape(shape)
 
 
-def _render(model: TensorModel, request: Request, response: Response) -> bytes:
+async def _render(model: TensorModel, request: Request, response: Response) -> bytes:
     if response.error:
         raise response.error
+    size = sum(array.nbytes for array in response.outputs.values())
+    return await by_size(size, _document, model, request, response)
+
+
+def _document(model: TensorModel, request: Request, response: Response) -> bytes:
     document: dict[str, Any] = {"id": request.id} if request.id else {}
     document |= {"model_name": model.name, "model_version": model.version, **response.parameters}
     for name, array in response.outputs.items():
         values = plain(name, array.ravel())
-        document[name] = values[0] if len(values) == 1 else values
+        document[name] = values[0] if array.size == 1 else values
     return encode_document(document)

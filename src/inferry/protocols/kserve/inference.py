@@ -1,28 +1,21 @@
 """`POST /v2/models/NAME/infer`. It works by callbacks, so that it needs no task of its own."""
 
 import asyncio
-import gzip
-import re
-import zlib
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from inferry.core.errors import (
-    InferryError,
-    InvalidRequestError,
-    TooLargeError,
-    UnsupportedError,
-    quote,
-)
-from inferry.core.inference import Answer
-from inferry.protocols.http import Cancel, Reply, as_refusal
+from inferry.core.errors import InferryError, InvalidRequestError, quote
+from inferry.core.inference import Answer, Response, TensorModel
+from inferry.protocols.compression import accepted_encoding, compress
+from inferry.protocols.http import INLINE_BYTES, Cancel, Reply, as_refusal
 from inferry.protocols.kserve import bodies
 from inferry.protocols.kserve.service import Service
 
 _LENGTH_HEADER = b"inference-header-content-length"
-_ACCEPTED = re.compile(rb"\b(gzip|deflate)\b(?!\s*;\s*q=0(?![.0]*[1-9]))")
 # A smaller body fits in one packet as it is.
 _COMPRESSED_BYTES = 1024
+
+OnReply = Callable[[Reply], object]
 
 
 def refusal(error: InferryError) -> Reply:
@@ -39,13 +32,17 @@ class Inference:
     ) -> None:
         self._service, self._name, self._version = service, name, version
         self._length = headers.get(_LENGTH_HEADER)
-        accepted = _ACCEPTED.search(headers.get(b"accept-encoding", b"").lower())
-        self._encoding = accepted[1] if accepted else None
+        self._encoding = accepted_encoding(headers.get(b"accept-encoding", b""))
 
-    def __call__(self, body: bytes, on_reply: Callable[[Reply], object]) -> Cancel | None:
+    def __call__(self, body: bytes, on_reply: OnReply) -> Cancel | None:
         try:
             model = self._service.model(self._name, self._version)
-            asked = bodies.parse(model, body, self._json_bytes(), self._service.memory)
+            json_bytes = self._json_bytes()
+            if (len(body) if json_bytes is None else json_bytes) > INLINE_BYTES:
+                work = asyncio.create_task(self._answer_large(model, body, json_bytes))
+                work.add_done_callback(partial(_pass_on, on_reply))
+                return work.cancel
+            asked = bodies.parse(model, body, json_bytes, self._service.memory)
             answer = model.submit(asked.request)
         except Exception as error:
             on_reply(refusal(as_refusal(error)))
@@ -62,45 +59,53 @@ class Inference:
             )
         return int(self._length)
 
-    def _reply(
-        self, asked: bodies.Asked, on_reply: Callable[[Reply], object], answer: Answer
-    ) -> None:
+    async def _answer_large(self, model: TensorModel, body: bytes, json_bytes: int | None) -> Reply:
+        asked = await asyncio.to_thread(bodies.parse, model, body, json_bytes, self._service.memory)
+        model = self._service.model(self._name, self._version)  # it may have been reloaded since
+        asked = asked._replace(model=model)
+        response = await model.submit(asked.request)
+        return await asyncio.to_thread(self._finished, asked, response)
+
+    def _reply(self, asked: bodies.Asked, on_reply: OnReply, answer: Answer) -> None:
         if answer.cancelled():
             return
         try:
-            body, json_bytes = bodies.render(asked, answer.result())
+            response = answer.result()
+            if bodies.is_slow_to_render(asked, response):
+                _in_thread(on_reply, partial(self._finished, asked, response))
+                return
+            reply = _rendered(asked, response)
         except Exception as error:
             on_reply(refusal(as_refusal(error)))
             return
-        if json_bytes is None:
-            reply = Reply(200, body, "application/json", [])
-        else:
-            headers = [(_LENGTH_HEADER, b"%d" % json_bytes)]
-            reply = Reply(200, body, "application/octet-stream", headers)
-        if self._encoding and len(body) >= _COMPRESSED_BYTES:
-            work = asyncio.get_running_loop().run_in_executor(
-                None, _compress, reply, self._encoding
-            )
-            work.add_done_callback(lambda _: on_reply(work.result()))
+        if self._encoding and len(reply.body) >= _COMPRESSED_BYTES:
+            _in_thread(on_reply, partial(self._compressed, reply))
         else:
             on_reply(reply)
 
+    def _finished(self, asked: bodies.Asked, response: Response) -> Reply:
+        return self._compressed(_rendered(asked, response))
 
-def _compress(reply: Reply, encoding: bytes) -> Reply:
-    body = gzip.compress(reply.body, 1) if encoding == b"gzip" else zlib.compress(reply.body, 1)
-    return reply._replace(body=body, headers=[*reply.headers, (b"content-encoding", encoding)])
+    def _compressed(self, reply: Reply) -> Reply:
+        if not self._encoding or len(reply.body) < _COMPRESSED_BYTES:
+            return reply
+        headers = [*reply.headers, (b"content-encoding", self._encoding)]
+        return reply._replace(body=compress(reply.body, self._encoding), headers=headers)
 
 
-def inflate(body: bytes, encoding: bytes, limit: int) -> bytes:
-    if encoding not in (b"gzip", b"deflate"):
-        raise UnsupportedError(f"The encoding is {quote(encoding)[1:]}. Use gzip or deflate.")
-    stream = zlib.decompressobj(zlib.MAX_WBITS | 32)  # which reads either header
-    try:
-        inflated = stream.decompress(body, limit + 1)
-    except zlib.error as error:
-        raise InvalidRequestError(f"The body isn't {encoding.decode()} data: {error}.") from None
-    if len(inflated) > limit:
-        raise TooLargeError(f"The body inflates to more than the limit of {limit} bytes.")
-    if not stream.eof or stream.unused_data:
-        raise InvalidRequestError(f"The body isn't one whole {encoding.decode()} stream.")
-    return inflated
+def _rendered(asked: bodies.Asked, response: Response) -> Reply:
+    body, json_bytes = bodies.render(asked, response)
+    if json_bytes is None:
+        return Reply(200, body, "application/json", [])
+    return Reply(200, body, "application/octet-stream", [(_LENGTH_HEADER, b"%d" % json_bytes)])
+
+
+def _in_thread(on_reply: OnReply, make: Callable[[], Reply]) -> None:
+    work = asyncio.get_running_loop().run_in_executor(None, make)
+    work.add_done_callback(partial(_pass_on, on_reply))
+
+
+def _pass_on(on_reply: OnReply, work: asyncio.Future[Reply]) -> None:
+    if not work.cancelled():
+        error = work.exception()
+        on_reply(refusal(as_refusal(error)) if isinstance(error, Exception) else work.result())

@@ -17,9 +17,11 @@ from inferry.core.errors import (
 )
 from inferry.core.inference import TensorModel
 from inferry.core.model import Model
-from inferry.protocols.http import Exchange, Quick, Route
+from inferry.protocols.compression import inflate
+from inferry.protocols.http import Exchange, Quick, Route, by_size
+from inferry.protocols.json_documents import decode_strictly
 from inferry.protocols.kserve.generate import generate, generate_stream
-from inferry.protocols.kserve.inference import Inference, inflate, refusal
+from inferry.protocols.kserve.inference import Inference, refusal
 from inferry.protocols.kserve.service import NO_CUDA_MEMORY, NO_SETTINGS, Service
 
 _MODEL = r"/models/(.+?)(?:/versions/([^/]+))?"
@@ -111,11 +113,10 @@ class KServeProtocol:
         await answer(exchange, self._service.model(name, version), body)
 
     async def _read_options(self, exchange: Exchange) -> _Options:
+        body = await self._read_body(exchange) or b"{}"
         try:
-            return msgspec.json.decode(await self._read_body(exchange) or b"{}", type=_Options)
-        except InvalidRequestError:
-            raise
-        except (ValueError, RecursionError) as error:
+            return msgspec.convert(await by_size(len(body), decode_strictly, body), _Options)
+        except msgspec.ValidationError as error:
             raise InvalidRequestError(f"The body is malformed: {error}.") from None
 
     async def _index(self, exchange: Exchange) -> None:

@@ -46,6 +46,8 @@ class Service:
     def __init__(self, models: Registry, control: Control | None, rules: Rules) -> None:
         self.models, self.control, self.rules = models, control, rules
         self.memory = SharedMemory(is_allowed=rules.allows_shared_memory)
+        # Those that TF Serving's and TorchServe's routes take to a model that counts none itself.
+        self.item_requests = Duration()
 
     def model(self, name: str, version: str) -> TensorModel:
         return self.models.find(name, version).require(TensorModel)

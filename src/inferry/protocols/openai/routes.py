@@ -10,7 +10,7 @@ import msgspec
 
 from inferry.core.errors import InvalidRequestError, quote
 from inferry.core.model import Model, Registry
-from inferry.protocols.http import Exchange, Route
+from inferry.protocols.http import EVENT_STREAM, STREAM_HEADERS, Exchange, Route
 from inferry.protocols.openai.encoders import ENDPOINTS, Endpoint, answer
 from inferry.protocols.openai.parsing import Call, parse_chat, parse_completion
 from inferry.protocols.openai.replies import ChatReply, CompletionReply, Json, Reply
@@ -19,7 +19,6 @@ from inferry.tasks.job import Job
 
 T = TypeVar("T")
 
-_STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 # Tokenizing a body this small takes less time than handing it to a thread.
 _INLINE_BYTES = 2048
 # An event costs the server, and a client beside it, time that the kernels could use. So with many
@@ -67,7 +66,7 @@ class OpenAIProtocol:
 
     async def _encode(self, endpoint: Endpoint, exchange: Exchange) -> None:
         body = await _read_object(exchange)
-        model = self._model_named(body.get("model"))
+        model = model_named(self._models, body.get("model"))
         task = model.require(endpoint.task)
         work = await _parsed(exchange, partial(endpoint.read, body, task))
         await answer(exchange, task, work, model.name)
@@ -80,7 +79,7 @@ class OpenAIProtocol:
     ) -> None:
         body = await _read_object(exchange)
         arrived = time.perf_counter()
-        model = self._model_named(body.get("model"))
+        model = model_named(self._models, body.get("model"))
         generation = model.require(TextGeneration)
         call = await _parsed(exchange, partial(parse, body, generation))
         reply = reply_type(model.name, call, generation.tokenizer)
@@ -104,7 +103,7 @@ class OpenAIProtocol:
     async def _stream(
         self, exchange: Exchange, job: Job, reply: Reply, model: Model, arrived: float
     ) -> None:
-        await exchange.begin(200, "text/event-stream; charset=utf-8", _STREAM_HEADERS)
+        await exchange.begin(200, EVENT_STREAM, STREAM_HEADERS)
         await exchange.write(server_sent(reply.opening_chunks()))
         first = True
         self._num_streams += 1
@@ -120,16 +119,16 @@ class OpenAIProtocol:
         closing = server_sent(reply.closing_chunks(job.completions))
         await exchange.write(closing + b"data: [DONE]\n\n", last=True)
 
-    def _model_named(self, name: object) -> Model:
-        if isinstance(name, str):
-            return self._models.find(name)
-        models = list(self._models)
-        if name is None and len(models) == 1:
-            return models[0]
-        names = ", ".join(model.name for model in models)
-        raise InvalidRequestError(
-            f"model must be one of {names}, not {quote(name)}.", param="model"
-        )
+
+def model_named(models: Registry, name: object) -> Model:
+    """A server's only model needn't be named."""
+    if isinstance(name, str):
+        return models.find(name)
+    served = list(models)
+    if name is None and len(served) == 1:
+        return served[0]
+    names = ", ".join(model.name for model in served)
+    raise InvalidRequestError(f"model must be one of {names}, not {quote(name)}.", param="model")
 
 
 async def _read_object(exchange: Exchange) -> Json:

@@ -8,10 +8,12 @@ import msgspec
 
 from inferry.core.errors import InferryError, InvalidRequestError, quote
 from inferry.core.generation import Sampling
-from inferry.core.model import Model, Registry
+from inferry.core.model import Registry
 from inferry.core.text import decode, with_line_feeds
-from inferry.protocols.http import Event, Receive, Send
+from inferry.protocols.http import Event, Receive, Send, by_size
+from inferry.protocols.json_documents import decode_strictly
 from inferry.protocols.openai.encoders import ENDPOINTS
+from inferry.protocols.openai.routes import model_named
 from inferry.protocols.spool.options import SpoolOptions
 from inferry.tasks.generation import TextGeneration
 
@@ -31,9 +33,11 @@ class Answerer:
             answer = f"debug-echo: {text}" if self._options.echoes else await self._continue(text)
             return answer.encode()
         try:
-            body = msgspec.json.decode(text, type=dict[str, Any])
-        except (ValueError, RecursionError) as error:
-            raise InvalidRequestError(f"The request is not a JSON object: {error}.") from None
+            body = await by_size(len(content), decode_strictly, text.encode())
+        except InvalidRequestError as error:
+            raise InvalidRequestError(f"The request is not a JSON object. {error}") from None
+        if not isinstance(body, dict):
+            raise InvalidRequestError(f"The request is not a JSON object, but {quote(body)}.")
         if self._options.echoes:
             return msgspec.json.encode({"debug-echo": body})
         if body.get("stream"):
@@ -61,23 +65,14 @@ class Answerer:
         if "prompt" in body:
             return "/v1/completions"
         if "inputs" in body:
-            return f"/v2/models/{self._model(body.pop('model', None)).name}/infer"
+            return f"/v2/models/{model_named(self._models, body.pop('model', None)).name}/infer"
         if fitting := [each for each in ENDPOINTS if body.keys() >= {*each.required}]:
-            model = self._model(body.get("model"))
+            model = model_named(self._models, body.get("model"))
             return next((each for each in fitting if model.offer(each.task)), fitting[0]).path
         raise InvalidRequestError(
             "A request needs messages, prompt, input, inputs, or query and documents. This has "
             f"{quote(list(body))}."
         )
-
-    def _model(self, name: object) -> Model:
-        models = list(self._models)
-        if name is None and len(models) == 1:
-            return models[0]
-        if not isinstance(name, str):
-            names = ", ".join(model.name for model in models)
-            raise InvalidRequestError(f"model must be one of {names}, not {quote(name)}.")
-        return self._models.find(name)
 
     async def _post(self, path: str, body: object) -> bytes:
         """A file can wait, so a full queue is no reason to fail it."""

@@ -10,15 +10,23 @@ from typing import Any
 from tritonclient.grpc import service_pb2
 
 from inferry.core import limits
-from inferry.core.errors import InferryError, InvalidRequestError, TooLargeError, kind_of
+from inferry.core.errors import (
+    InferryError,
+    InvalidRequestError,
+    TooLargeError,
+    UnavailableError,
+    kind_of,
+)
 from inferry.core.inference import Response
 from inferry.core.tensors import Buffer
 from inferry.protocols.access import Access, Fields, Need
+from inferry.protocols.compression import inflate
+from inferry.protocols.guests import CROWDED
+from inferry.protocols.header_blocks import header_block
 from inferry.protocols.http import as_refusal
-from inferry.protocols.http2 import Code, Stream, header_block
+from inferry.protocols.http2 import Code, Stream
 from inferry.protocols.kserve.grpc import messages, methods
 from inferry.protocols.kserve.grpc.streams import InferenceStream
-from inferry.protocols.kserve.inference import inflate
 from inferry.protocols.kserve.service import Service
 from inferry.protocols.request_log import RequestLog, is_logging_requests
 
@@ -56,6 +64,12 @@ _NEEDS = {
         for name in names
     },
 }
+_MOST_BYTES = {
+    **dict.fromkeys((_INFER, _STREAM), limits.GRPC_MESSAGE_BYTES),
+    # Anyone may send these.
+    **{path: limits.HEAD_BYTES for path, need in _NEEDS.items() if need is Need.NOTHING},
+}
+_NAME_BYTES = 256  # of a method or an encoding. A call keeps no more of its metadata
 _DETAILS_BYTES = 2000  # they are percent-encoded, and a client takes 8 KiB of headers
 
 
@@ -72,41 +86,40 @@ class Call:
     _has_begun = _has_ended = False
     _status = _STATUSES["CANCELLED"]
     _entry: RequestLog | None = None
-    _max_bytes = limits.GRPC_MESSAGE_BYTES
+    _counted = 0  # bytes of its input, as its connection last heard
 
     def __init__(self, service: Service, stream: Stream, headers: Fields) -> None:
-        self._service, self._stream, self._headers = service, stream, headers
+        self._service, self._stream = service, stream
         self._input = bytearray()
-        path = headers.get(b":path", b"")
-        if _NEEDS.get(path) is Need.NOTHING:  # which anyone may send
-            self._max_bytes = limits.GRPC_METADATA_BYTES
+        self._path = headers.get(b":path", b"")[:_NAME_BYTES]
+        self._encoding = headers.get(b"grpc-encoding", b"identity")[:_NAME_BYTES]
         if is_logging_requests():
-            self._entry = RequestLog("gRPC", path.decode(errors="replace"), headers)
+            self._entry = RequestLog("gRPC", self._path.decode(errors="replace"), headers)
 
     def on_data(self, data: Buffer) -> None:
         if self._has_ended:
             return
-        buffer, connection = self._input, self._stream.connection
+        buffer, most = self._input, _MOST_BYTES.get(self._path, limits.BODY_BYTES)
         buffer += data
-        connection.held += len(data)
         try:
             while len(buffer) >= _PREFIX.size and not self._has_ended:
                 is_compressed, length = _PREFIX.unpack_from(buffer)
-                is_crowded = connection.held - _PREFIX.size > limits.GRPC_MESSAGE_BYTES
-                if length > self._max_bytes or is_crowded:
-                    raise TooLargeError(f"The limit for messages is {self._max_bytes} bytes.")
+                if length > most:
+                    raise TooLargeError(f"The limit for messages is {most} bytes.")
                 if len(buffer) < (end := _PREFIX.size + length):
-                    return
+                    break
                 content = bytes(memoryview(buffer)[_PREFIX.size : end])
                 del buffer[:end]
-                connection.held -= end
                 if is_compressed:
-                    encoding = self._headers.get(b"grpc-encoding", b"identity")
-                    most = min(self._max_bytes, self._service.rules.max_body_bytes)
-                    content = inflate(content, encoding, most)
+                    most_inflated = min(most, self._service.rules.max_body_bytes)
+                    content = inflate(content, self._encoding, most_inflated)
                 self._on_message(content)
         except Exception as error:
             self._end(error)
+        if buffer or self._counted:
+            self._count_input()
+            if buffer and self._stream.connection.guest.is_crowding:
+                self._end(UnavailableError(CROWDED))
 
     def on_end(self) -> None:
         if self._input:
@@ -114,13 +127,21 @@ class Call:
 
     def on_close(self) -> None:
         self._has_ended = True
-        self._stream.connection.held -= len(self._input)
-        self._input.clear()
+        self._drop_input()
         if self._entry:
             self._entry.close(self._status)
 
     def _on_message(self, content: bytes) -> None:
         raise NotImplementedError
+
+    def _count_input(self) -> None:
+        self._stream.connection.guest.note_arriving(len(self._input) - self._counted)
+        self._counted = len(self._input)
+
+    def _drop_input(self) -> None:
+        if self._input or self._counted:
+            self._input.clear()
+            self._count_input()
 
     def _write(self, content: bytes) -> None:
         if len(content) > limits.GRPC_MESSAGE_BYTES:
@@ -139,6 +160,7 @@ class Call:
             self._has_ended = True
             self._status, trailers = 0, _SUCCESS
             if error:
+                self._drop_input()
                 refusal = as_refusal(error)
                 self._status = _BY_HTTP_STATUS.get(refusal.status) or _STATUSES[kind_of(refusal)]
                 trailers = _failure(self._status, refusal)
@@ -175,14 +197,13 @@ class UnaryCall(Call):
     def _on_message(self, content: bytes) -> None:
         if self._outcome:
             raise InvalidRequestError("This method takes one message.")
-        path = self._headers.get(b":path", b"")
         encode: Callable[[Any], bytes] = bytes
-        if path == _INFER:
+        if self._path == _INFER:
             message = messages.decode(service_pb2.ModelInferRequest, content)
             asked = messages.parse(message, self._service)
             self._outcome, encode = asked.model.submit(asked.request), partial(_encode, asked)
         else:
-            work = methods.answer(self._service, path.decode(errors="replace"), content)
+            work = methods.answer(self._service, self._path.decode(errors="replace"), content)
             self._outcome = asyncio.create_task(work)
         self._outcome.add_done_callback(partial(self._finish, encode))
 

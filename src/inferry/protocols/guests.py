@@ -1,0 +1,98 @@
+"""What clients' connections may take of the process: its files, its memory and its patience."""
+
+import asyncio
+import resource
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+
+from inferry.core import limits
+from inferry.core.machine import memory_budget
+
+CROWDED = "Unfinished requests and unread responses fill a quarter of the server's memory."
+
+_OWN_FILES = 256  # for loading models and starting workers
+_CHECKS = 12  # of each connection, in the time that a client is given
+
+
+class House:
+    """What all the connections of the process share, whatever their port."""
+
+    def __init__(self) -> None:
+        self.most_guests = min(limits.CONNECTIONS, max(1, _most_files() - _OWN_FILES))
+        self.most_bytes = memory_budget() // 4
+        self.guests = self.bytes = 0
+
+
+@cache
+def house() -> House:
+    return House()
+
+
+class Guest:
+    """One connection. It is looked at now and then, so that a request needs no timer of its own.
+
+    `waited` grows until the connection sets it to 0. `check` is called each time that it has grown.
+    """
+
+    def __init__(self, transport: asyncio.Transport, check: Callable[[], None]) -> None:
+        self._house, self._transport, self._check = house(), transport, check
+        self._house.guests += 1
+        self.waited = self._stalled = 0.0
+        self.arriving = self._unread = self._unsent = 0  # bytes
+        self._look_later()
+
+    def is_welcome(self, spare_places: int = 0) -> bool:
+        return self._house.guests <= self._house.most_guests + spare_places
+
+    @property
+    def is_crowding(self) -> bool:
+        """It holds some of the memory, and too much of that is held."""
+        return self._house.bytes > self._house.most_bytes and self.arriving + self._unread > 0
+
+    def note_arriving(self, more: int) -> None:
+        """Counts the bytes of requests that aren't whole yet."""
+        self.arriving += more
+        self._house.bytes += more
+
+    def note_unread(self, total: int) -> None:
+        self._house.bytes += total - self._unread
+        self._unread = total
+
+    def leave(self) -> None:
+        self._timer.cancel()
+        self._house.guests -= 1
+        self.note_arriving(-self.arriving)
+        self.note_unread(0)
+        del self._check  # which holds the connection
+
+    def _look_later(self) -> None:
+        seconds = limits.CLIENT_SECONDS / _CHECKS
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._look, seconds)
+
+    def _look(self, seconds: float) -> None:
+        self._look_later()
+        unsent = self._transport.get_write_buffer_size()
+        if unsent != self._unsent:  # a client that is reading isn't idle
+            self._unsent, self.waited, self._stalled = unsent, 0, 0
+        self.waited += seconds
+        self._stalled += seconds if unsent else 0
+        if self._stalled > limits.CLIENT_SECONDS:
+            self._transport.abort()  # a close would wait for the client to read
+        elif not self._transport.is_closing():
+            self._check()
+
+
+def _most_files() -> int:
+    """First asks for as many as it could use, since the usual soft limit is 1,024."""
+    wanted = limits.CONNECTIONS + _OWN_FILES
+    soft, hard = (
+        wanted if each == resource.RLIM_INFINITY else each
+        for each in resource.getrlimit(resource.RLIMIT_NOFILE)
+    )
+    if soft < min(wanted, hard):
+        with suppress(OSError, ValueError):
+            ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard), ceiling))
+            return min(wanted, hard)
+    return soft

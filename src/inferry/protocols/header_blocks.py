@@ -1,0 +1,44 @@
+"""HTTP/2's compressed headers (RFC 7541), by way of `hpack`."""
+
+import operator
+from collections.abc import Iterable
+from typing import cast
+
+import hpack
+
+from inferry.core import limits
+
+_BLOCKS_KEPT, _KEPT_BYTES = 64, 1024
+
+
+def header_block(headers: Iterable[tuple[str, str]]) -> bytes:
+    """It uses no dynamic table, so it is right on any connection, at any time."""
+    fields = [hpack.NeverIndexedHeaderTuple(name.encode(), text.encode()) for name, text in headers]
+    return hpack.Encoder().encode(fields, huffman=False)
+
+
+class BlockReader:
+    """Clients repeat their blocks. One means the same for as long as the table is the same."""
+
+    def __init__(self) -> None:
+        self._decoder = hpack.Decoder(limits.HEAD_BYTES)
+        self._known: dict[bytes, dict[bytes, bytes]] = {}
+
+    def read(self, block: bytes) -> dict[bytes, bytes] | None:
+        """After one that can't be read, no other can."""
+        if (headers := self._known.get(block)) is not None:
+            return headers
+        table = self._decoder.header_table
+        before = (table.maxsize, *table.dynamic_entries)
+        try:
+            headers = cast("dict[bytes, bytes]", dict(self._decoder.decode(block, raw=True)))
+        except (hpack.HPACKError, IndexError, ValueError):
+            return None
+        # By identity, since a block may push out an entry and put an equal one in its place.
+        after = (table.maxsize, *table.dynamic_entries)
+        is_same = before == after and all(map(operator.is_, before[1:2], after[1:2]))
+        if not is_same or len(self._known) == _BLOCKS_KEPT:
+            self._known.clear()
+        if is_same and len(block) < _KEPT_BYTES:
+            self._known[block] = headers
+        return headers
