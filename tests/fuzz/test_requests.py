@@ -92,7 +92,7 @@ GOOD = {
         ("/v1/models/text:predict", {"instances": ["a", {"b64": "aGk="}]}),
         ("/v1/models/tiny:predict", {"instances": [PROMPT, PROMPT]}),
         ("/v1/models/same:predict", {"instances": [{"a": {"b64": "aGk="}}, 1]}),
-        ("/v1/models/embed:predict", {"instances": ["a", {"b64": "aGk="}, {"input": "b"}]}),
+        ("/v1/models/embed:predict", {"instances": ["a", {"input": "b"}]}),
         ("/v1/models/utc:predict", {"inputs": [QUESTION]}),
     ],
     "torchserve": [

@@ -283,7 +283,7 @@ def test_instances_are_counted_and_need_not_fit_a_queue(server):
     def predict(count):
         return server.http.post("/v1/models/same:predict", json={"instances": [*range(count)]})
 
-    assert predict(3000).json() == {"predictions": [*range(3000)]}
+    assert predict(limits.TEXTS).json() == {"predictions": [*range(limits.TEXTS)]}
     for count in (limits.TEXTS + 1, 200_000):
         assert "the limit is 16384" in predict(count).json()["error"]
 

@@ -33,7 +33,8 @@ async def infer(model: TensorModel, inputs: Tensors) -> Tensors:
 
 async def infer_each(model: TensorModel, inputs: Tensors) -> Tensors:
     """For a generator, which takes one text a request, and does its own batching."""
-    check_count(count := max(map(len, inputs.values()), default=1))
+    if (count := max(map(len, inputs.values()), default=1)) > limits.TEXTS:
+        raise too_many()
     rows = [{name: x[row : row + 1] for name, x in inputs.items()} for row in range(count)]
     answers = await _each(partial(infer, model), rows)
     return {name: np.concatenate([each[name] for each in answers]) for name in answers[0]}
@@ -81,9 +82,8 @@ def unwrapped(model: TensorModel, outputs: Tensors) -> Tensors:
     return {name: x[..., 0] if name in scalars else x for name, x in outputs.items()}
 
 
-def check_count(count: int) -> None:
-    if count > limits.TEXTS:
-        raise InvalidRequestError(f"There are {count} instances, and the limit is {limits.TEXTS}.")
+def too_many() -> InvalidRequestError:
+    return InvalidRequestError(f"There are too many instances: the limit is {limits.TEXTS}.")
 
 
 async def _each(answer: Callable[[T], Awaitable[U]], items: Sequence[T]) -> list[U]:

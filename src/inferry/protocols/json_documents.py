@@ -15,6 +15,7 @@ _ANY = msgspec.json.Decoder()
 _STRING_OR_REST = re.compile(rb'"[^"]*"?|[^"]+')
 # msgspec reads these only in quotes. No client escapes a letter, so they can still be told apart.
 _QUOTED = {b"NaN": rb'"\u004EaN"', b"Inf": rb'"\u0049nf"'}
+_SPELLED = {str(float(x)): msgspec.Raw(x) for x in ("NaN", "Infinity", "-Infinity")}
 _QUOTED_SPECIAL = re.compile(rb'"(-?)\\u00(?:4E(a)N|49nf)"')
 
 
@@ -35,7 +36,7 @@ def decode_document(body: bytes, decoder: msgspec.json.Decoder[Any]) -> Any:
 
 def holds_specials(part: bytes) -> bool:
     """Whether a raw part of a document was sent with a bare NaN or infinity."""
-    return _QUOTED_SPECIAL.search(part) is not None
+    return b"\\" in part and _QUOTED_SPECIAL.search(part) is not None
 
 
 def decode_strictly(text: bytes) -> Any:
@@ -120,7 +121,7 @@ def _quote_specials(body: bytes) -> bytes:
 
 def _with_specials(value: Any) -> Any:
     if isinstance(value, float):
-        return value if math.isfinite(value) else msgspec.Raw(json.dumps(value).encode())
+        return value if math.isfinite(value) else _SPELLED[str(value)]
     if isinstance(value, list | tuple):
         return list(map(_with_specials, value))
     if isinstance(value, dict):

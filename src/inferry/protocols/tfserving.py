@@ -3,12 +3,15 @@
 import base64
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import cache
 from itertools import chain
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from inferry.core import limits
 from inferry.core.errors import (
     InferryError,
     InvalidRequestError,
@@ -157,9 +160,17 @@ def _read_body(content: bytes) -> _Body:
 
 
 def _items(text: msgspec.Raw) -> list[Any]:
-    rows = _rows(text)
-    instances.check_count(len(rows))
-    return [_value(bytes(row)) for row in rows]
+    with suppress(msgspec.ValidationError):
+        if bytes(text).count(b",") >= limits.TEXTS and _one_too_many().decode(text):
+            raise instances.too_many()
+    return [_value(bytes(row)) for row in _rows(text)]
+
+
+@cache
+def _one_too_many() -> msgspec.json.Decoder[Any]:
+    """It takes only a list that is over the limit, and skips the rest of it, building nothing."""
+    places = [(f"place_{number}", msgspec.Raw) for number in range(limits.TEXTS + 1)]
+    return msgspec.json.Decoder(msgspec.defstruct("Instances", places, array_like=True))
 
 
 def _read(model: TensorModel, body: _Body) -> Tensors:
