@@ -235,7 +235,8 @@ def main() -> None:
                 print(
                     f"| {name} | {size:,} | {large.status} | {usual.milliseconds:.0f} "
                     f"| {large.milliseconds:.0f} | {large.milliseconds / usual.milliseconds:.1f} "
-                    f"| {usual.megabytes:.0f} | {large.megabytes:.0f} | {large.slowest_check:.0f} |",
+                    f"| {usual.megabytes:.0f} | {large.megabytes:.0f} "
+                    f"| {large.slowest_check:.0f} |",
                     flush=True,
                 )
         print("\n| Request | Status | ms | MB | Slowest check, ms |\n" + "|---" * 5 + "|")

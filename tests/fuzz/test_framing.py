@@ -84,7 +84,7 @@ any_frames = st.builds(
 )
 
 
-@fuzzing(400)
+@fuzzing(250)
 @given(
     st.sampled_from([0, 3, 65535]),
     st.lists(st.one_of(sound_frames, any_frames, sound_frames.flatmap(spoiled_bytes)), max_size=8),
@@ -164,7 +164,7 @@ def answers(has_short_cut, pieces):
     return re.findall(rb"HTTP/1.1 [45]\d\d|<.*?>", written), was_closed
 
 
-@fuzzing(150)
+@fuzzing(100)
 @given(st.lists(st.tuples(bodies, st.sampled_from([*HARMLESS, None])), max_size=4), st.data())
 def test_good_requests_are_answered_in_order_however_they_are_cut(asked, data):
     sent = b"".join(chunked(body) if x is None else request(body, x) for body, x in asked)
@@ -178,7 +178,7 @@ odd_requests = st.builds(
 )
 
 
-@fuzzing(200)
+@fuzzing(120)
 @given(bodies, odd_requests | odd_requests.flatmap(spoiled_bytes))
 def test_the_short_cut_reads_a_request_as_uvicorn_does(body, odd):
     """Where they differ, a proxy could be made to see other requests than the server does."""

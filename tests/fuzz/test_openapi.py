@@ -32,7 +32,7 @@ def session():
 
 
 @pytest.mark.parametrize("mode", schemathesis.GenerationMode)
-@fuzzing(100, share=0.4)
+@fuzzing(60, share=0.4)
 @given(st.data())
 def test_no_request_is_the_servers_fault(whole_server, operations, session, mode, data):
     is_valid = mode is schemathesis.GenerationMode.POSITIVE

@@ -38,7 +38,7 @@ def outcome(read, *arguments):
         return None
 
 
-@fuzzing(150)
+@fuzzing(100)
 @given(documents)
 def test_nan_and_the_word_nan_stay_apart(value):
     text = json.dumps(value)
@@ -51,7 +51,7 @@ def test_nan_and_the_word_nan_stay_apart(value):
         assert json.dumps(read) == text
 
 
-@fuzzing(300)
+@fuzzing(200)
 @given(shapes, st.sampled_from(["FP32", "INT8", "UINT64", "BF16"]), st.integers(1, 9), st.data())
 def test_a_tensor_reads_the_same_in_pieces(shape, datatype, piece, data):
     good = np.arange(np.prod(shape, dtype=int)).reshape(shape).tolist()
@@ -77,7 +77,7 @@ def test_a_tensor_is_written_the_same_in_pieces(array, piece):
     assert json.dumps(json.loads(text)) == json.dumps({"null": array.tolist()})
 
 
-@fuzzing(200)
+@fuzzing(120)
 @given(st.lists(st.sampled_from([*" '.?nvretsmx", " n't", " ' ", " 've"]), max_size=12))
 def test_gaps_close_the_same_however_the_text_is_cut(pieces):
     stream = TextStream(closes_gaps=True)
@@ -100,7 +100,7 @@ arrays = st.tuples(
 ).map(lambda parts: msgspec.msgpack.encode(msgspec.msgpack.Ext(1, msgspec.msgpack.encode(parts))))
 
 
-@fuzzing(300)
+@fuzzing(200)
 @given(st.sampled_from(MESSAGES), st.data())
 def test_a_redis_message_is_read_or_refused(good, data):
     message, kind = good

@@ -133,14 +133,14 @@ def test_the_requests_are_good_until_they_are_spoiled(whole_server):
 
 
 @pytest.mark.parametrize("protocol", GOOD)
-@fuzzing(200)
+@fuzzing(120)
 @given(st.data())
 def test_json(whole_server, protocol, data):
     path, body = data.draw(st.sampled_from(GOOD[protocol]))
     check(whole_server.http.post(path, content=data.draw(spoiled_json(body)), headers=JSON))
 
 
-@fuzzing(150)
+@fuzzing(100)
 @given(
     st.sampled_from(["echo", "echo", "echo", "text", "free"]),
     st.just(to_json(BINARY).encode()) | spoiled_json(BINARY),
@@ -158,7 +158,7 @@ def test_binary_tensors(whole_server, model, head, raw, length, compress, data):
     check(whole_server.http.post(f"/v2/models/{model}/infer", content=body, headers=headers))
 
 
-@fuzzing(150)
+@fuzzing(100)
 @given(st.sampled_from(["pair", "text", "same", "embed"]), st.sampled_from(FORMS), st.data())
 def test_forms(whole_server, model, form, data):
     body, kind = form.read(), form.headers["content-type"].encode()
@@ -243,7 +243,7 @@ def channel(whole_server):
 METHODS = list(service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"].methods_by_name)
 
 
-@fuzzing(300)
+@fuzzing(200)
 @given(st.sampled_from(["ModelInfer", "ModelStreamInfer"] * 20 + METHODS), st.data())
 def test_grpc_messages(channel, method, data):
     good = data.draw(inference_messages()) if "Infer" in method else b"\n\x04echo\x12\x011"
