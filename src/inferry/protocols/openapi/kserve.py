@@ -44,7 +44,7 @@ SCHEMAS = {
 }
 _OF_A_MODEL = [
     Operation("GET", "", "Describe a model's tensors", None, named("ModelMetadata")),
-    Operation("GET", "/ready", "200 if the model is ready, and else 400"),
+    Operation("GET", "/ready", "200 if the model is ready", is_a_check=True),
     Operation("GET", "/config", "Its completed configuration", None, record({"name": STRING})),
     Operation("GET", "/stats", "Its counts and times", None, named("Statistics")),
     Operation(
@@ -70,7 +70,7 @@ OPERATIONS = [
         record({"name": STRING, "version": STRING, "extensions": array(STRING)}),
     ),
     Operation("GET", "/v2/health/live", "200 while the server runs"),
-    Operation("GET", "/v2/health/ready", "200 if the models are ready, and else 400"),
+    Operation("GET", "/v2/health/ready", "200 if the models are ready", is_a_check=True),
     Operation("GET", "/v2/models/stats", "Every model's figures", None, named("Statistics")),
     *(
         each._replace(path=f"/v2/models/{{model}}{version}{each.path}")

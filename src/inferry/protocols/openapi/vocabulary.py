@@ -45,6 +45,7 @@ class Operation(NamedTuple):
     answer: Schema | None = None
     other_bodies: tuple[str, ...] = ()  # media types besides JSON
     other_answers: tuple[str, ...] = ()
+    is_a_check: bool = False  # whose "no" is a 400 with no body
 
     def describe(self, tag: str, error: Schema) -> dict[str, Any]:
         names = re.findall(r"\{(\w+)\}", self.path)
@@ -60,6 +61,8 @@ class Operation(NamedTuple):
                 "default": {"description": "Failure", **_content(error)},
             },
         }
+        if self.is_a_check:
+            described["responses"]["400"] = {"description": "Not ready"}
         if self.body is not None:
             described["requestBody"] = {"required": True, **_content(self.body, self.other_bodies)}
         return described
