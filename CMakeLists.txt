@@ -44,4 +44,9 @@ else()
   nanobind_add_module(_native NOMINSIZE native/module.cpp)
   target_link_libraries(_native PRIVATE engine)
   install(TARGETS _native LIBRARY DESTINATION inferry/engine)
+
+  set(SCHEMA ${CMAKE_CURRENT_BINARY_DIR}/_triton_schema.py)
+  add_custom_target(schema ALL VERBATIM COMMAND ${Python_EXECUTABLE}
+                    ${CMAKE_CURRENT_SOURCE_DIR}/scripts/triton_schema.py ${SCHEMA})
+  install(FILES ${SCHEMA} DESTINATION inferry/repository)
 endif()

@@ -6,10 +6,12 @@ PEERS ?= $(HOME)/.cache/inferry-peers
 BIN := $(abspath $(VENV))/bin
 NATIVE := $(shell find native -name '*.h' -o -name '*.cpp')
 export PATH := $(BIN):$(PATH)
+# With ccache, the wheel and each rebuild compile only what has changed.
+export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
 
 .PHONY: serve test lint format bench bench-serving bench-large bench-batching bench-tensors
 .PHONY: bench-encoders bench-gpu bench-runtimes bench-spool bench-redis bench-ray bench-limits
-.PHONY: soak fuzz
+.PHONY: soak fuzz wheel check-wheel
 
 serve: $(VENV)/built
 	exec $(BIN)/inferry serve $(MODEL) $(ARGS)
@@ -27,6 +29,18 @@ lint: $(VENV)/built $(VENV)/tools
 format: $(VENV)/tools
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(NATIVE)
+
+wheel: $(VENV)/pip
+	rm -f dist/inferry-*.whl
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
+
+# Installs it outside the checkout, where nothing may be compiled, and serves from there.
+check-wheel: wheel
+	empty=$$(mktemp -d) && trap 'rm -rf "$$empty"' EXIT && \
+	$(BIN)/python -m venv --without-pip "$$empty" && \
+	PATH="$$empty/bin" $(BIN)/python -m pip --python "$$empty/bin/python" install --quiet \
+	    --only-binary :all: dist/inferry-*.whl && \
+	"$$empty/bin/python" scripts/check_install.py $(MODEL)
 
 soak: $(VENV)/built $(VENV)/tools
 	PYTHONPATH=tests:benchmarks $(BIN)/python -m soak $(ARGS)
@@ -83,7 +97,7 @@ $(VENV)/pip:
 	$(BIN)/python -m pip install --quiet 'pip>=25.1'
 	touch $@
 
-$(VENV)/built: pyproject.toml CMakeLists.txt $(NATIVE) | $(VENV)/pip
+$(VENV)/built: pyproject.toml CMakeLists.txt scripts/triton_schema.py $(NATIVE) | $(VENV)/pip
 	$(BIN)/python -m pip install --editable .
 	touch $@
 
