@@ -109,7 +109,7 @@ def _read_torch(file: Path) -> dict[str, Stored]:
     except ImportError as error:
         raise LoadError(
             f"{file} is in PyTorch's format. To read it, install Inferry's `torch` extra: "
-            "pip install '.[torch]'"
+            "pip install 'inferry[torch]'"
         ) from error
 
     def as_array(tensor: torch.Tensor) -> NDArray[Any]:
