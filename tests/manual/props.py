@@ -53,7 +53,7 @@ _MAKERS = {
     "model.pt": _torchscript,
     "model.savedmodel": _copy(formats.FOLDER / "model.savedmodel"),
     "./inference": _copy(formats.MLP),
-    "sample.npz": lambda path: np.savez(path, x=np.load(formats.MLP / "expected.npz")["x"]),
+    "sample.npz": lambda path: np.savez(path, x=formats.sample(64)["x"]),
     "./models": _repository,
     "./my-model": lambda path: tiny.save(tiny.model(), path),
     "./starcoder2": lambda path: tiny.save(tiny.model("starcoder2", sliding_window=20), path),

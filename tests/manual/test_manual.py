@@ -30,6 +30,7 @@ def follow(page, folder):
             reader.follow(block)
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit")
 @pytest.mark.parametrize("page", [page for page in PAGES if page.steps], ids=str)
 def test_its_examples_run(page, tmp_path):
     follow(page, tmp_path)
