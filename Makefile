@@ -11,7 +11,7 @@ export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
 
 .PHONY: serve test lint format bench bench-serving bench-large bench-batching bench-tensors
 .PHONY: bench-encoders bench-gpu bench-runtimes bench-spool bench-redis bench-ray bench-limits
-.PHONY: soak fuzz wheel check-wheel
+.PHONY: soak fuzz sanitize wheel check-wheel
 
 serve: $(VENV)/built
 	exec $(BIN)/inferry serve $(MODEL) $(ARGS)
@@ -42,6 +42,14 @@ check-wheel: wheel
 	    --only-binary :all: dist/inferry-*.whl && \
 	"$$empty/bin/python" scripts/check_install.py $(MODEL)
 
+sanitize: $(VENV)/tools
+	set -e; for kind in address,undefined thread; do \
+	    cmake -S . -B build/$$kind -G Ninja -DINFERRY_CHECKS=ON \
+	        -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=$$kind -fno-sanitize-recover=all"; \
+	    cmake --build build/$$kind; \
+	    build/$$kind/checks 300; \
+	done
+
 soak: $(VENV)/built $(VENV)/tools
 	PYTHONPATH=tests:benchmarks $(BIN)/python -m soak $(ARGS)
 
@@ -49,7 +57,8 @@ fuzz: $(VENV)/built $(VENV)/tools
 	FUZZ_EXAMPLES=5000 $(BIN)/pytest tests/fuzz $(ARGS)
 
 bench: $(VENV)/built
-	benchmarks/peers/install.sh $(PEERS) HuggingFaceTB/SmolLM2-135M-Instruct openai-community/gpt2
+	benchmarks/peers/install.sh $(PEERS) HuggingFaceTB/SmolLM2-135M-Instruct \
+	    HuggingFaceTB/SmolLM2-360M-Instruct openai-community/gpt2
 	$(BIN)/python benchmarks/generation.py $(PEERS) $(ARGS)
 
 bench-encoders: $(VENV)/built $(VENV)/tools
@@ -58,6 +67,10 @@ bench-encoders: $(VENV)/built $(VENV)/tools
 
 bench-runtimes: $(VENV)/built $(VENV)/tools
 	$(BIN)/python benchmarks/runtimes.py $(PEERS)/resnet $(ARGS)
+
+docs/performance.svg: docs/performance.md benchmarks/chart.py | $(VENV)/pip
+	$(BIN)/python -m pip install --quiet --group bench
+	$(BIN)/python benchmarks/chart.py
 
 bench-gpu: $(VENV)/built $(VENV)/tools
 	$(BIN)/python benchmarks/gpu.py $(ARGS)

@@ -64,6 +64,13 @@ def test_int8(calibrates, tmp_path):
     assert_converted(order.target, 0.5)
 
 
+def test_int8_from_paddle(tmp_path):
+    source = FOLDER.with_name("paddle-mlp")
+    order = convert.Order(source, tmp_path / "m.onnx", int8=True)
+    assert 0 < convert.convert(order).distance < 0.05
+    assert order.target.stat().st_size < (source / "model.pdiparams").stat().st_size / 2
+
+
 def test_a_conversion_that_fails_leaves_nothing(tmp_path):
     source, target = FOLDER / "model.onnx", tmp_path / "out/m.onnx"
     for order, words in (

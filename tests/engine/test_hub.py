@@ -25,13 +25,16 @@ class Hub(BaseHTTPRequestHandler):
         path, folder = self.path.partition("?")[0], self.server.folder
         self.server.asked.append(path)
         content = b""
-        if path == "/api/models/org/tiny":
+        commit = COMMIT if COMMIT in path else self.server.latest
+        if self.server.is_down:
+            pass
+        elif path.removesuffix(f"/revision/{COMMIT}") == "/api/models/org/tiny":
             files = [{"rfilename": str(file.relative_to(folder))} for file in folder.rglob("*.*")]
-            content = json.dumps({"id": "org/tiny", "sha": COMMIT, "siblings": files}).encode()
+            content = json.dumps({"id": "org/tiny", "sha": commit, "siblings": files}).encode()
         elif path.startswith("/org/tiny/resolve/"):
             content = (folder / path.split("/", 5)[5]).read_bytes()
         self.send_response(200 if content else 404)
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", commit)
         self.send_header("ETag", hashlib.sha1(content).hexdigest())
         self.send_header("Content-Length", len(content))
         self.end_headers()
@@ -46,6 +49,7 @@ def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder = tiny.save(tiny.model(), tmp_path / "model", max_shard_size="200KB")
         server.cache, server.asked = tmp_path / "cache", []
+        server.latest, server.is_down = COMMIT, False
         env = {**os.environ, "HF_HOME": str(server.cache), "HF_HUB_CACHE": str(server.cache)}
         env |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0"}
         server.load = lambda name, code=LOAD: subprocess.run(
@@ -54,6 +58,11 @@ def hub(tmp_path):
         threading.Thread(target=server.serve_forever).start()
         yield server
         server.shutdown()
+
+
+def leave_as_another_library_would(hub, missing):
+    for file in [*hub.cache.rglob(missing), *hub.cache.rglob(".inferry/*")]:
+        file.unlink()
 
 
 def test_a_model_is_fetched_once_and_a_gap_is_mended(hub):
@@ -88,9 +97,24 @@ def test_an_embedding_model_is_not_run_without_its_modules(hub, has_modules):
     assert hub.load("org/tiny", EMBED).stdout == expected
     assert hub.asked == []
 
-    next(hub.cache.rglob("modules.json")).unlink()  # as if transformers had filled the cache
+    leave_as_another_library_would(hub, "modules.json")
+    hub.is_down = True
+    assert "can't be fetched" in hub.load("org/tiny", EMBED).stderr
+    hub.is_down = False
     assert hub.load("org/tiny", EMBED).stdout == expected
-    assert hub.asked
+
+
+def test_a_partial_copy_is_completed_at_its_own_revision(hub):
+    hub.load("org/tiny")
+    leave_as_another_library_would(hub, "chat_template.jinja")
+    hub.is_down = True
+    offline = hub.load("org/tiny")
+    assert offline.stdout == "length\n"
+    assert "is used as it is" in offline.stderr
+
+    hub.is_down, hub.latest = False, "b" * 40
+    assert hub.load("org/tiny").stderr == "Fetching org/tiny/chat_template.jinja\n"
+    assert [file.parent.name for file in hub.cache.rglob("chat_template.jinja")] == [COMMIT]
 
 
 def test_an_unknown_architecture_is_refused_before_its_weights_are_fetched(hub):

@@ -48,7 +48,8 @@ class Child:
     def __init__(self, module: str, sockets: int) -> None:
         pairs = [socket.socketpair() for _ in range(sockets)]
         for end in (end for pair in pairs for end in pair):
-            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
+            with suppress(OSError):  # where Linux grants less, macOS may refuse
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
         self.sockets = [ours for ours, _ in pairs]
         theirs = [end.detach() for _, end in pairs]
         try:

@@ -131,7 +131,7 @@ def new_executor(graph: Graph, settings: Settings, step_tokens: int) -> Executor
     except ImportError as error:
         raise LoadError(
             f"The device {settings.device} needs PyTorch, from Inferry's `torch` extra: "
-            "pip install '.[torch]'"
+            "pip install 'inferry[torch]'"
         ) from error
     return TorchExecutor(graph, settings.precision, threads, settings.device)
 

@@ -106,7 +106,9 @@ class App:
     def _text_requests(self) -> Duration:
         """Those that are counted by their routes. A model of tensors keeps its own count."""
         generating = ("/v1/chat/completions", "/v1/completions", "/predict/")
-        return self._monitoring.time_spent_on([*generating, *(each.path for each in ENDPOINTS)])
+        total = self._monitoring.time_spent_on([*generating, *(each.path for each in ENDPOINTS)])
+        total.add(self.service.item_requests.seconds, self.service.item_requests.count)
+        return total
 
     async def _serve(self, exchange: Exchange, routes: list[Route]) -> None:
         started = time.perf_counter()

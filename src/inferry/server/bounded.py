@@ -46,6 +46,7 @@ class BoundedConnection(HttpToolsProtocol):
         self._withdraw()
         self.guest.leave()
         super().connection_lost(exc)
+        self._unset_keepalive_if_required()  # after a reset, uvicorn's timer would hold all of it
 
     def pause_writing(self) -> None:
         self.guest.note_unread(self.transport.get_write_buffer_size())

@@ -70,8 +70,6 @@ class Process(uvicorn.Server):
             access_log=False,
             server_header=False,
             proxy_headers=False,
-            # Longer than the 60 s for which load balancers commonly keep an idle connection.
-            timeout_keep_alive=75,
             timeout_graceful_shutdown=drain_seconds + _PARTING_SECONDS,
         )
         config.load()

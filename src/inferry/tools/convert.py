@@ -170,6 +170,20 @@ def _rewrite(source: Path, opset: int | None, target: Path) -> None:
     onnx.save(model, target, save_as_external_data=is_large, location=f"{target.name}.data")
 
 
+def _hoist_constants(file: Path) -> None:
+    """Paddle's exporter writes weights as nodes, which the quantiser takes for activations."""
+    import onnx
+
+    model = onnx.load(file, load_external_data=False)
+    graph = model.graph
+    for i, node in reversed(list(enumerate(graph.node))):
+        if node.op_type == "Constant" and node.attribute[0].name == "value":
+            graph.initializer.append(node.attribute[0].t)
+            graph.initializer[-1].name = node.output[0]
+            del graph.node[i]
+    onnx.save(model, file)
+
+
 def _quantise(source: Path, target: Path, calibration: list[Tensors]) -> None:
     """With real inputs to go by, activations get fixed scales, which convolutions need."""
     import onnx
@@ -179,7 +193,10 @@ def _quantise(source: Path, target: Path, calibration: list[Tensors]) -> None:
         def get_next(self) -> Any:
             return calibration.pop() if calibration else None
 
+    _hoist_constants(source)
     options = {"per_channel": True, "use_external_data_format": Path(f"{source}.data").exists()}
+    # On an x86 without VNNI, sums of products with full 8-bit signed weights saturate.
+    options["reduce_range"] = True
     if calibration:
         quantization.quantize_static(source, target, Reader(), **options)
     else:

@@ -68,7 +68,8 @@ class OpenAIProtocol:
         body = await _read_object(exchange)
         model = model_named(self._models, body.get("model"))
         task = model.require(endpoint.task)
-        work = await _parsed(exchange, partial(endpoint.read, body, task))
+        with task.quota:
+            work = await _parsed(exchange, partial(endpoint.read, body, task))
         await answer(exchange, task, work, model.name)
 
     async def _generate(
@@ -81,7 +82,8 @@ class OpenAIProtocol:
         arrived = time.perf_counter()
         model = model_named(self._models, body.get("model"))
         generation = model.require(TextGeneration)
-        call = await _parsed(exchange, partial(parse, body, generation))
+        with generation.quota:
+            call = await _parsed(exchange, partial(parse, body, generation))
         reply = reply_type(model.name, call, generation.tokenizer)
         scores = call.sampling.logprobs is not None
         job = generation.start(

@@ -5,15 +5,15 @@ from typing import Any, TypeAlias
 
 from google.protobuf import json_format
 from google.protobuf.descriptor import FieldDescriptor
-from tritonclient.grpc import model_config_pb2
 
 from inferry.core.errors import InvalidRequestError
 from inferry.core.tensors import Shape, TensorSpec
+from inferry.repository import protos
 
 Message: TypeAlias = Any  # the generated classes have no annotations
 
-ModelConfig = model_config_pb2.ModelConfig
-Kind = model_config_pb2.ModelInstanceGroup.Kind
+ModelConfig = protos.ModelConfig
+Kind = protos.ModelInstanceGroup.Kind
 
 _WIDE = (FieldDescriptor.TYPE_INT64, FieldDescriptor.TYPE_UINT64)
 

@@ -7,8 +7,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from tritonclient.grpc import service_pb2
-
 from inferry.core import limits
 from inferry.core.errors import (
     InferryError,
@@ -29,6 +27,7 @@ from inferry.protocols.kserve.grpc import messages, methods
 from inferry.protocols.kserve.grpc.streams import InferenceStream
 from inferry.protocols.kserve.service import Service
 from inferry.protocols.request_log import RequestLog, is_logging_requests
+from inferry.repository import protos
 
 _INFER, _STREAM = (
     f"{methods.SERVICE}{name}".encode() for name in ("ModelInfer", "ModelStreamInfer")
@@ -199,7 +198,7 @@ class UnaryCall(Call):
             raise InvalidRequestError("This method takes one message.")
         encode: Callable[[Any], bytes] = bytes
         if self._path == _INFER:
-            message = messages.decode(service_pb2.ModelInferRequest, content)
+            message = messages.decode(protos.ModelInferRequest, content)
             asked = messages.parse(message, self._service)
             self._outcome, encode = asked.model.submit(asked.request), partial(_encode, asked)
         else:

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError
-from tritonclient.grpc import service_pb2
 
 from inferry.core.errors import InvalidRequestError
 from inferry.core.inference import Request, Response, TensorModel
@@ -23,6 +22,7 @@ from inferry.core.tensors import (
 from inferry.protocols.kserve import calls
 from inferry.protocols.kserve.calls import Wanted
 from inferry.protocols.kserve.service import Service
+from inferry.repository import protos
 
 _CONTENTS = {
     "BOOL": "bool_contents",
@@ -88,7 +88,7 @@ def parse(message: Any, service: Service) -> Asked:
 def render(asked: Asked, response: Response, message: Any = None) -> Any:
     """Into `message`, if one is given."""
     model, request, wanted, _ = asked
-    message = service_pb2.ModelInferResponse() if message is None else message
+    message = protos.ModelInferResponse() if message is None else message
     message.model_name, message.model_version, message.id = model.name, model.version, request.id
     _write_parameters(message, response.parameters)
     for name, array, way in calls.outputs_to_send(model, response, wanted, _PLAINLY):

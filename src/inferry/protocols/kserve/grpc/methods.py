@@ -3,15 +3,14 @@
 from typing import Any
 
 from google.protobuf.json_format import ParseDict
-from tritonclient.grpc import service_pb2
 
 from inferry.core.errors import UnsupportedError, quote
 from inferry.protocols.kserve.grpc.messages import decode, read_parameters
 from inferry.protocols.kserve.service import NO_CUDA_MEMORY, NO_SETTINGS, Json, Service
+from inferry.repository import protos
 
 SERVICE = "/inference.GRPCInferenceService/"
 
-_METHODS = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"].methods_by_name
 # A `grpc.health.v1.HealthCheckResponse`, whose one field is its status.
 _SERVING, _NOT_SERVING = b"\x08\x01", b"\x08\x02"
 
@@ -20,10 +19,10 @@ async def answer(service: Service, path: str, content: bytes) -> bytes:
     if path == "/grpc.health.v1.Health/Check":
         return _SERVING if service.is_ready() else _NOT_SERVING
     method = path.removeprefix(SERVICE)
-    if method not in _METHODS:
+    if method not in protos.METHODS:
         raise UnsupportedError(f"There is no method {quote(path)}.")
-    request = decode(getattr(service_pb2, f"{method}Request"), content)
-    response = getattr(service_pb2, f"{method}Response")()
+    request = decode(protos.message_class(f"{method}Request"), content)
+    response = protos.message_class(f"{method}Response")()
     ParseDict(await _fields(service, method, request) or {}, response)
     return bytes(response.SerializeToString())
 

@@ -4,14 +4,13 @@ from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 
-from tritonclient.grpc import service_pb2
-
 from inferry.core import limits
 from inferry.core.errors import InferryError, QueueFullError
 from inferry.core.inference import NO_MORE, Answer, Response
 from inferry.protocols.http import as_refusal
 from inferry.protocols.kserve.grpc import messages
 from inferry.protocols.kserve.service import Service
+from inferry.repository import protos
 
 
 class _Turn:
@@ -50,7 +49,7 @@ class InferenceStream:
         turn = _Turn()
         self._line[turn] = None
         try:
-            message = messages.decode(service_pb2.ModelInferRequest, content)
+            message = messages.decode(protos.ModelInferRequest, content)
             turn.id = message.id
             turn.asked = asked = messages.parse(message, self._service)
             turn.answer = asked.model.submit(asked.request, partial(self._on_part, turn))
@@ -105,12 +104,12 @@ class InferenceStream:
     def _send(self, turn: _Turn, response: Response) -> None:
         if response is NO_MORE and not turn.asked.wants_empty_final:
             return
-        message, error = service_pb2.ModelStreamInferResponse(), response.error
+        message, error = protos.ModelStreamInferResponse(), response.error
         try:
             if error is None:
                 messages.render(turn.asked, response, message.infer_response)
         except Exception as failure:
-            message, error = service_pb2.ModelStreamInferResponse(), as_refusal(failure)
+            message, error = protos.ModelStreamInferResponse(), as_refusal(failure)
         if error and self._stops_on_error:
             self._stop(error)
             return
