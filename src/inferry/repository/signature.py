@@ -1,7 +1,7 @@
 """A model's tensors as its clients see them, and as it sees them itself."""
 
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -45,7 +45,9 @@ class Signature:
             )
         return inputs
 
-    def for_client(self, outputs: Tensors, names: Iterable[str]) -> Tensors:
+    def for_client(self, outputs: Tensors, names: Sequence[str]) -> Tensors:
+        if not self._output_reshapes and [*outputs] == names:
+            return outputs
         shown = {name: outputs[name] for name in names if name in outputs}
         for name, own_shape in self._output_reshapes.items():
             if name in shown and not self.outputs[name].fits(shown[name].shape):

@@ -3,7 +3,7 @@
 import math
 import re
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -60,7 +60,7 @@ class _Names(msgspec.Struct):
 _BODY, _NAMES = msgspec.json.Decoder(_Body), msgspec.json.Decoder(_Names)
 
 
-class Asked(NamedTuple):
+class Asked(msgspec.Struct):
     model: TensorModel
     request: Request
     wanted: dict[str, Wanted]
@@ -106,6 +106,8 @@ def parse(model: TensorModel, body: bytes, json_bytes: int | None, memory: Share
         raise InvalidRequestError(
             f"{len(body) - end} bytes of the body are left over after {last}."
         )
+    if not (head.outputs or head.parameters):
+        return Asked(model, Request(inputs, (), head.id or ""), {}, _AS_JSON)
     wanted = {
         each.name: calls.read_wanted(model, each.name, each.parameters or {}, memory)
         for each in head.outputs or ()
@@ -127,9 +129,9 @@ def is_slow_to_render(asked: Asked, response: Response) -> bool:
 
 def render(asked: Asked, response: Response) -> tuple[bytes, int | None]:
     """The body, and the length of its JSON if raw tensors follow."""
-    model, request, wanted, default = asked
+    model, request = asked.model, asked.request
     outputs, raw = [], []
-    for name, array, way in calls.outputs_to_send(model, response, wanted, default):
+    for name, array, way in calls.outputs_to_send(model, response, asked.wanted, asked.default):
         output: dict[str, Any] = {
             "name": name,
             "datatype": datatype_of(array),

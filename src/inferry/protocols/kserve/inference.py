@@ -62,7 +62,7 @@ class Inference:
     async def _answer_large(self, model: TensorModel, body: bytes, json_bytes: int | None) -> Reply:
         asked = await asyncio.to_thread(bodies.parse, model, body, json_bytes, self._service.memory)
         model = self._service.model(self._name, self._version)  # it may have been reloaded since
-        asked = asked._replace(model=model)
+        asked.model = model
         response = await model.submit(asked.request)
         return await asyncio.to_thread(self._finished, asked, response)
 

@@ -84,11 +84,10 @@ class Call(Ticket):
         self.withdraw = lambda _: task.cancel()
 
     def _present(self, response: Response) -> Response:
-        outputs, parameters, error, is_last = response
-        if self.adjust:
-            outputs = self.adjust(outputs)
+        outputs = self.adjust(response.outputs) if self.adjust else response.outputs
         names = self.request.outputs or self.signature.output_names
-        return Response(self.signature.for_client(outputs, names), parameters, error, is_last)
+        shown = self.signature.for_client(outputs, names)
+        return response if shown is response.outputs else Response(shown, *response[1:])
 
     def _end(self, _: object) -> None:
         if not self.answer.cancelled():
