@@ -1,14 +1,33 @@
 """Flags that several commands share."""
 
-from typing import Annotated, Any
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar, get_type_hints
 
 import typer
+
+F = TypeVar("F")
 
 
 def flag(name: str, meaning: str, **settings: Any) -> Any:
     """`--some-name`, which the variable INFERRY_SOME_NAME also sets."""
     variable = "INFERRY_" + name.replace("-", "_").upper()
     return typer.Option(f"--{name}", envvar=variable, help=meaning, **settings)
+
+
+def taking(kind: type[F]) -> Callable[[Callable[[F], object]], Callable[..., object]]:
+    """For a command whose flags are the fields of a dataclass, and which takes them as one."""
+
+    def decorate(command: Callable[[F], object]) -> Callable[..., object]:
+        def call(**values: Any) -> object:
+            return command(kind(**values))
+
+        call.__name__, call.__doc__ = command.__name__, command.__doc__
+        call.__annotations__ = get_type_hints(kind, include_extras=True)
+        call.__signature__ = inspect.signature(kind)  # type: ignore[attr-defined]
+        return call
+
+    return decorate
 
 
 Precision = Annotated[str, flag("precision", "bf16, int8 or fp32. On a GPU, fp16 too.")]

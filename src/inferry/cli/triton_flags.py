@@ -1,7 +1,10 @@
-"""`tritonserver`'s flags: how they are spelled, and those that mean nothing here."""
+"""`tritonserver`'s flags: their spelling, a repository's, and those that mean nothing here."""
 
 import re
-from typing import Any
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
@@ -73,6 +76,43 @@ def _check_switch(value: str | None) -> str | None:
     if value is not None and value.lower() not in (*_TRUE, *_FALSE):
         raise typer.BadParameter("Write true or false.")
     return value
+
+
+class Mode(str, Enum):
+    none = "none"
+    poll = "poll"
+    explicit = "explicit"
+
+
+@dataclass(frozen=True)
+class RepositoryFlags:
+    model_repository: Annotated[
+        list[Path] | None, triton_flag("model-repository", "A folder of models. Repeatable.")
+    ] = None
+    model_control_mode: Annotated[
+        Mode, triton_flag("model-control-mode", "Load once, on a change, or on request.")
+    ] = Mode.none
+    load_model: Annotated[
+        list[str] | None, triton_flag("load-model", "What explicit mode starts with, or *.")
+    ] = None
+    repository_poll_secs: Annotated[
+        float, triton_flag("repository-poll-secs", "The time between polls.", min=0.01)
+    ] = 15
+    model_config_name: Annotated[
+        str, triton_flag("model-config-name", "Prefer configs/NAME.pbtxt.")
+    ] = ""
+    disable_auto_complete_config: Annotated[
+        bool, triton_flag("disable-auto-complete-config", "Take configs as they stand.")
+    ] = False
+    strict_model_config: Annotated[str, switch("strict-model-config", "The same.")] = "false"
+    backend_config: Annotated[
+        list[str] | None, triton_flag("backend-config", "default-max-batch-size=N.")
+    ] = None
+    cache_config: Annotated[
+        list[str] | None, triton_flag("cache-config", "local,size=BYTES, for responses.")
+    ] = None
+    exit_on_error: Annotated[str, switch("exit-on-error", "If a model fails at first.")] = "true"
+    strict_readiness: Annotated[str, switch("strict-readiness", "Need every model.")] = "true"
 
 
 def read_cache_bytes(settings: list[str]) -> int:

@@ -2,16 +2,19 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from inferry.backends.runtime import Runtime
 from inferry.core.child import in_thread
 from inferry.core.errors import LoadError
 from inferry.core.model import Model, Registry
+from inferry.engine.loading import Settings
+from inferry.protocols.kserve.service import Rules
 from inferry.repository.building import Options
 from inferry.repository.repository import Repository
-from inferry.server.sources import Plan
+from inferry.server.sources import Plan, plan
 
 log = logging.getLogger("inferry")
 
@@ -26,14 +29,31 @@ class Repositories:
     exits_on_error: bool = True
 
 
+@dataclass(frozen=True)
+class Recipe:
+    """All that a fleet is made from. It can be pickled, for a replica on another machine."""
+
+    models: Sequence[str]  # each as `[NAME=]MODEL`
+    settings: Settings
+    open_file: Callable[[Path], Runtime]
+    batch_size: int
+    repositories: Repositories
+    rules: Rules
+
+    def fleet(self) -> "Fleet":
+        plans = [plan(each, self.settings, self.open_file, self.batch_size) for each in self.models]
+        return Fleet(plans, self.repositories)
+
+
 class Fleet:
     def __init__(self, plans: Sequence[Plan], repositories: Repositories) -> None:
         self._plans, self._given = plans, repositories
-        self.models = Registry(Model(plan.name) for plan in plans)
+        self.models = Registry(Model(each.name) for each in plans)
+        self.serves_tensors = bool(repositories.roots) or any(each.takes_tensors for each in plans)
         self.repository = None
         if repositories.roots:
             self.repository = Repository(
-                repositories.roots,
+                [root.expanduser() for root in repositories.roots],
                 self.models,
                 repositories.options,
                 repositories.mode,
@@ -42,8 +62,8 @@ class Fleet:
 
     async def load(self) -> None:
         """The repositories come last, since their ensembles may have any model as a step."""
-        for plan in self._plans:
-            self.models.find(plan.name).capabilities = tuple(await in_thread(plan.load))
+        for each in self._plans:
+            self.models.find(each.name).capabilities = tuple(await in_thread(each.load))
         failed = await self.repository.start() if self.repository else []
         if failed and self._given.exits_on_error:
             raise LoadError(

@@ -16,8 +16,8 @@ _CHALLENGE = (b"www-authenticate", b'Basic realm="Inferry: any name, and the key
 
 
 class Gate:
-    def __init__(self, app: App, access: Access) -> None:
-        self._app, self._access = app, access
+    def __init__(self, app: App, access: Access, *, tells_id: bool = True) -> None:
+        self._app, self._access, self._tells_id = app, access, tells_id
         self.metrics_port = app.metrics_port
 
     def quick(self, path: str, headers: Mapping[bytes, bytes]) -> Quick | None:
@@ -31,6 +31,9 @@ class Gate:
         return self._app.quick(path, headers)
 
     async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
         added: Headers = []
         status = 499  # if the client leaves before it has one
 
@@ -42,7 +45,7 @@ class Gate:
 
         exchange = Exchange(scope, receive, send_with_headers)
         entry = RequestLog(exchange.method, exchange.path, exchange.headers)
-        if is_logging_requests():
+        if self._tells_id and is_logging_requests():
             added.append((b"x-request-id", entry.id.encode()))
         try:
             with entry.current():

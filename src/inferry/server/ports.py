@@ -18,6 +18,13 @@ class Wish(NamedTuple):
     host: str
     port: int | None  # None takes the usual one
 
+    @property
+    def is_local(self) -> bool:
+        try:
+            return self.host == "localhost" or ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return False
+
 
 class Tls(NamedTuple):
     certificate: Path
@@ -50,7 +57,7 @@ class Ports(NamedTuple):
     def urls(self) -> dict[str, str]:
         scheme = "https://" if self.tls else "http://"
         return {
-            name: scheme * (name != "gRPC") + _join(*listener.getsockname()[:2])
+            name: scheme * (name != "gRPC") + join(*listener.getsockname()[:2])
             for name, listener in zip(("HTTP", "Metrics", "gRPC"), self[:3], strict=True)
             if listener
         }
@@ -84,5 +91,5 @@ def _listen(name: str, host: str, port: int) -> socket.socket:
         ) from error
 
 
-def _join(host: str, port: int) -> str:
+def join(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -63,6 +63,13 @@ def names_a_model_file(argument: str) -> bool:
     return is_model_file(Path(_split(argument)[1]).expanduser())
 
 
+def path_of(argument: str) -> Path:
+    """Where the model is, unless it is on the hub."""
+    source = _split(argument)[1]
+    file = source.rpartition(":")[0]
+    return Path(file if file.endswith(".py") else source).expanduser()
+
+
 def _split(argument: str) -> tuple[str, str]:
     name, equals, source = argument.partition("=")
     is_named = equals and not Path(argument.rsplit(":", 1)[0]).exists()

@@ -10,7 +10,7 @@ from inferry.protocols.kserve.routes import KServeProtocol
 from inferry.protocols.openai.routes import OpenAIProtocol
 
 
-def announce(models: Registry, urls: dict[str, str], *, has_key: bool) -> None:
+def banner(models: Registry, urls: dict[str, str], *, has_key: bool) -> str:
     lines = [f"{model.name}: {_summary(model)}" for model in models]
     lines += [f"{name} at {url}" for name, url in urls.items() if name != "HTTP"]
     if "HTTP" in urls:
@@ -20,7 +20,7 @@ def announce(models: Registry, urls: dict[str, str], *, has_key: bool) -> None:
         lines[-1] += ' -H "Authorization: Bearer $INFERRY_API_KEY"' * has_key
     else:
         lines.append("Ready.")
-    print(printable("\n".join(lines)), flush=True)
+    return printable("\n".join(lines))
 
 
 def _summary(model: Model) -> str:

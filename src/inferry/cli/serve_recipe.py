@@ -1,0 +1,75 @@
+"""From the flags of `inferry serve` to the models that they ask for."""
+
+import logging
+from functools import partial
+
+import typer
+
+from inferry.backends.runtime import Runtime
+from inferry.cli import triton_flags
+from inferry.cli.model_flags import read_inputs
+from inferry.cli.serve_flags import ServeFlags
+from inferry.cli.triton_flags import Mode, is_on
+from inferry.engine.loading import Settings
+from inferry.protocols.kserve.service import Rules
+from inferry.repository.building import Options
+from inferry.server.fleet import Recipe, Repositories
+from inferry.server.sources import names_a_model_file
+
+
+def read_recipe(flags: ServeFlags, *, is_replica: bool = False) -> Recipe:
+    models, roots = flags.models or [], flags.model_repository or []
+    if not (models or roots or flags.echo):
+        raise typer.BadParameter("Name a model, or a --model-repository.")
+    if flags.load_model and flags.model_control_mode is not Mode.explicit:
+        raise typer.BadParameter("--load-model needs --model-control-mode=explicit.")
+    if roots and (flags.device != Settings.device or flags.backend) and not models:
+        raise typer.BadParameter("A repository's configs say which backend and device to use.")
+
+    ignored: list[str] = flags.context.meta[triton_flags.IGNORED]
+    precision, device = flags.precision, flags.device
+    threads = None if is_replica else flags.threads  # a replica has those of its CPUs
+    inputs = read_inputs(flags.inputs)
+    open_file = partial(
+        Runtime, backend=flags.backend, device=device, threads=threads, inputs=inputs
+    )
+    are_files = list(map(names_a_model_file, models))
+    is_asked = flags.source_of("precision") != "DEFAULT"
+    if all(are_files) and not roots:  # so the engine's defaults and limits don't apply
+        open_file = partial(open_file, precision=precision if is_asked else None)
+        precision, device = Settings.precision, Settings.device
+    elif any(are_files) and is_asked:
+        ignored.append("For model files beside other models, --precision")
+    settings = Settings(
+        precision,
+        threads,
+        device,
+        flags.cache_tokens,
+        flags.max_batch_size or 1,
+        flags.max_queue,
+        flags.step_tokens,
+    )
+    options = Options(
+        settings,
+        auto_complete=not (flags.disable_auto_complete_config or is_on(flags.strict_model_config)),
+        default_batch_size=triton_flags.read_default_batch_size(
+            flags.backend_config or [], ignored
+        ),
+        cache_bytes=triton_flags.read_cache_bytes(flags.cache_config or []),
+        config_name=flags.model_config_name,
+        is_replica=is_replica,
+    )
+    for name in dict.fromkeys(ignored):
+        logging.getLogger("inferry").warning("%s is accepted, and has no effect.", name)
+    repositories = Repositories(
+        roots,
+        options,
+        flags.model_control_mode.value,
+        flags.load_model or (),
+        flags.repository_poll_secs,
+        is_on(flags.exit_on_error),
+    )
+    rules = Rules(
+        flags.http_max_input_size, is_on(flags.allow_client_shm), is_on(flags.strict_readiness)
+    )
+    return Recipe(models, settings, open_file, flags.max_batch_size, repositories, rules)

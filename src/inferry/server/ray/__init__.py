@@ -1,0 +1,1 @@
+"""Running on Ray Serve. Only `replica` and `driver` import Ray."""

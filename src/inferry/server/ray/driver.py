@@ -1,0 +1,152 @@
+"""The life of `inferry serve --ray`: join the cluster, deploy, watch, and withdraw."""
+
+import logging
+import os
+import re
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import ray
+from ray import serve
+from ray.exceptions import RayError
+from ray.serve.context import _get_global_client
+from ray.serve.exceptions import RayServeException
+from ray.serve.schema import ApplicationStatus, ApplicationStatusOverview
+
+from inferry.core.errors import LoadError, quote
+from inferry.server.ports import Tls, Wish, join
+from inferry.server.ray.order import Order
+from inferry.server.ray.replica import QUIET, application
+
+log = logging.getLogger("inferry")
+
+APPLICATION = "inferry"
+
+_REQUEST_SECONDS = 3600  # else a request waits for ever if there is no room for any replica
+# The proxies inherit these. Left alone, one fills the queues on its own node while others idle.
+_SERVE_VARIABLES = {"RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING": "0"}
+_LOAD_ERROR = re.compile(r"^inferry\.core\.errors\.LoadError: (.*)", re.MULTILINE | re.DOTALL)
+
+
+def run_until_stopped(order: Order, address: str, wish: Wish, tls: Tls | None) -> None:
+    """SIGTERM or SIGINT drains the replicas. A second signal leaves that to the cluster."""
+    options = _http_options(wish, tls)
+    url = f"{'https' if tls else 'http'}://{join(options['host'], options['port'])}"
+    _join_cluster(address)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), _proxies(options):
+        print(
+            f"Listening on {url}, and starting {max(order.replicas.least, 1)} replica(s)",
+            flush=True,
+        )
+        _warn_if_crowded(order)
+        _deploy(order, url)
+
+
+def _http_options(wish: Wish, tls: Tls | None) -> dict[str, Any]:
+    if wish.port == 0:
+        raise LoadError("On Ray, --http-port can't be 0: every node listens on the same port.")
+    if tls and os.environ.get("RAY_SERVE_ENABLE_HA_PROXY") == "1":
+        raise LoadError(
+            "Serve's HAProxy has no TLS. Unset RAY_SERVE_ENABLE_HA_PROXY, or --tls-cert."
+        )
+    if tls:
+        tls.context("http/1.1")  # for its error, which is clearer than a proxy's
+    return {
+        "host": wish.host,
+        "port": wish.port or 8000,
+        "ssl_certfile": tls and str(tls.certificate.absolute()),
+        "ssl_keyfile": tls and str((tls.key or tls.certificate).absolute()),
+    }
+
+
+def _join_cluster(address: str) -> None:
+    advice = "Start one with `ray start --head`, and write --ray auto, or its HOST:PORT."
+    if address in ("", "local"):  # for which Ray would start one, with ports that no flag named
+        raise LoadError(f"--ray needs a cluster that is running. {advice}")
+    try:
+        ray.init(address, logging_level=logging.WARNING)
+    except (OSError, ValueError, RuntimeError, RayError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise LoadError(f"Can't join a Ray cluster at {quote(address)}: {cause} {advice}") from None
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
+
+
+@contextmanager
+def _proxies(options: dict[str, Any]) -> Iterator[None]:
+    """Serve has one set of proxies for all its applications. It is left as it was found."""
+    if running := _get_global_client(raise_if_no_controller_running=False):
+        actual = {name: getattr(running.http_config, name) for name in options}
+        if actual != options:  # which Serve would pass over, with no TLS or on every address
+            raise LoadError(
+                f"Serve already runs on this cluster, at {join(actual['host'], actual['port'])} "
+                f"with {actual['ssl_certfile'] or 'no TLS'}. Give the same --host, --http-port "
+                "and --tls-cert, or end it with `serve shutdown`."
+            )
+        yield
+        return
+    try:
+        try:
+            serve.start(
+                http_options={**options, "request_timeout_s": _REQUEST_SECONDS},
+                logging_config=QUIET,
+                controller_options={"runtime_env": {"env_vars": _SERVE_VARIABLES}},
+            )
+        except (RayError, TimeoutError) as error:
+            raise LoadError(
+                f"Serve can't listen on {join(options['host'], options['port'])}: "
+                f"{_last_line(str(error))} Choose another --host or --http-port."
+            ) from None
+        yield
+    finally:
+        if not serve.status().applications:
+            serve.shutdown()  # type: ignore[no-untyped-call]
+
+
+def _warn_if_crowded(order: Order) -> None:
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+    needs = {"CPU": order.cpus, "GPU": order.gpus}
+    room = sum(min(node.get(kind, 0) // n for kind, n in needs.items() if n) for node in nodes)
+    if room < max(order.replicas.least, 1):
+        log.warning(
+            "The cluster has room for %d replica(s) of %d CPU(s) and %d GPU(s). The rest wait for "
+            "more nodes.",
+            *(room, order.cpus, order.gpus),
+        )
+
+
+def _deploy(order: Order, url: str) -> None:
+    if _status():
+        log.warning("Replacing the application %r, which was on the cluster.", APPLICATION)
+    deployed_at = None
+    try:
+        try:
+            handle = serve.run(application(order, max_constructor_retry_count=1), name=APPLICATION)
+        except (RuntimeError, RayError, RayServeException) as error:
+            found = _LOAD_ERROR.search(str(error))
+            raise LoadError(found[1].strip() if found else str(error)) from None
+        deployed_at = _deployed_at()
+        print(handle.banner.remote(url).result(), flush=True)
+        while _deployed_at() == deployed_at:
+            time.sleep(1)
+        raise LoadError(f"The application {APPLICATION!r} was deleted or replaced on the cluster.")
+    finally:
+        if _status() and deployed_at in (None, _deployed_at()):
+            serve.delete(APPLICATION, _blocking=False)
+            while (status := _status()) and status.status is ApplicationStatus.DELETING:
+                time.sleep(0.1)
+
+
+def _status() -> ApplicationStatusOverview | None:
+    return serve.status().applications.get(APPLICATION)
+
+
+def _deployed_at() -> float | None:
+    return status.last_deployed_time_s if (status := _status()) else None
+
+
+def _last_line(text: str) -> str:
+    return text.strip().rpartition("\n")[2]

@@ -1,0 +1,117 @@
+"""A replica: the models and routes of one server, behind Serve's proxies."""
+
+import asyncio
+import os
+from dataclasses import replace
+from typing import Any
+
+import ray
+from ray import serve
+
+from inferry.core.errors import InferryError, LoadError, UnavailableError, quote
+from inferry.core.machine import THREAD_BUDGET
+from inferry.core.model import State
+from inferry.protocols.access import Access
+from inferry.protocols.http import Reply
+from inferry.server.banner import banner
+from inferry.server.gate import Gate
+from inferry.server.ray.app import ReplicaApp
+from inferry.server.ray.order import Order
+
+DEPLOYMENT = "Inferry"
+# Serve would log each request twice, which takes time, and tell of each replica that starts.
+QUIET = {"log_level": "WARNING", "enable_access_log": False}
+
+_REPORT_SECONDS = 10
+
+
+def application(order: Order, **options: Any) -> serve.Application:
+    """A config file's `deployments` may override any of these settings."""
+    settings, (least, most) = order.recipe.settings, order.replicas
+    if least == most:
+        options["num_replicas"] = most
+    else:
+        options["autoscaling_config"] = {
+            "min_replicas": least,
+            "initial_replicas": max(least, 1),  # so that a model which can't load says so at once
+            "max_replicas": most,
+            "target_ongoing_requests": settings.max_batch_size,
+        }
+    deployment = serve.deployment(
+        serve.ingress()(Replica),
+        name=DEPLOYMENT,
+        ray_actor_options={"num_cpus": order.cpus, "num_gpus": order.gpus},
+        # Serve's 5 would be the largest batch. Requests wait in the replicas, which batch them.
+        max_ongoing_requests=settings.max_batch_size + settings.max_queue,
+        max_queued_requests=settings.max_batch_size + settings.max_queue,
+        graceful_shutdown_timeout_s=order.drain_seconds,
+        graceful_shutdown_wait_loop_s=0.5,
+        health_check_period_s=2,  # which is how soon a dead replica is found
+        logging_config=QUIET,
+        **options,
+    )
+    bound: serve.Application = deployment.bind(order)
+    return bound
+
+
+class Replica:
+    """Serve sends it requests once its models have loaded."""
+
+    def __init__(self, order: Order) -> None:
+        self._order = order
+        self._watching: asyncio.Task[None] | None = None
+        # Ray reserves a replica's CPUs, but doesn't hold it to them.
+        resources = ray.get_runtime_context().get_assigned_resources()  # type: ignore[no-untyped-call]
+        os.environ[THREAD_BUDGET] = str(max(1, int(resources.get("CPU", 0))))
+        order.start_logging()
+
+    async def __serve_build_asgi_app__(self) -> Gate:
+        recipe = self._order.recipe
+        try:
+            self._order.settle_in()
+            self._access = _with_keys_of_node(self._order.access)
+            self._fleet = fleet = recipe.fleet()
+            await fleet.load()
+        except InferryError as error:
+            raise LoadError(str(error)) from None  # the one kind that the driver looks for
+        self._watching = asyncio.create_task(fleet.watch())
+        self._app = ReplicaApp(fleet.models, fleet.repository, recipe.rules, _ask_all)
+        return Gate(self._app, self._access, tells_id=False)  # the proxy does
+
+    async def check_health(self) -> None:
+        """Serve replaces a replica for which this raises."""
+        for model in self._fleet.models:
+            if model.state is State.STOPPED:
+                raise UnavailableError(f"The model {quote(model.name)} has stopped.")
+
+    async def banner(self, url: str) -> str:
+        return banner(self._fleet.models, {"HTTP": url}, has_key=bool(self._access.key))
+
+    async def own_reply(self, path: str) -> tuple[str, Reply]:
+        return serve.get_replica_context().replica_id.unique_id, await self._app.own_reply(path)
+
+    async def __del__(self) -> None:
+        """Serve awaits this, once the requests in flight have finished."""
+        if self._watching:
+            self._watching.cancel()
+            await self._fleet.stop()
+
+
+async def _ask_all(path: str) -> dict[str, Reply]:
+    """A replica that has died is left out."""
+    own = serve.get_replica_context()
+    asked = serve.get_deployment_handle(own.deployment, own.app_name).broadcast("own_reply", path)
+    try:
+        outcomes = await asked.results_async(timeout_s=_REPORT_SECONDS, return_exceptions=True)
+    except TimeoutError:
+        raise UnavailableError(f"A replica didn't answer within {_REPORT_SECONDS} s.") from None
+    return dict(each for each in outcomes if not isinstance(each, BaseException))
+
+
+def _with_keys_of_node(access: Access) -> Access:
+    """A config may have been built on a node that lacks the keys which this one has."""
+    return replace(
+        access,
+        key=access.key or os.environ.get("INFERRY_API_KEY"),
+        admin_key=access.admin_key or os.environ.get("INFERRY_ADMIN_KEY"),
+    )
