@@ -85,7 +85,7 @@ def samples(http, name):
     return [sample for family in families for sample in family.samples if sample.name == name]
 
 
-def test_it_answers_as_one_process_does(self, http, endless):
+def test_it_answers_as_one_process_does(http, endless):
     assert "endless: fp32 on" in http.banner
     assert "1 thread(s)" in http.banner
     asked = {"prompt": "a", "max_tokens": 20, "temperature": 0}
@@ -100,7 +100,7 @@ def test_it_answers_as_one_process_does(self, http, endless):
     assert "<title>" in http.get("/").text
 
 
-def test_a_stream_flows_until_its_client_leaves(self, http):
+def test_a_stream_flows_until_its_client_leaves(http):
     def running():
         return sum(each.value for each in samples(http, "inferry_sequences_running"))
 
@@ -111,7 +111,7 @@ def test_a_stream_flows_until_its_client_leaves(self, http):
     wait_until(lambda: not running())
 
 
-def test_each_replica_batches_for_itself(self, http):
+def test_each_replica_batches_for_itself(http):
     with ThreadPoolExecutor(64) as pool:
         answers = list(pool.map(lambda n: http.post("/predict/tell", json=n).json(), range(64)))
     assert [each["item"] for each in answers] == list(range(64))
@@ -119,7 +119,7 @@ def test_each_replica_batches_for_itself(self, http):
     assert max(each["batch"] for each in answers) > 5  # where Serve would stop, left alone
 
 
-def test_the_figures_are_those_of_all_replicas(self, http):
+def test_the_figures_are_those_of_all_replicas(http):
     def figures():
         [stats] = http.get("/v2/models/double/stats").json()["model_stats"]
         rows = sum(e["batch_size"] * e["compute_infer"]["count"] for e in stats["batch_stats"])
@@ -135,7 +135,7 @@ def test_the_figures_are_those_of_all_replicas(self, http):
     assert http.get("/v2/models/absent/stats").status_code == 404
 
 
-def test_what_lies_in_one_replica_is_refused(self, http):
+def test_what_lies_in_one_replica_is_refused(http):
     for action in ("load", "unload"):
         reply = http.post(
             f"/v2/repository/models/double/{action}",
@@ -148,7 +148,7 @@ def test_what_lies_in_one_replica_is_refused(self, http):
     assert (reply.status_code, "another machine" in reply.text) == (501, True)
 
 
-def test_keys_and_origins_hold_and_no_log_has_a_key(self, http, cluster):
+def test_keys_and_origins_hold_and_no_log_has_a_key(http, cluster):
     def status(path, **headers):
         return http.get(path, headers=headers).status_code
 
@@ -165,13 +165,13 @@ def test_keys_and_origins_hold_and_no_log_has_a_key(self, http, cluster):
     assert not any(key.encode() in text for key in (KEY, ADMIN_KEY))
 
 
-def test_a_proxy_that_listens_otherwise_is_not_passed_over(self, http, cluster):
+def test_a_proxy_that_listens_otherwise_is_not_passed_over(http, cluster):
     second = cluster.start(*ON_RAY, "functions.py:tell", "--http-port=8001", stderr=subprocess.PIPE)
     error = second.communicate()[1]
     assert "already runs on this cluster, at 127.0.0.1:8000 with no TLS" in error
 
 
-def test_a_node_is_lost_under_load(self, http, cluster):
+def test_a_node_is_lost_under_load(http, cluster):
     replies, done = [], threading.Event()
 
     def call(caller):

@@ -49,7 +49,9 @@ def run_until_stopped(order: Order, address: str, wish: Wish, tls: Tls | None) -
 def _http_options(wish: Wish, tls: Tls | None) -> dict[str, Any]:
     if wish.port == 0:
         raise LoadError("On Ray, --http-port can't be 0: every node listens on the same port.")
-    if tls and os.environ.get("RAY_SERVE_ENABLE_HA_PROXY") == "1":
+    if os.environ.get("RAY_SERVE_ENABLE_HA_PROXY") != "1":
+        log.info("For small models, set RAY_SERVE_ENABLE_HA_PROXY=1 here and on every node.")
+    elif tls:
         raise LoadError(
             "Serve's HAProxy has no TLS. Unset RAY_SERVE_ENABLE_HA_PROXY, or --tls-cert."
         )
