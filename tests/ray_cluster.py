@@ -65,6 +65,7 @@ class Cluster:
             "RAY_memory_monitor_refresh_ms": "0",  # the rest of the machine is no business of its
             "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "120",  # on a busy machine, 5 is too few
             "RAY_health_check_period_ms": "500",  # finds a dead node sooner
+            "RAY_raylet_start_wait_time_s": "180",
             "RAY_enable_worker_prestart": "0",
             "SERVE_SOCKET_REUSE_PORT_ENABLED": "0",
         }
@@ -88,8 +89,9 @@ class Cluster:
     def add_node(self, cpus, env=None, **options):
         """Returns its number. The first is the head. The others' proxies take other ports."""
         self._nodes += 1
-        port = {"RAY_SERVE_WORKER_PROXY_HTTP_PORT": str(PORT + 100 + self._nodes)}
-        env = self.env | port | (env or {})
+        ports = {"WORKER_PROXY_HTTP": 8100, "HAPROXY_STATS": 8400, "HAPROXY_METRICS": 9100}
+        own = {f"RAY_SERVE_{name}_PORT": str(port + self._nodes) for name, port in ports.items()}
+        env = self.env | own | (env or {})
         self._order(
             "add", env, {"num_cpus": cpus, "include_dashboard": False, "no_monitor": True} | options
         )

@@ -48,7 +48,7 @@ def test_a_manifests_arguments_start_a_server_that_passes_its_probes(name, llama
     ("args", "cause"),
     [
         ({"precison": "int8"}, "No such option.*--precison"),
-        ({"max_queue": "many"}, "--max-queue.*'many'"),
+        ({"max_queue": "many"}, "Invalid value for '--max-queue'"),
         ({"precision": {"a": 1}}, "must be text, a number or a list"),
         ({"log_requests": "often"}, "must be true or false"),
         ({"models": []}, "Name a model"),
