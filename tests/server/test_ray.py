@@ -227,6 +227,8 @@ def test_sigterm_withdraws_the_routes_and_lets_a_request_finish(http, cluster):
             wait_until(held.exists)
             http.process.terminate()
             wait_until(lambda: "/" not in http.get("/-/routes").json())
+            with pytest.raises(subprocess.TimeoutExpired):
+                http.process.wait(2)
         finally:
             held.unlink()
         assert reply.result().json()["item"] == str(held)

@@ -14,7 +14,7 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
-from ray.serve.schema import ApplicationStatus, ApplicationStatusOverview
+from ray.serve.schema import ApplicationStatusOverview
 
 from inferry.core.errors import LoadError, quote
 from inferry.server.ports import Tls, Wish, join
@@ -137,8 +137,8 @@ def _deploy(order: Order, url: str) -> None:
         raise LoadError(f"The application {APPLICATION!r} was deleted or replaced on the cluster.")
     finally:
         if _status() and deployed_at in (None, _deployed_at()):
-            serve.delete(APPLICATION, _blocking=False)
-            while (status := _status()) and status.status is ApplicationStatus.DELETING:
+            serve.delete(APPLICATION, _blocking=False)  # or it would give up after a minute
+            while _status():
                 time.sleep(0.1)
 
 
