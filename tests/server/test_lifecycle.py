@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import time
+from contextlib import ExitStack
 
 import fastapi
 import httpx
@@ -108,6 +109,21 @@ def test_a_drain_that_is_cut_short_ends_streams_with_an_error(endless, seconds, 
             server.process.send_signal(signal.SIGINT)
         with pytest.raises(openai.APIError, match="closed before it finished"):
             list(stream)
+        assert server.process.wait(10) == 0
+
+
+@pytest.mark.parametrize(("seconds", "again"), [(1, False), (600, True)])
+def test_a_drain_that_is_cut_short_refuses_a_body_that_is_half_sent(llama, seconds, again):
+    with serving(llama, "--drain-seconds", seconds) as server, ExitStack() as stack:
+        address, clients = ("127.0.0.1", httpx.URL(server.url).port), []
+        for path in (b"/v1/completions", b"/v2/models/tiny/infer"):  # by ASGI, and by the short cut
+            clients.append(stack.enter_context(socket.create_connection(address, 30)))
+            clients[-1].sendall(b"POST %b HTTP/1.1\r\nhost: a\r\ncontent-length: 9\r\n\r\n{" % path)
+        server.http.get("/health")  # by when it has read them
+        server.process.terminate()
+        if again:
+            server.process.send_signal(signal.SIGINT)
+        assert [client.recv(12) for client in clients] == [b"HTTP/1.1 503"] * 2
         assert server.process.wait(10) == 0
 
 

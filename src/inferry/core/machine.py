@@ -8,14 +8,18 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
+THREAD_BUDGET = "INFERRY_THREAD_BUDGET"  # a variable, so that worker processes see it too
+
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def thread_budget() -> int:
-    """The CPUs that the process may run on, or its CPU quota if that is less."""
+    """The CPUs that the process may run on, or its CPU quota or share of a node if less."""
     affinity = getattr(os, "sched_getaffinity", None)
     budget = len(affinity(0)) if affinity else os.cpu_count() or 1
+    if (share := os.environ.get(THREAD_BUDGET, "")).isdecimal():
+        budget = min(budget, max(1, int(share)))
     for group in _cgroups("cpu"):
         quota = _numbers(group / "cpu.max") or [
             *_numbers(group / "cpu.cfs_quota_us"),

@@ -49,6 +49,7 @@ class Options:
     default_batch_size: int = 4
     cache_bytes: int = 0
     config_name: str = ""
+    is_replica: bool = False  # one of several servers, any of which may get a client's next request
 
 
 class Surroundings:
@@ -214,6 +215,13 @@ class Builder:
     def _schedule(self, extensions: Extensions) -> Executor:
         config = self._config
         if config.HasField("sequence_batching"):
+            if self._around.options.is_replica:
+                self._report.error(
+                    "sequence_batching",
+                    "A sequence's state lies in one replica, and its next request may reach "
+                    "another. Serve this model without Ray.",
+                )
+                self._report.raise_errors()
             state = initial_state(config, self._folder.parent, self._report)
             return Sequences(config, self._instances, state, self._statistics)
         retries = extensions.retry and not config.model_transaction_policy.decoupled

@@ -18,6 +18,7 @@ from inferry.core.errors import (
     LoadError,
     UnavailableError,
     UnknownModelError,
+    UnsupportedError,
     quote,
 )
 from inferry.core.model import Listing, Model, Registry
@@ -127,6 +128,11 @@ class Repository:
         return self._around.metrics.families()
 
     def _require_explicit_mode(self) -> None:
+        if self._around.options.is_replica:
+            raise UnsupportedError(
+                "A load or an unload would reach only one of the replicas. Deploy again, or change "
+                "the repository's folder under --model-control-mode=poll."
+            )
         if self._mode != "explicit":
             raise UnavailableError("Loading and unloading need --model-control-mode=explicit.")
 

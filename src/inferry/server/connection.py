@@ -79,6 +79,11 @@ class Connection(BoundedConnection):
         if not self._is_answering:
             super().shutdown()
 
+    def cut_short(self) -> None:
+        """At the end of a drain. A request that has arrived gets its error from its model."""
+        if self._missing or (self._is_past_head and not self.pipeline):
+            self._refuse(503, "The server stopped before the whole request had arrived.")
+
     def check(self) -> None:
         if self._missing:
             self.check_arrival()

@@ -18,7 +18,7 @@ from inferry.protocols.kserve.grpc.endpoint import Endpoint
 from inferry.protocols.kserve.service import Rules
 from inferry.protocols.spool.options import SpoolOptions
 from inferry.server.app import App
-from inferry.server.connection import connection_class
+from inferry.server.connection import Connection, connection_class
 from inferry.server.fleet import Fleet
 from inferry.server.gate import Gate
 from inferry.server.ports import Ports
@@ -118,11 +118,17 @@ class Process(uvicorn.Server):
     def _drain(self) -> None:
         loop = asyncio.get_running_loop()
         seconds = 0 if self.should_exit else self._drain_seconds
-        loop.call_later(seconds, self._fleet.close)
+        loop.call_later(seconds, self._cut_short)
         loop.call_later(seconds + _PARTING_SECONDS, self._parted.set)
         self.should_exit = True
         if self._spool:
             self._spool.drain()
+
+    def _cut_short(self) -> None:
+        self._fleet.close()
+        for connection in list(self.server_state.connections):
+            if isinstance(connection, Connection):
+                connection.cut_short()
 
     async def _load(self) -> None:
         try:
