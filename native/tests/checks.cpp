@@ -311,6 +311,7 @@ int main(int count, char** arguments) {
   for (const Kernels* kernels : runnable_kernels()) {
     for (Precision precision : {Precision::fp32, Precision::bf16, Precision::int8}) {
       subject = std::string(kernels->name) + ", precision " + std::to_string(int(precision));
+      generator.seed(1);  // every instruction set gets the same numbers
       check_linear({*kernels, precision});
       check_largest_sums({*kernels, precision});
       for (bool causal : {true, false}) check_attention({*kernels, precision}, causal);

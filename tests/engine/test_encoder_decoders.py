@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -42,7 +43,10 @@ def test_random_weights(variant, exact, tmp_path):
     generator = inferry.Generator(tmp_path, step_tokens=47, **exact)
     ids, source = tiny.token_ids(150), tiny.token_ids(171, 1, least=2)
     actual = generator.logits(ids, source=source)
-    np.testing.assert_allclose(actual, tiny.logits(model, ids, source), atol=5e-4)
+    expected = tiny.logits(model, ids, source)
+    # T5's unscaled scores magnify rounding, the reference's own too, by as much as the CPU decides.
+    noise = abs(expected - tiny.logits(deepcopy(model).double(), ids, source)).max()
+    np.testing.assert_allclose(actual, expected, atol=5e-4 + noise)
 
     answer = generator.generate(source, max_tokens=40, ignore_eos=True)
     assert (

@@ -143,4 +143,4 @@ def test_a_connection_that_is_reset_is_forgotten_at_once(tmp_path):
                 client.sendall(b"GET /health HTTP/1.1\r\nhost: 127.0.0.1\r\n\r\n")
                 while not client.recv(4096).endswith(b"}"):
                     pass
-        wait_until(lambda: server.http.post("/predict/census", json="FlowControl").json() == 1, 10)
+        wait_until(lambda: server.http.post("/predict/census", json="_Flow").json() == 1, 10)

@@ -103,7 +103,11 @@ class QueuedTask(Capability):
 
     async def arun(self, work: Work[T]) -> T:
         with self.quota:
-            rows = await self._queue.amap(work.sequences)
+            return await self.arun_admitted(work)
+
+    async def arun_admitted(self, work: Work[T]) -> T:
+        """For a caller that has held a place in `quota` since before it tokenized."""
+        rows = await self._queue.amap(work.sequences)
         if len(rows) > _INLINE_ROWS:
             return await asyncio.to_thread(lambda: work.finish(_checked(rows)))
         return work.finish(_checked(rows))

@@ -42,9 +42,7 @@ class Endpoint:
         return self.parse(task, **fields)
 
 
-async def answer(exchange: Exchange, task: QueuedTask, work: Work[Json], model: str) -> None:
-    """Runs the work, unless the client leaves first."""
-    result = await exchange.unless_left(task.arun(work))
+async def answer(exchange: Exchange, result: Json, work: Work[Json], model: str) -> None:
     tokens = work.num_tokens
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
     await exchange.respond_json({**result, "model": model, "usage": usage})

@@ -70,7 +70,8 @@ class OpenAIProtocol:
         task = model.require(endpoint.task)
         with task.quota:
             work = await _parsed(exchange, partial(endpoint.read, body, task))
-        await answer(exchange, task, work, model.name)
+            result = await exchange.unless_left(task.arun_admitted(work))
+        await answer(exchange, result, work, model.name)
 
     async def _generate(
         self,
