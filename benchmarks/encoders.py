@@ -13,6 +13,7 @@ from workloads import Contender, Workload, in_process, race, worker
 
 import inferry
 from inferry.compat.eet import EETBartModel
+from inferry.engine import _native
 
 BART = "facebook/bart-base"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -98,7 +99,8 @@ def main() -> None:
         with ExitStack() as stack:
             start = partial(peer, stack, model=BART)
             contenders = {"inferry": stepping(torch.bfloat16, "cpu")}
-            for dtype in ("float32", "bfloat16"):
+            emulates_bfloat16 = _native.instruction_sets()[0] == "avx2"  # which takes far longer
+            for dtype in ("float32",) if emulates_bfloat16 else ("float32", "bfloat16"):
                 contenders[f"transformers, {dtype}"] = start(f"transformers-stepping:{dtype}:cpu")
             compare(STEPPING, contenders, max(1, args.rounds // 3))
 

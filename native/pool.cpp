@@ -161,9 +161,16 @@ class Pool {
   Index threads_ = 1;
 };
 
-Team::Team(Index threads) : pool_(Pool::instance()), turn_(pool_.turn), threads_(threads) {
+Team::Team(Index threads) : pool_(Pool::instance()), turn_(pool_.turn) { gather(threads); }
+
+Team::Team(Index threads, std::try_to_lock_t)
+    : pool_(Pool::instance()), turn_(pool_.turn, std::try_to_lock) {
+  if (turn_) gather(threads);
+}
+
+void Team::gather(Index threads) {
   if (threads < 1 || threads > kMaxThreads) throw std::invalid_argument("threads must be 1 to 256");
-  pool_.grow(threads);
+  pool_.grow(threads_ = threads);
 }
 
 void Team::run(Index count, const void* context, Call call) {

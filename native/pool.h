@@ -16,6 +16,8 @@ class Pool;
 class Team {
  public:
   explicit Team(Index threads);
+  // Never waits: if the pool is busy, the caller works alone.
+  Team(Index threads, std::try_to_lock_t);
 
   Index size() const { return threads_; }
 
@@ -38,11 +40,12 @@ class Team {
   using Call = void (*)(const void* context, Index task, Index thread);
 
  private:
+  void gather(Index threads);
   void run(Index count, const void* context, Call call);
 
   Pool& pool_;
-  std::lock_guard<std::mutex> turn_;
-  Index threads_;
+  std::unique_lock<std::mutex> turn_;
+  Index threads_ = 1;
 };
 
 }  // namespace inferry

@@ -18,7 +18,9 @@ void for_each_row(const Kernels& kernels, const Source& source, Index threads, c
   constexpr Index kRowsPerTask = 32;
   const Index padded = round_up(source.columns, kBlock);
   std::vector<std::vector<float>> scratch(threads, std::vector<float>(padded));
-  Team(threads).for_each(ceil_div(source.rows, kRowsPerTask), [&](Index task, Index thread) {
+  // Waiting for a step of another model before each of hundreds of tensors would take far longer.
+  Team team(threads, std::try_to_lock);
+  team.for_each(ceil_div(source.rows, kRowsPerTask), [&](Index task, Index thread) {
     float* values = scratch[thread].data();
     const Index end = std::min(source.rows, (task + 1) * kRowsPerTask);
     for (Index row = task * kRowsPerTask; row < end; ++row) {

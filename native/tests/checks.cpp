@@ -301,6 +301,20 @@ void check_pool() {
   check(wrong == 0, "a task didn't run exactly once, on its team");
 }
 
+// This would hang if packing weights waited for its turn.
+void check_loading_beside_a_step(const Kernels& kernels) {
+  const Table table = random_table(100, 8);
+  Program program(kernels, Precision::fp32, {2, 1, 1});
+  {
+    const Team step(2);
+    std::thread([&] {
+      program.add_embed(fresh(program, 8), table.source(), Lookup::token, std::nullopt);
+    }).join();
+  }
+  program.finish(View{0, 0, 8}, std::make_shared<Cache>(0, 0));
+  check(program.run({{{99}, 0, {}, 1}}).first.data[7] == table.at(99, 7), "a row wasn't packed");
+}
+
 }  // namespace
 
 // The argument is how many random programs to try, for each instruction set and precision.
@@ -308,6 +322,7 @@ int main(int count, char** arguments) {
   const int programs = count > 1 ? std::stoi(arguments[1]) : 40;
   subject = "pool";
   check_pool();
+  check_loading_beside_a_step(*runnable_kernels().front());
   for (const Kernels* kernels : runnable_kernels()) {
     for (Precision precision : {Precision::fp32, Precision::bf16, Precision::int8}) {
       subject = std::string(kernels->name) + ", precision " + std::to_string(int(precision));
