@@ -11,7 +11,7 @@ export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
 
 .PHONY: serve test lint format bench bench-serving bench-large bench-batching bench-tensors
 .PHONY: bench-encoders bench-gpu bench-runtimes bench-spool bench-redis bench-ray bench-limits
-.PHONY: soak fuzz sanitize wheel check-wheel
+.PHONY: chart soak fuzz sanitize wheel check-wheel
 
 serve: $(VENV)/built
 	exec $(BIN)/inferry serve $(MODEL) $(ARGS)
@@ -68,7 +68,7 @@ bench-encoders: $(VENV)/built $(VENV)/tools
 bench-runtimes: $(VENV)/built $(VENV)/tools
 	$(BIN)/python benchmarks/runtimes.py $(PEERS)/resnet $(ARGS)
 
-docs/performance.svg: docs/performance.md benchmarks/chart.py | $(VENV)/pip
+chart: $(VENV)/pip
 	$(BIN)/python -m pip install --quiet --group bench
 	$(BIN)/python benchmarks/chart.py
 
