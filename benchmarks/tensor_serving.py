@@ -1,6 +1,7 @@
 """Inferry beside Triton, mosec and LitServe, on a trivial Python model. Needs wrk and h2load."""
 
 import argparse
+import compileall
 import json
 import re
 import statistics
@@ -20,6 +21,8 @@ import psutil
 import real_triton
 import zoo
 from tritonclient.grpc import service_pb2
+
+import inferry
 
 ROUTE = "/v2/models/double/infer"
 X = np.arange(16, dtype=np.float32)
@@ -133,6 +136,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=int, default=2)
     args = parser.parse_args()
+    # pip has compiled the peers, but it leaves an editable install as it is.
+    compileall.compile_dir(inferry.__path__[0], quiet=1)
     runs = {name: [] for name in args.servers}
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
