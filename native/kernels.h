@@ -40,15 +40,19 @@ struct Source {
   Index rows, columns, row_stride, column_stride;
 };
 
-// Weights, packed in panels of `Kernels::panel_width` outputs: see kernels/linear.h.
+// Weights, packed in panels of `Kernels::panel_width` outputs: see kernels/weights.h.
 struct Matrix {
   Byte* data;
-  Index inputs;
-  Index panel_bytes;
+  Index inputs, panels;
   // Optional, `inputs` long. The packed weights are (W - center) / spread, which rounds far better
   // when W has a large common part; the input is corrected so that the product stays the same.
   const float* center;
   const float* spread;
+};
+
+struct Panel {
+  const Matrix& matrix;
+  Index index;
 };
 
 // output = activation(input @ matrix + bias) + residual. In a gated layer the second half of each
@@ -106,16 +110,16 @@ struct Draw {
 
 // The kernels that depend on the precision.
 struct PrecisionKernels {
-  Index (*panel_bytes)(Index inputs);
+  Index (*matrix_bytes)(Index inputs, Index panels);
   Index (*prepared_bytes)(Index inputs);
   // Packs one output's weights. `row` is padded to kBlock with zeros, and is overwritten.
   void (*pack)(const Matrix&, Index slot, float* row, float bias);
   void (*prepare)(const Matrix&, const float* row, Byte* prepared);
   // `upcoming` is the weights that this thread expects to read next: they are prefetched.
-  void (*linear)(const Linear&, Range rows, Index panel, const Byte* upcoming);
+  void (*linear)(const Linear&, Range rows, Index panel, Panel upcoming);
 
   Index (*cached_head_bytes)(Index head_width);
-  Index (*attention_scratch_bytes)(Index rows, Index head_width, Index context);
+  Index (*attention_scratch_bytes)(Index head_width, Index context);
   void (*remember)(const Attention&, const Span&, Index token);
   void (*remember_all)(const Attention&, const Span&, Index kv_head);  // from position 0
   void (*attend)(const Attention&, const Span&, Index kv_head, Byte* scratch);

@@ -96,7 +96,7 @@ class Program {
   std::pair<Rows, Index> run(const std::vector<Feed>& feeds);
 
  private:
-  static constexpr Index kAttentionRows = 32;  // query heads, over all tokens, in one task
+  static constexpr Index kAttentionRows = 40;  // query heads, over all tokens, in one task
 
   using RowOperation = std::function<void(Index row)>;
   using TeamOperation = std::function<void(Team&)>;
@@ -107,8 +107,7 @@ class Program {
   };
   struct Layer {
     Linear linear;
-    Index panels;
-    const Layer* next;
+    const Matrix* next;
   };
   struct Token {
     std::int32_t id, position, type;

@@ -158,8 +158,8 @@ void Program::add_linear(View out, View in, const LinearWeights& weights, Activa
 
   const Index panel = kernels_.panel_width, outputs_per_panel = gate ? panel / 2 : panel;
   const Index panels = ceil_div(outputs, outputs_per_panel);
-  Matrix matrix{nullptr, in.width, precise_.panel_bytes(in.width), keep(center), keep(spread)};
-  matrix.data = weights_.allocate(panels * matrix.panel_bytes);
+  Matrix matrix{nullptr, in.width, panels, keep(center), keep(spread)};
+  matrix.data = weights_.allocate(precise_.matrix_bytes(in.width, panels));
   const auto slot = [&](Index i) { return i / outputs_per_panel * panel + i % outputs_per_panel; };
   if (gate) pack(matrix, *gate, gate_bias.empty() ? nullptr : gate_bias.data(), slot);
   Index first = 0;
@@ -179,7 +179,7 @@ void Program::add_linear(View out, View in, const LinearWeights& weights, Activa
   add_by_row([=](Index row) {
     precise_.prepare(matrix, row_of(input, row), prepared_ + row * linear.input_stride);
   });
-  const Layer* layer = &linears_.emplace_back(Layer{linear, panels, nullptr});
+  const Layer* layer = &linears_.emplace_back(Layer{linear, nullptr});
   add_together([=](Team& team) { multiply(*layer, team); });
 }
 
@@ -320,15 +320,14 @@ void Program::finish(std::optional<View> output, std::shared_ptr<Cache> cache) {
   prepared_ = scratch_.allocate(limits_.step_tokens * prepared_bytes);
   for (std::size_t i = 0; i < linears_.size(); ++i) {
     linears_[i].linear.input = prepared_;
-    linears_[i].next = &linears_[(i + 1) % linears_.size()];
+    linears_[i].next = &linears_[(i + 1) % linears_.size()].linear.matrix;
   }
 
   consecutive_pages_.resize(ceil_div(std::min(limits_.context, limits_.step_tokens), kPageTokens));
   std::iota(consecutive_pages_.begin(), consecutive_pages_.end(), 0);
   Index private_page_bytes = 0;  // so far, only the layers with full attention have a page size
   for (const Attention& layer : attentions_) {
-    const Index rows = std::max(kAttentionRows, layer.heads / layer.kv_heads);
-    const Index bytes = precise_.attention_scratch_bytes(rows, layer.head_width, limits_.context);
+    const Index bytes = precise_.attention_scratch_bytes(layer.head_width, limits_.context);
     scores_bytes_ = std::max(scores_bytes_, round_up(bytes, 128));
     private_page_bytes = std::max(private_page_bytes, layer.page_bytes);
   }

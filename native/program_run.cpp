@@ -1,5 +1,7 @@
 // Running a step: checking what it is fed, and cutting each operation into tasks. Tasks split
 // outputs, never sums, so the cut has no effect on the result.
+#include <unistd.h>
+
 #include <algorithm>
 #include <cmath>
 
@@ -9,11 +11,19 @@
 namespace inferry {
 
 constexpr Index kRowsPerTask = 4;
-// Prepared inputs are taken in blocks of about this size, which stay in a core's own cache while
-// the panels pass by.
-constexpr Index kInputBlockBytes = 448 << 10;
 // With this many rows, fetching a panel takes far less time than using it.
 constexpr Index kBlockRows = 64;
+
+static Index own_cache_bytes() {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  if (const Index bytes = sysconf(_SC_LEVEL2_CACHE_SIZE); bytes > 0) return bytes;
+#endif
+  return 1 << 20;
+}
+
+// Prepared inputs are taken in blocks of about this size, which stay in a core's own cache while
+// the panels pass by.
+const Index kInputBlockBytes = own_cache_bytes() * 7 / 16;
 
 void Program::check_pages(const std::vector<std::int32_t>& pages, Index tokens) const {
   require(Index(pages.size()) * kPageTokens >= tokens, "too few pages");
@@ -80,20 +90,19 @@ void Program::multiply(const Layer& layer, Team& team) const {
   const Index most_rows = std::max(kBlockRows, kInputBlockBytes / layer.linear.input_stride);
   Index blocks = ceil_div(rows_, most_rows);
   if (rows_ >= team.size() * kBlockRows) blocks = round_up(blocks, team.size());
-  const Index tasks = blocks * layer.panels, row_tasks = ceil_div(rows_, kRowsPerTask);
+  const Index panels = layer.linear.matrix.panels;
+  const Index tasks = blocks * panels, row_tasks = ceil_div(rows_, kRowsPerTask);
   const auto first_row = [&](Index block) {
     return std::min(rows_, ceil_div(row_tasks * block, blocks) * kRowsPerTask);
   };
-  const auto weights_of = [](const Layer& of, Index task) {
-    return of.linear.matrix.data + task % of.panels * of.linear.matrix.panel_bytes;
-  };
   team.for_each(tasks, [&](Index task, Index thread) {
-    const Index block = task / layer.panels;
-    const Layer& next = *layer.next;
-    const Byte* upcoming = task + 1 < team.first_task(tasks, thread + 1)
-                               ? weights_of(layer, task + 1)
-                               : weights_of(next, team.first_task(blocks * next.panels, thread));
-    precise_.linear(layer.linear, {first_row(block), first_row(block + 1)}, task % layer.panels,
+    const Index block = task / panels;
+    const Matrix& next = *layer.next;
+    const Panel upcoming =
+        task + 1 < team.first_task(tasks, thread + 1)
+            ? Panel{layer.linear.matrix, (task + 1) % panels}
+            : Panel{next, team.first_task(blocks * next.panels, thread) % next.panels};
+    precise_.linear(layer.linear, {first_row(block), first_row(block + 1)}, task % panels,
                     upcoming);
   });
 }

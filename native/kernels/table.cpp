@@ -35,7 +35,10 @@ namespace {
 
 #include "functions.h"
 #include "tile.h"
+#include "fixed_point.h"
+#include "weights.h"
 #include "linear.h"
+#include "pages.h"
 #include "attention.h"
 #include "rows.h"
 #include "draw.h"
@@ -43,10 +46,12 @@ namespace {
 
 template <class WeightDot, class CacheDot>
 constexpr PrecisionKernels precision_kernels() {
+  using W = PackedPanel<WeightDot>;
   using L = LinearKernels<WeightDot>;
-  using A = AttentionKernels<CacheDot>;
-  return {L::panel_bytes,       L::prepared_bytes, L::pack,     L::prepare,      L::linear,
-          A::cached_head_bytes, A::scratch_bytes,  A::remember, A::remember_all, A::attend};
+  using P = Pages<CacheDot>;
+  using A = AttentionKernel<CacheDot>;
+  return {W::matrix_bytes, L::prepared_bytes, W::pack,     L::prepare,      L::linear,
+          P::head_bytes,   A::scratch_bytes,  P::remember, P::remember_all, A::attend};
 }
 
 }  // namespace

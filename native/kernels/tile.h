@@ -8,16 +8,17 @@
 constexpr Index kPanelWidth = kPanelVectors * kLanes;
 constexpr Index kStepBytes = 4 * kPanelWidth;
 constexpr Index kLineBytes = 64;
+constexpr Index kGroup = 4 * kBlock;  // an integer dot scales this many inputs together
 
 template <class Dot, int kRows>
 struct Tile {
   typename Dot::Sum sums[kRows][kPanelVectors] = {};
 
-  INLINE void add_step(const Byte* inputs, Index stride, const Byte* panel, Index step) {
+  INLINE void add_step(const Byte* inputs, Index stride, Index step, const Byte* lanes) {
     UNROLL for (int pass = 0; pass < Dot::kPasses; ++pass) {
       Bits weights[kPanelVectors];
       UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        weights[v] = Dot::unpack(load<Bits>(panel + step * kStepBytes + v * sizeof(Bits)), pass);
+        weights[v] = Dot::unpack(load<Bits>(lanes + v * sizeof(Bits)), pass);
       }
       UNROLL for (int r = 0; r < kRows; ++r) {
         const Byte* input = inputs + r * stride + 4 * (step * Dot::kPasses + pass);
@@ -44,11 +45,11 @@ struct Prefetcher {
   const Byte* next;
   Index bytes_per_step;  // at most kStepBytes
 
-  INLINE void step() {
-    __builtin_prefetch(next);
-    if constexpr (kStepBytes > kLineBytes) __builtin_prefetch(next + kLineBytes);
-    next += bytes_per_step;
+  INLINE void fetch(Index offset) const {
+    __builtin_prefetch(next + offset);
+    if constexpr (kStepBytes > kLineBytes) __builtin_prefetch(next + offset + kLineBytes);
   }
+  INLINE void step() { fetch(0), next += bytes_per_step; }
 };
 
 template <int kRows = kTileRows, class Body>
@@ -69,23 +70,25 @@ INLINE void for_each_tile(Range rows, Body&& body) {
   }
 }
 
-// Stores floats as the inputs of a floating-point dot.
+// Stores floats as the inputs of a dot of 16 or 32 bits.
 INLINE void store_inputs(float* to, Floats x) { store(to, x); }
 INLINE void store_inputs(std::uint16_t* to, Floats x) { store(to, to_bfloat16(x)); }
+INLINE void store_inputs(std::int16_t* to, Floats x) {
+  store(to, convert<std::int16_t>(round_to_ints(x)));
+}
 
-// The type that a floating-point dot keeps a weight in.
+// The type that such a dot keeps a weight in.
 template <class Dot>
-using Weight = std::conditional_t<Dot::kWeights == 1, float, std::uint16_t>;
+using Weight = std::conditional_t<Dot::kPasses == 2, std::uint16_t, typename Dot::Input>;
 
-// Writes `count` floats down one output's lanes of a floating-point panel, and zeros after them up
-// to a whole vector.
-template <class Dot>
-INLINE void store_column(Byte* column, const float* values, Index count) {
+// Writes read(0) to read(count) down one output's lanes of a panel: lane_of(step).
+template <class Dot, class Read, class LaneOf>
+INLINE void store_column(Read read, Index count, LaneOf lane_of) {
   for (Index i = 0; i < count; i += kLanes) {
     Weight<Dot> weights[kLanes];
-    store_inputs(weights, load_some(values + i, count - i));
+    store_inputs(weights, read(i));
     UNROLL for (int j = 0; j < kLanes; j += Dot::kWeights) {
-      store(column + (i + j) / Dot::kWeights * kStepBytes, load<std::uint32_t>(weights + j));
+      store(lane_of((i + j) / Dot::kWeights), load<std::uint32_t>(weights + j));
     }
   }
 }

@@ -134,11 +134,12 @@ INLINE Lanes<Element> convert(Ints x) {
   if constexpr (sizeof(Element) == 1)
     return Lanes<Element>(_mm512_maskz_cvtepi32_epi8(-1, __m512i(x)));
 #elif defined(__AVX2__)
-  if constexpr (sizeof(Element) == 1) {
+  if constexpr (std::is_integral_v<Element> && sizeof(Element) <= 2) {
     const __m256i both = __m256i(x);
     const __m128i halves =
         _mm_packs_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1));
-    return Lanes<Element>(_mm_cvtsi128_si64(_mm_packs_epi16(halves, halves)));
+    if constexpr (sizeof(Element) == 2) return Lanes<Element>(halves);
+    else return Lanes<Element>(_mm_cvtsi128_si64(_mm_packs_epi16(halves, halves)));
   }
 #endif
   return __builtin_convertvector(x, Lanes<Element>);

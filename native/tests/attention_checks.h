@@ -39,9 +39,9 @@ struct Heads {
 
 void check_attention(Target target, bool causal) {
   // Rows, heads, heads of keys, a head's width, the window, and the bias's reach.
-  const Index shapes[][6] = {{1, 1, 1, 2, 0, 0},   {33, 2, 2, 64, 0, 5},  {70, 6, 2, 20, 0, 90},
-                             {99, 3, 1, 33, 5, 0}, {80, 1, 1, 96, 40, 7}, {9, 40, 1, 8, 0, 0},
-                             {64, 2, 1, 16, 32, 0}};
+  const Index shapes[][6] = {{1, 1, 1, 2, 0, 0},    {33, 2, 2, 64, 0, 5},  {70, 6, 2, 20, 0, 90},
+                             {99, 3, 1, 33, 5, 0},  {80, 1, 1, 96, 40, 7}, {9, 40, 1, 8, 0, 0},
+                             {64, 2, 1, 16, 32, 0}, {530, 1, 1, 8, 0, 0},  {600, 2, 1, 8, 290, 0}};
   for (const auto& shape : shapes) {
     const Index rows = shape[0], width = shape[3], window = shape[4], reach = shape[5];
     const Table x = random_table(rows, (shape[1] + 2 * shape[2]) * width);
@@ -65,6 +65,34 @@ void check_attention(Target target, bool causal) {
             (causal ? "causal attention over " : "full attention over ") + std::to_string(rows), x,
             build, expected, target.by_precision(5e-6, 5e-3, 5e-3), causal);
   }
+}
+
+// Queries, keys and values of one head, eight wide.
+void check_one_head(Target target, const std::string& what, const Table& x, double tolerance) {
+  const Heads h{x, 1, 1, 8, nullptr};
+  const auto build = [&](Program& program, View in) {
+    const View out = fresh(program, 8);
+    program.add_causal_attention(out, {in.buffer, 0, 8}, {in.buffer, 8, 8}, {in.buffer, 16, 8},
+                                 {8, h.scale(), std::nullopt}, 0);
+    return out;
+  };
+  const Table attended = h.attend(x.rows, [](Index row) { return Range{0, row + 1}; });
+  const auto expected = [&](Index row, Index column) { return attended.at(row, column); };
+  compare(target, what, x, build, expected, tolerance, false);
+}
+
+// What would break fixed point: sums as large as they can be, and weights far below the heaviest.
+void check_attention_range(Target target) {
+  Table x{700, 24};
+  for (Index row = 0; row < x.rows; ++row) {
+    for (Index i = 16; i < 24; ++i) x.at(row, i) = (i % 2 ? 255 : -255) / 128.f;
+  }
+  check_one_head(target, "even attention", x, 5e-5);
+
+  // The first key outweighs each other one 80,000 times. Only its own group may be lost.
+  for (Index row = 0; row < x.rows; ++row) x.at(row, 0) = 4;
+  x.at(0, 8) = 8;
+  check_one_head(target, "attention with a sink", x, target.by_precision(1e-4, 7e-3, 7e-3));
 }
 
 // An encoder remembers the first `length` rows in pages full of NaNs. All rows attend to them.

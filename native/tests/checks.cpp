@@ -330,6 +330,7 @@ int main(int count, char** arguments) {
       check_linear({*kernels, precision});
       check_largest_sums({*kernels, precision});
       for (bool causal : {true, false}) check_attention({*kernels, precision}, causal);
+      check_attention_range({*kernels, precision});
       for (Index length : {1, 17, 32, 61})
         check_cross_attention({*kernels, precision}, length, 3 + length);
       check_guards({*kernels, precision}, programs);

@@ -47,12 +47,13 @@ def test_random_weights(variant, tmp_path, monkeypatch):
     model.save_pretrained(tmp_path)
     ids = tiny.token_ids(150)
     expected = tiny.logits(model, ids)
+    int8_limit = 2e-2 if "unscaled" in variant else 1e-2  # its large scores magnify any rounding
     for isa in _native.instruction_sets():
         monkeypatch.setenv("INFERRY_ISA", isa)
         exact = inferry.Generator(tmp_path, precision="fp32", step_tokens=47)
         assert isa in repr(exact)
         np.testing.assert_allclose(exact.logits(ids), expected, atol=2e-4)
-        for precision, limit in (("bf16", 1e-3), ("int8", 1e-2)):
+        for precision, limit in (("bf16", 1e-3), ("int8", int8_limit)):
             rounded = inferry.Generator(tmp_path, precision=precision)
             assert tiny.mean_kl(expected, rounded.logits(ids)) < limit
 

@@ -4,6 +4,8 @@
 constexpr int kLanes = 8;
 constexpr int kPanelVectors = 2;
 constexpr int kTileRows = 5;  // 10 sums, 2 weights, an input and a product, in 16 registers
+constexpr int kStreams =
+    4;  // two cores of Zen 3 read 45 GB/s from four streams each, and 30 from one
 
 #include "../vector.h"
 
@@ -11,7 +13,20 @@ INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c
 
 #include "../float_dots.h"
 
-using Bf16Dot = WidenedBf16Dot;
+// AVX2 has no bfloat16 multiply, but one for 16-bit integers, which does twice the work of a float
+// one. So 16-bit weights, keys and values are kept in fixed point: see fixed_point.h.
+struct Int16Dot {
+  using Input = std::int16_t;
+  using Sum = Ints;
+  static constexpr int kWeights = 2, kPasses = 1;
+  static INLINE Bits unpack(Bits lane, int) { return lane; }
+  static INLINE Sum add(Sum sum, Bits weights, Bits inputs) {
+    const __m256i products = _mm256_madd_epi16(__m256i(weights), __m256i(inputs));
+    asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(products));  // as in Int8Dot
+    return sum;
+  }
+};
+using Bf16Dot = Int16Dot;
 
 // The byte multiply of AVX2 gives 16-bit sums of two products, and widening them costs as much as
 // making them. So a run of steps is summed in 16 bits, and widened once. That is exact, because
@@ -20,8 +35,7 @@ using Bf16Dot = WidenedBf16Dot;
 // - The multiply takes its weights unsigned, 128 too high, and saturates. It never does while two
 //   neighbouring inputs add up to at most 128.
 // - A run's sum may wrap on the way. It begins at minus what the offset adds, so it ends at the
-// true
-//   dot product, which is at most the product of the two norms.
+//   true dot product, which is at most the product of the two norms.
 //
 // The coarser scales add 40% to the variance of the error, and it runs twice as fast as widening
 // the bytes first. Runs of eight steps are 6% faster again, and add 60% to 90%.

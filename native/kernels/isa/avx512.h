@@ -4,6 +4,7 @@
 constexpr int kLanes = 16;
 constexpr int kPanelVectors = 2;
 constexpr int kTileRows = 8;  // 16 sums hide the latency of two pipes, and 16 rows are two tiles
+constexpr int kStreams = 1;
 
 #include "../vector.h"
 

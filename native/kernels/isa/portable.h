@@ -4,6 +4,7 @@
 constexpr int kLanes = 4;
 constexpr int kPanelVectors = 2;
 constexpr int kTileRows = 4;
+constexpr int kStreams = 1;
 
 #include "../vector.h"
 
