@@ -3,6 +3,7 @@
 import asyncio
 import builtins
 import json
+from contextlib import suppress
 from unittest import mock
 
 import hypothesis.extra.numpy as hnp
@@ -17,6 +18,8 @@ from inferry.core import errors
 from inferry.core.errors import InvalidRequestError
 from inferry.protocols import json_tensors
 from inferry.protocols.json_documents import decode_document, decode_value, encode_document
+from inferry.protocols.kserve.grpc import decoding
+from inferry.repository import protos
 from inferry.tasks.text_stream import TextStream
 
 RAW = msgspec.json.Decoder(msgspec.Raw)
@@ -120,3 +123,17 @@ def test_an_error_of_any_name_reaches_its_caller():
 
     for name in (*dir(builtins), *dir(errors)):
         asyncio.run(deliver(name))
+
+
+@fuzzing(200)
+@given(st.data())
+def test_reading_the_outline_first_changes_no_message(data):
+    kind = protos.ModelInferRequest
+    parameters = {"a": {"double_param": 1}, "b": {"int64_param": -1}}
+    given = {"name": "x", "shape": [1, 300], "contents": {"int_contents": [1, -1]}}
+    good = kind(id="i", inputs=[given], parameters=parameters, raw_input_contents=[bytes(200)])
+    assert decoding.decode(kind, good.SerializeToString(), 100) == good
+    content = data.draw(spoiled_bytes(good.SerializeToString()))
+    with suppress(InvalidRequestError):  # it may refuse more, such as the groups of proto2
+        outlined = decoding.decode(kind, content, max(0, len(content) - 1))
+        assert outlined.SerializeToString() == kind.FromString(content).SerializeToString()

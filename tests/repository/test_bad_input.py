@@ -180,6 +180,26 @@ def test_bad_grpc_tensors(server, fields, raw, cause):
     assert caught.value.code().name == "INVALID_ARGUMENT"
 
 
+def test_a_grpc_message_that_would_swell_is_refused_undecoded(server):
+    kind, stub = tritonclient.grpc.service_pb2.ModelInferRequest, server.grpc._client_stub
+    swollen = {
+        "more fields than the limit": kind(inputs=[{}] * 40_000),
+        "limit of 32768": kind(inputs=[{"parameters": {str(n): {} for n in range(20_000)}}]),
+        "Send them in raw_input_contents": kind(
+            inputs=[{"contents": {"bytes_contents": [bytes(1 << 20)] * 33}}] * 2
+        ),
+    }
+    for cause, request in swollen.items():
+        with pytest.raises(tritonclient.grpc.grpc.RpcError, match=cause) as caught:
+            stub.ModelInfer(request)
+        assert caught.value.code().name == "RESOURCE_EXHAUSTED"
+        assert cause in next(stub.ModelStreamInfer(iter([request]))).error_message
+
+    values = {"contents": {"fp32_contents": [2.0] * 100_000}}
+    reply = stub.ModelInfer(kind(model_name="echo", inputs=[tensor(shape=[1, 100_000], **values)]))
+    assert np.frombuffer(reply.raw_output_contents[0], np.float32).sum() == 200_000
+
+
 def test_shared_memory_stays_within_its_bounds(server, tmp_path):
     key = f"inferry_test_{os.getpid()}"
     file, link = Path("/dev/shm", key), Path("/dev/shm", f"{key}_link")

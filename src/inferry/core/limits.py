@@ -34,6 +34,7 @@ HEADER_LINES = 50  # within which a table's header must stand
 
 TENSOR_BODY_BYTES = 64 << 20
 GRPC_MESSAGE_BYTES = 2**31 - 1
+GRPC_FIELDS = 1 << 15  # of a message and those in it, but for the values of its tensors
 GRPC_STREAMS = 8192  # on one connection
 GRPC_STREAM_REQUESTS = 1 << 16
 SEQUENCE_SEATS = 1 << 16  # on one instance

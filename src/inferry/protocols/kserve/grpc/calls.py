@@ -27,7 +27,6 @@ from inferry.protocols.kserve.grpc import messages, methods
 from inferry.protocols.kserve.grpc.streams import InferenceStream
 from inferry.protocols.kserve.service import Service
 from inferry.protocols.request_log import RequestLog, is_logging_requests
-from inferry.repository import protos
 
 _INFER, _STREAM = (
     f"{methods.SERVICE}{name}".encode() for name in ("ModelInfer", "ModelStreamInfer")
@@ -198,7 +197,7 @@ class UnaryCall(Call):
             raise InvalidRequestError("This method takes one message.")
         encode: Callable[[Any], bytes] = bytes
         if self._path == _INFER:
-            message = messages.decode(protos.ModelInferRequest, content)
+            message = messages.decode_request(content, self._service)
             asked = messages.parse(message, self._service)
             self._outcome, encode = asked.model.submit(asked.request), partial(_encode, asked)
         else:

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from google.protobuf.message import DecodeError
 
 from inferry.core.errors import InvalidRequestError
 from inferry.core.inference import Request, Response, TensorModel
@@ -21,6 +20,7 @@ from inferry.core.tensors import (
 )
 from inferry.protocols.kserve import calls
 from inferry.protocols.kserve.calls import Wanted
+from inferry.protocols.kserve.grpc.decoding import decode
 from inferry.protocols.kserve.service import Service
 from inferry.repository import protos
 
@@ -42,11 +42,8 @@ class Asked(NamedTuple):
     wants_empty_final: bool
 
 
-def decode(kind: Any, content: bytes) -> Any:
-    try:
-        return kind.FromString(content)
-    except DecodeError:
-        raise InvalidRequestError(f"The message is no {kind.DESCRIPTOR.name}.") from None
+def decode_request(content: bytes, service: Service) -> Any:
+    return decode(protos.ModelInferRequest, content, service.rules.max_body_bytes)
 
 
 def read_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:

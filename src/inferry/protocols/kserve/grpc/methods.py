@@ -5,7 +5,8 @@ from typing import Any
 from google.protobuf.json_format import ParseDict
 
 from inferry.core.errors import UnsupportedError, quote
-from inferry.protocols.kserve.grpc.messages import decode, read_parameters
+from inferry.protocols.kserve.grpc.decoding import decode
+from inferry.protocols.kserve.grpc.messages import read_parameters
 from inferry.protocols.kserve.service import NO_CUDA_MEMORY, NO_SETTINGS, Json, Service
 from inferry.repository import protos
 

@@ -49,7 +49,7 @@ class InferenceStream:
         turn = _Turn()
         self._line[turn] = None
         try:
-            message = messages.decode(protos.ModelInferRequest, content)
+            message = messages.decode_request(content, self._service)
             turn.id = message.id
             turn.asked = asked = messages.parse(message, self._service)
             turn.answer = asked.model.submit(asked.request, partial(self._on_part, turn))
