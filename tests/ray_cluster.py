@@ -29,13 +29,13 @@ URL = f"http://127.0.0.1:{PORT}"
 
 _SERVE = [sys.executable, "-c", "from ray.serve.scripts import cli; cli()"]
 _IS_ROOT = os.geteuid() == 0
-_UNSHARE = ["unshare", "--net", *([] if _IS_ROOT else ["--user", "--map-root-user"])]
+UNSHARE = ["unshare", "--net", *([] if _IS_ROOT else ["--user", "--map-root-user"])]
 _SET_FLAGS, _UP = 0x8914, 1  # SIOCSIFFLAGS and IFF_UP
 
 
 def can_isolate():
     has_tools = shutil.which("unshare") and shutil.which("nsenter")
-    return has_tools and not subprocess.run([*_UNSHARE, "true"], capture_output=True).returncode
+    return has_tools and not subprocess.run([*UNSHARE, "true"], capture_output=True).returncode
 
 
 def kill_tree(process):
@@ -70,7 +70,7 @@ class Cluster:
             "SERVE_SOCKET_REUSE_PORT_ENABLED": "0",
         }
         self._nodes = 0
-        self._holder = self._keep([*_UNSHARE, sys.executable, __file__, self._socket])
+        self._holder = self._keep([*UNSHARE, sys.executable, __file__, self._socket])
         assert self._holder.stdout.readline() == "lo\n"
 
     def use_haproxy(self):

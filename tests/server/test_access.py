@@ -10,6 +10,7 @@ from contextlib import closing
 import httpx
 import openai
 import pytest
+import ray_cluster
 import tritonclient.grpc
 import trustme
 import zoo
@@ -17,8 +18,6 @@ from clients import floats, inputs_of
 from playwright.sync_api import sync_playwright
 from support import INFERRY, serving, wait_until
 from tritonclient.utils import InferenceServerException
-
-from inferry.protocols.access import Access
 
 KEY, ADMIN_KEY = "user-secret", "admin-secret"
 INFER = "/v2/models/double/infer"
@@ -175,7 +174,16 @@ def test_settings_that_would_not_guard(models, flags, variables, cause):
     assert (ended.returncode, cause in ended.stderr) == (1, True)
 
 
-def test_listening_beyond_loopback_without_a_key_warns(caplog):
-    for is_local, key in ((True, None), (False, KEY), (False, None)):
-        Access(key, is_local=is_local).warn_if_open()
-    assert caplog.text.count("Set --api-key") == 1
+@pytest.mark.parametrize(
+    ("flags", "warns"),
+    [([], False), (["--host=0.0.0.0"], True), (["--host=0.0.0.0", "--api-key=k"], False)],
+)
+def test_listening_beyond_loopback_without_a_key_warns(models, flags, warns):
+    if not (ray_cluster.can_isolate() or os.environ.get("CI")):
+        pytest.skip("This listens only in a network namespace, and unshare can't make one here.")
+    command = [*ray_cluster.UNSHARE, *INFERRY, "serve", "--model-repository", models, *flags]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, text=True, **pipes) as process:
+        first = process.stdout.readline()
+        process.kill()
+        assert (first[:9], "Set --api-key" in process.stderr.read()) == ("Listening", warns)

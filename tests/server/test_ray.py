@@ -1,6 +1,6 @@
 """Ray Serve, on a real cluster: a head, and two worker nodes.
 
-The tests share one deployment, which the last of them ends.
+The tests share one deployment, until one of them ends it with SIGTERM.
 """
 
 import os
@@ -233,3 +233,10 @@ def test_sigterm_withdraws_the_routes_and_lets_a_request_finish(http, cluster):
             held.unlink()
         assert reply.result().json()["item"] == str(held)
     assert http.process.wait(60) == 0
+
+
+def test_a_replica_that_cannot_load_ends_the_command_with_the_cause(cluster):
+    (cluster.home / "cut.onnx").write_bytes(b"\x08\x07\x12")
+    process = cluster.start(*ON_RAY, "cut.onnx", cwd=cluster.home, stderr=subprocess.PIPE)
+    last = process.stderr.read().splitlines()[-1]
+    assert (process.wait(), last[:26]) == (1, "Error: cut.onnx is cut off")

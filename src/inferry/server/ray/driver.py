@@ -128,8 +128,7 @@ def _deploy(order: Order, url: str) -> None:
         try:
             handle = serve.run(application(order, max_constructor_retry_count=1), name=APPLICATION)
         except (RuntimeError, RayError, RayServeException) as error:
-            found = _LOAD_ERROR.search(str(error))
-            raise LoadError(found[1].strip() if found else str(error)) from None
+            raise LoadError(_cause_of(error)) from None
         deployed_at = _deployed_at()
         print(handle.banner.remote(url).result(), flush=True)
         while _deployed_at() == deployed_at:
@@ -140,6 +139,15 @@ def _deploy(order: Order, url: str) -> None:
             serve.delete(APPLICATION, _blocking=False)  # or it would give up after a minute
             while _status():
                 time.sleep(0.1)
+
+
+def _cause_of(error: Exception) -> str:
+    """Serve's error may name only the deployment, whose status has the replica's traceback."""
+    deployments = status.deployments.values() if (status := _status()) else ()
+    for text in (*(each.message for each in deployments), str(error)):
+        if found := _LOAD_ERROR.search(text):
+            return found[1].strip()
+    return str(error)
 
 
 def _status() -> ApplicationStatusOverview | None:
