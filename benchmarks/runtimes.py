@@ -6,26 +6,21 @@ The models are made in FOLDER once. Each backend is measured in a process of its
 """
 
 import os
-import statistics
 import subprocess
 import sys
-import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 
 import numpy as np
+from workloads import Call, call_medians
 
 import inferry
 from inferry.core.machine import thread_budget
 
 THREADS = thread_budget()
-ROUNDS, CALLS = 12, 6
 LITE_PYTHON = Path(sys.prefix, "lite/bin/python")
-
-Call = Callable[[], object]
 
 
 def onnxruntime(file: Path, x: np.ndarray) -> Call:
@@ -109,20 +104,6 @@ BACKENDS = {
 }
 
 
-def medians(ways: dict[str, Call]) -> dict[str, float]:
-    """In milliseconds."""
-    times = {name: [] for name in ways}
-    for _ in range(ROUNDS):
-        for name, call in ways.items():
-            time.sleep(0.25)  # until the last one's threads have stopped spinning
-            call()
-            for _ in range(CALLS):
-                began = time.perf_counter()
-                call()
-                times[name].append(time.perf_counter() - began)
-    return {name: statistics.median(each) * 1e3 for name, each in times.items()}
-
-
 def measure(folder: Path, backend: str) -> str:
     bare, name, _ = BACKENDS[backend]
     shape = (1, 224, 224, 3) if backend == "tensorflow" else (1, 3, 224, 224)
@@ -142,7 +123,7 @@ def measure(folder: Path, backend: str) -> str:
     if bare:
         wanted, (actual,) = peers["bare"](), ours().values()
         np.testing.assert_allclose(actual, wanted, atol=1e-3 * np.abs(wanted).max())
-    times = medians({"ours": ours, **peers})
+    times = call_medians({"ours": ours, **peers})
     best = min(peers, key=times.get)
     return (
         f"{backend:13}{times['ours']:7.1f} ms   {best} {times[best]:7.1f} ms"

@@ -2,9 +2,7 @@
 
 import os
 import runpy
-import statistics
 import tempfile
-import time
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -12,13 +10,14 @@ os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "
 import numpy as np
 import onnxruntime
 from clients import inferry_serving
+from workloads import call_medians
 
 from inferry.core.machine import thread_budget
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "resnet"
 
 
-def main(rounds: int = 40, calls: int = 5) -> None:
+def main() -> None:
     pixels = {"pixels": np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)}
     with tempfile.TemporaryDirectory() as folder:
         runpy.run_path(str(EXAMPLE / "export.py"))["export"](Path(folder))
@@ -32,18 +31,9 @@ def main(rounds: int = 40, calls: int = 5) -> None:
                 "HTTP": lambda: server.infer("resnet50", pixels, "http").as_numpy("logits"),
                 "gRPC": lambda: server.infer("resnet50", pixels, "grpc").as_numpy("logits"),
             }
-            times = {name: [] for name in ways}
-            for _ in range(rounds):
-                for name, call in ways.items():
-                    time.sleep(0.1)  # until the bare session's threads have stopped spinning
-                    call()
-                    for _ in range(calls):
-                        began = time.perf_counter()
-                        call()
-                        times[name].append(time.perf_counter() - began)
-    medians = {name: statistics.median(each) for name, each in times.items()}
-    for name, seconds in medians.items():
-        print(f"{name:14}{seconds * 1e3:7.1f} ms{seconds / medians['ONNX Runtime']:7.2f}x")
+            medians = call_medians(ways, rounds=40, calls=5)
+    for name, milliseconds in medians.items():
+        print(f"{name:14}{milliseconds:7.1f} ms{milliseconds / medians['ONNX Runtime']:7.2f}x")
 
 
 if __name__ == "__main__":

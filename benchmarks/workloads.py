@@ -1,11 +1,13 @@
 """The workloads, and timing several contenders on them in turns."""
 
+import gc
 import json
 import os
 import random
 import statistics
 import subprocess
 import time
+import timeit
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -21,6 +23,7 @@ GPT2 = "openai-community/gpt2"
 
 # Generates greedily from the prompts with no early stop, and returns the seconds taken.
 Contender = Callable[[list[list[int]], int], float]
+Call = Callable[[], object]
 
 _random = random.Random(0)
 
@@ -49,7 +52,7 @@ PREFILL = Workload("prefill", 1, 512, 1)
 LONG_CONTEXT = Workload("long context", 1, 2048, 128)
 
 
-def in_process(generator: inferry.Generator, **options: object) -> Contender:
+def in_process(generator: "inferry.Generator", **options: object) -> Contender:
     options |= {"temperature": 0, "ignore_eos": True}
 
     def run(prompts: list[list[int]], new_tokens: int) -> float:
@@ -92,3 +95,14 @@ def race(
         name: workload.counted_tokens / statistics.median(times[1:])
         for name, times in seconds.items()
     }
+
+
+def call_medians(ways: Mapping[str, Call], rounds: int = 12, calls: int = 6) -> dict[str, float]:
+    """Each way's median call in milliseconds. In a round, each makes one more to warm up."""
+    times: dict[str, list[float]] = {name: [] for name in ways}
+    for _ in range(rounds):
+        for name, call in ways.items():
+            time.sleep(0.25)  # for the last one's threads to stop spinning
+            call()
+            times[name] += timeit.repeat(call, gc.enable, number=1, repeat=calls)
+    return {name: statistics.median(each) * 1e3 for name, each in times.items()}
