@@ -313,3 +313,13 @@ def test_utc_as_paddle_exported_it(without, tmp_path, monkeypatch):
     np.testing.assert_allclose(*scores, atol=1e-5)
     model.close()
     wait_until(lambda: set(psutil.Process().children()) <= before)
+
+
+@pytest.mark.parametrize("changed", [None, "name", "datatype", "shape"])
+def test_a_description_that_the_file_overrules_is_warned_of(changed, caplog):
+    own = inferry.Runtime(ONNX).inputs[0]
+    given = {"name": own.name, "datatype": own.datatype, "shape": [7, *own.shape[1:]]}
+    if changed:
+        given[changed] = {"name": "other", "datatype": "INT8", "shape": [1] * 5}[changed]
+    assert inferry.Runtime(ONNX, inputs=[tuple(given.values())]).inputs[0] == own
+    assert ("describes its own tensors" in caplog.text) == bool(changed)

@@ -57,6 +57,7 @@ class Runtime:
         inputs: Iterable[Declared] = (),
         outputs: Iterable[Declared] = (),
     ) -> None:
+        inputs, outputs = list(inputs), list(outputs)
         options = Options(
             device,
             threads,
@@ -82,6 +83,8 @@ class Runtime:
         self._outputs = [spec.name for spec in self.outputs]
         self._ranges = options.shapes
         _check_ranges(self._ranges, self._inputs)
+        _warn_if_overruled(self._name, inputs, self.inputs)
+        _warn_if_overruled(self._name, outputs, self.outputs)
 
     def __enter__(self) -> "Runtime":
         return self
@@ -204,6 +207,26 @@ def _check_ranges(ranges: Mapping[str, ShapeRange], inputs: Mapping[str, TensorS
             raise LoadError(f"shapes names {quote(name)}, and the inputs are {list(inputs)}.")
         if inputs[name].shape and not all(map(inputs[name].fits, span)):
             raise LoadError(f"The shapes of {quote(name)} must fit {list(inputs[name].shape)}.")
+
+
+def _warn_if_overruled(model: str, given: Iterable[Declared], own: list[TensorSpec]) -> None:
+    """A `TensorSpec` comes from a config or a tool, which has its own words for a mistake."""
+    for spec in (_declared(each) for each in given if not isinstance(each, TensorSpec)):
+        if not any(_agree(spec, each) for each in own):
+            log.warning(
+                "%s describes its own tensors, so %s as %s %s is ignored. They are: %s",
+                *(model, quote(spec.name), spec.datatype, list(spec.shape)),
+                ", ".join(f"{quote(each.name)} {each.datatype} {[*each.shape]}" for each in own),
+            )
+
+
+def _agree(given: TensorSpec, own: TensorSpec) -> bool:
+    if given.name != own.name or len({given.datatype, own.datatype} - {UNSTATED}) > 1:
+        return False
+    if not (given.shape and own.shape):
+        return True
+    pairs = zip(given.shape, own.shape, strict=False)
+    return len(given.shape) == len(own.shape) and all(a == b or -1 in (a, b) for a, b in pairs)
 
 
 def _prepare(spec: TensorSpec, value: npt.ArrayLike) -> Array:

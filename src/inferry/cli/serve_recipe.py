@@ -29,7 +29,7 @@ def read_recipe(flags: ServeFlags, *, is_replica: bool = False) -> Recipe:
     ignored: list[str] = flags.context.meta[triton_flags.IGNORED]
     precision, device = flags.precision, flags.device
     threads = None if is_replica else flags.threads  # a replica has those of its CPUs
-    inputs = read_inputs(flags.inputs)
+    inputs = [(each.name, each.datatype, each.shape) for each in read_inputs(flags.inputs)]
     open_file = partial(
         Runtime, backend=flags.backend, device=device, threads=threads, inputs=inputs
     )
