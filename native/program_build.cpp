@@ -312,6 +312,7 @@ void Program::add_pool(View out, View in, Pooling pooling) {
 void Program::finish(std::optional<View> output, std::shared_ptr<Cache> cache) {
   require(!cache_, "the program is finished");
   require(cache && cache->page_bytes >= page_bytes(), "the cache's pages are too small");
+  require(cache->page_bytes % sizeof(float) == 0, "the cache's pages would be misaligned");
   if (output) output_ = rows_of(*output);
 
   Index prepared_bytes = 0;
