@@ -14,7 +14,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inferry.core.errors import LoadError
-from inferry.engine.quantized import Quantized
 
 # NumPy has no bfloat16, so such values are held as uint16 throughout the engine.
 _DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
@@ -29,7 +28,6 @@ class Stored:
     shape: tuple[int, ...]
     dtype: str
     read: Callable[[], NDArray[Any]]
-    quantized: Quantized | None = None  # the same matrix, of which `read` makes floats
 
     @property
     def is_float(self) -> bool:
