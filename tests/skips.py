@@ -1,0 +1,44 @@
+"""Skipping a test for want of something. In CI, a skip that isn't listed here is a failure."""
+
+import os
+import re
+import shutil
+from importlib.util import find_spec
+
+import pytest
+
+# Hardware that CI may have or lack, and tests that another Python runs.
+EXPECTED = re.compile(
+    r"there is (a GPU|no GPU|no cuda:0|no ascend:0)|this CPU has no bf16|run on Python 3\.10.*"
+)
+
+
+def need(*programs):
+    for program in programs:
+        if not shutil.which(program):
+            pytest.skip(f"{program} is not installed")
+
+
+def need_modules(*modules):
+    for module in modules:
+        if not find_spec(module):
+            pytest.skip(f"{module} is not installed")
+
+
+def _fail_if_unexpected(report):
+    if report.skipped and os.environ.get("CI"):
+        is_xfail = vars(report).pop("wasxfail", None) is not None
+        reason = "it is marked xfail" if is_xfail else report.longrepr[2].removeprefix("Skipped: ")
+        if not EXPECTED.fullmatch(reason):
+            report.outcome, report.longrepr = "failed", f"CI may not skip this test: {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return _fail_if_unexpected((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return _fail_if_unexpected((yield))
