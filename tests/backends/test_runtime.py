@@ -255,7 +255,12 @@ def test_what_onnx_runtimes_providers_are_told():
         return provider_options(identify(ONNX), Options(*arguments, **options))
 
     assert told("cuda:1") == {"CUDAExecutionProvider": {"device_id": "1", "use_tf32": "0"}}
-    assert told("ascend:0")["CANNExecutionProvider"]["precision_mode"] == "must_keep_origin_dtype"
+    modes = [told("ascend", None, x)["CANNExecutionProvider"] for x in (None, "fp32", "fp16")]
+    assert [each["precision_mode"] for each in modes] == [
+        "allow_fp32_to_fp16",
+        "must_keep_origin_dtype",
+        "force_fp16",
+    ]
     shapes = {"a": ShapeRange((1, 8), (2, 8), (4, 8)), "b": ShapeRange((1,), (2,), (3,))}
     first, _ = told("cuda", None, "fp16", shapes, settings={"tensorrt": "1"}).values()
     assert (first["trt_fp16_enable"], first["trt_profile_max_shapes"]) == ("True", "a:4x8,b:3")

@@ -91,6 +91,8 @@ class Backend(ABC):
 
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
+    max_batch_size: int | None = None  # the longest first axis that its file allows
+    signature: str | None = None  # the name of the one that was loaded, of a file that has several
 
     @abstractmethod
     def run(self, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
@@ -113,6 +115,12 @@ def wants_tensorrt(options: Options) -> bool:
 
 def workspace_bytes(options: Options) -> int:
     return options.number("workspace_bytes", 1 << 30)
+
+
+def ascend_precision_mode(options: Options) -> str:
+    """CANN's default is fp16 throughout. The Ascend 310 has no fp32 matrix unit at all."""
+    modes = {"fp16": "force_fp16", "fp32": "must_keep_origin_dtype"}
+    return modes.get(options.precision or "", "allow_fp32_to_fp16")
 
 
 def as_text(name: str, array: Array) -> Array:

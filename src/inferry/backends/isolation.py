@@ -23,6 +23,7 @@ from inferry.core.errors import InferryError, WorkerError
 from inferry.core.tensors import Tensors, TensorSpec
 
 T = TypeVar("T")
+_Description = tuple[list[TensorSpec], list[TensorSpec], int | None, str | None]
 
 _PATIENCE = Patience(worker_timeout=limits.RUNTIME_SECONDS)
 _LAST_WORDS = re.compile(r"(?:what\(\):|^\[?F[ \d].*?\]|\[ERROR\])\s*(.+)", re.MULTILINE)
@@ -85,7 +86,7 @@ class Isolated(Backend):
     def __init__(self, entry: Entry, file: ModelFile, options: Options) -> None:
         self._order = entry, file, options
         self._turn = threading.Lock()
-        self.inputs, self.outputs = self._start()
+        self.inputs, self.outputs, self.max_batch_size, self.signature = self._start()
 
     def run(self, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
         with self._turn:
@@ -98,7 +99,7 @@ class Isolated(Backend):
         with self._turn:
             self._worker.stop()
 
-    def _start(self) -> tuple[list[TensorSpec], list[TensorSpec]]:
+    def _start(self) -> _Description:
         self._worker = Worker()
         try:
             return self._worker.call(_load, *self._order)
@@ -137,12 +138,10 @@ def _answer(calls: list[Callable[[], Any]]) -> list[Any]:
         raise LibraryError(gist(error)) from error
 
 
-def _load(
-    entry: Entry, file: ModelFile, options: Options
-) -> tuple[list[TensorSpec], list[TensorSpec]]:
+def _load(entry: Entry, file: ModelFile, options: Options) -> _Description:
     global _backend
     _backend = load(entry, file, options)
-    return _backend.inputs, _backend.outputs
+    return _backend.inputs, _backend.outputs, _backend.max_batch_size, _backend.signature
 
 
 def _run(inputs: Tensors, outputs: Sequence[str]) -> Tensors:

@@ -9,7 +9,14 @@ from typing import Any
 import numpy as np
 
 from inferry.backends import store
-from inferry.backends.base import Backend, Options, as_text, wants_tensorrt, workspace_bytes
+from inferry.backends.base import (
+    Backend,
+    Options,
+    as_text,
+    ascend_precision_mode,
+    wants_tensorrt,
+    workspace_bytes,
+)
 from inferry.backends.formats import Format, ModelFile, damaged
 from inferry.core.errors import InvalidRequestError, LoadError, ModelError, quote
 from inferry.core.tensors import DTYPES, Array, Tensors, TensorSpec
@@ -38,6 +45,16 @@ _OWN = (
     "graph_level",
     "tensorrt",
     "workspace_bytes",
+)
+_TENSORRT_SWITCHES = (  # besides those whose names end in _enable
+    "trt_detailed_build_log",
+    "trt_dump_ep_context_model",
+    "trt_dump_subgraphs",
+    "trt_engine_hw_compatible",
+    "trt_force_sequential_engine_build",
+    "trt_force_timing_cache",
+    "trt_int8_use_native_calibration_table",
+    "trt_layer_norm_fp32_fallback",
 )
 
 
@@ -103,9 +120,12 @@ def provider_options(file: ModelFile, options: Options) -> dict[str, dict[str, s
             )
         return {"CPUExecutionProvider": {}}
     if options.kind == "ascend":
-        mode = "force_fp16" if options.lowered else "must_keep_origin_dtype"
+        mode = ascend_precision_mode(options)
         return {"CANNExecutionProvider": {**device, "precision_mode": mode, **given}}
     tensorrt = {name: given.pop(name) for name in list(given) if name.startswith("trt_")}
+    for name in tensorrt:
+        if name.endswith("_enable") or name in _TENSORRT_SWITCHES:
+            tensorrt[name] = str(options.switch(name))  # it takes True, and refuses Triton's 1
     cuda = {"CUDAExecutionProvider": {**device, "use_tf32": "0", **given}}
     if with_tensorrt:
         return {"TensorrtExecutionProvider": device | _tensorrt(file, options) | tensorrt, **cuda}
@@ -136,6 +156,8 @@ def _providers(file: ModelFile, options: Options) -> dict[str, dict[str, str]]:
             f"This build of ONNX Runtime has no {min(missing)}. For {options.device}, run: "
             f"pip uninstall onnxruntime && pip install {_BUILDS[options.kind]}"
         )
+    if options.kind == "cuda":
+        ort.preload_dlls()  # the CUDA and cuDNN that pip installs are on no library path
     if tensorrt := providers.get("TensorrtExecutionProvider"):
         Path(tensorrt["trt_engine_cache_path"]).mkdir(parents=True, exist_ok=True)
     return providers

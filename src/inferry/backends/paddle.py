@@ -1,5 +1,6 @@
 """Paddle Inference. It has a process to itself."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -49,6 +50,7 @@ class Paddle(Backend):
 
 def _use_gpu(config: Any, options: Options) -> Any:
     """Returns Paddle's name for the precision."""
+    os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")  # cuDNN and cuBLAS would round fp32 to TF32
     precision = getattr(inference.PrecisionType, _PRECISIONS[options.lowered])
     config.enable_use_gpu(_FIRST_POOL_MEGABYTES, options.index, precision)
     if not config.use_gpu():  # a build for the CPU only logs it

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from inferry.backends import store
-from inferry.backends.base import Backend, Options
+from inferry.backends.base import Backend, Options, ascend_precision_mode
 from inferry.backends.formats import Format, ModelFile
 from inferry.backends.paddle_files import read_program
 from inferry.core.errors import LoadError, quote
@@ -68,9 +68,7 @@ def _nnadapter_settings(file: ModelFile, options: Options) -> dict[str, str]:
     given = {k: v for k, v in options.settings.items() if k.startswith("nnadapter_")}
     properties = {
         "HUAWEI_ASCEND_NPU_SELECTED_DEVICE_IDS": str(options.index),
-        "HUAWEI_ASCEND_NPU_PRECISION_MODE": (
-            "force_fp16" if options.lowered else "must_keep_origin_dtype"
-        ),
+        "HUAWEI_ASCEND_NPU_PRECISION_MODE": ascend_precision_mode(options),
     }
     for pair in filter(None, given.pop("nnadapter_context_properties", "").split(";")):
         name, _, properties[name] = pair.partition("=")

@@ -83,6 +83,8 @@ class Runtime:
         self._outputs = [spec.name for spec in self.outputs]
         self._ranges = options.shapes
         _check_ranges(self._ranges, self._inputs)
+        if options.kind == "ascend" and not precision:
+            log.warning("On Ascend, operators that have no fp32 kernel run %s in fp16.", self._name)
         _warn_if_overruled(self._name, inputs, self.inputs)
         _warn_if_overruled(self._name, outputs, self.outputs)
 
@@ -139,6 +141,16 @@ class Runtime:
 def takes_turns(runtime: Runtime) -> bool:
     """Whether it runs one call at a time, so that only another copy would run two."""
     return runtime._entry.is_isolated
+
+
+def largest_batch(runtime: Runtime) -> int | None:
+    """The longest first axis that its file and its `shapes` allow, if they bound it."""
+    bounds = [span.most[0] for span in runtime._ranges.values() if span.most]
+    return min(filter(None, [runtime._backend.max_batch_size, *bounds]), default=None)
+
+
+def loaded_signature(runtime: Runtime) -> str | None:
+    return runtime._backend.signature
 
 
 def tuned_batch_size(runtime: Runtime) -> int | None:

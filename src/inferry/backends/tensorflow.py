@@ -21,8 +21,10 @@ _Graph = tuple[Callable[[_Named], _Named], _Named, _Named]  # a function, its in
 class TensorFlow(Backend):
     def __init__(self, file: ModelFile, options: Options) -> None:
         _configure(options)
-        load = _load_signature if file.format is Format.SAVED_MODEL else _load_graph
-        self._call, inputs, outputs = load(file, options)
+        if file.format is Format.SAVED_MODEL:
+            self.signature, (self._call, inputs, outputs) = _load_signature(file, options)
+        else:
+            self._call, inputs, outputs = _load_graph(file, options)
         self.inputs = [_spec(name, tensor) for name, tensor in inputs.items()]
         self.outputs = [_spec(name, tensor) for name, tensor in outputs.items()]
 
@@ -54,7 +56,7 @@ def _configure(options: Options) -> None:
     tf.config.set_visible_devices(gpus, "GPU")
 
 
-def _load_signature(file: ModelFile, options: Options) -> _Graph:
+def _load_signature(file: ModelFile, options: Options) -> tuple[str, _Graph]:
     model = tf.saved_model.load(str(file.path), options.settings.get("tag"))
     names = list(model.signatures)
     name = options.settings.get("signature", names[0] if len(names) == 1 else "serving_default")
@@ -66,7 +68,7 @@ def _load_signature(file: ModelFile, options: Options) -> _Graph:
     function = model.signatures[name]
     inputs, outputs = function.structured_input_signature[1], function.structured_outputs
     # Called through the model, which must live for its variables to.
-    return lambda given: model.signatures[name](**given), _sorted(inputs), _sorted(outputs)
+    return name, (lambda given: model.signatures[name](**given), _sorted(inputs), _sorted(outputs))
 
 
 def _load_graph(file: ModelFile, options: Options) -> _Graph:

@@ -1,5 +1,7 @@
 """TensorRT: a plan as it is, or one that is built from ONNX and cached."""
 
+import logging
+import math
 import threading
 import weakref
 from collections.abc import Sequence
@@ -12,33 +14,64 @@ import tensorrt as trt
 from cuda.bindings import runtime as cudart
 
 from inferry.backends import store
-from inferry.backends.base import Backend, Options, unservable, workspace_bytes
+from inferry.backends.base import Backend, Options, ShapeRange, gist, unservable, workspace_bytes
 from inferry.backends.exporters import as_onnx
 from inferry.backends.formats import Format, ModelFile
-from inferry.core.errors import LoadError, ModelError, quote
+from inferry.core.errors import InvalidRequestError, LoadError, ModelError, quote
 from inferry.core.tensors import DTYPES, Array, Tensors, TensorSpec, tensor_error
 
-_LOGGER = trt.Logger(trt.Logger.ERROR)
 _RENAMED = {"FLOAT": "FP32", "HALF": "FP16"}
+
+log = logging.getLogger("inferry")
+
+
+class _Logger(trt.ILogger):  # type: ignore[misc]
+    """TensorRT's calls return None or False, and give the cause only to the process's logger."""
+
+    last_error = ""
+
+    def log(self, severity: Any, message: str) -> None:
+        if severity in (trt.ILogger.INTERNAL_ERROR, trt.ILogger.ERROR):
+            self.last_error = message
+            log.error("TensorRT: %s", message)
+
+    def cause(self) -> str:
+        message, self.last_error = self.last_error, ""
+        return gist(message).rstrip(".") if message else "it gave no cause"
+
+
+_LOGGER = _Logger()
 
 
 class TensorRt(Backend):
     def __init__(self, file: ModelFile, options: Options) -> None:
         self._gpu = options.index
         _checked(cudart.cudaSetDevice(self._gpu))
+        trt.init_libnvinfer_plugins(_LOGGER, "")
         plan = _plan(file, options)
         self._runtime = trt.Runtime(_LOGGER)
+        self._runtime.engine_host_code_allowed = True  # a version-compatible plan has its runtime
         self._engine = engine = self._runtime.deserialize_cuda_engine(plan.read_bytes())
         if engine is None:
             raise LoadError(
-                f"TensorRT {trt.__version__} can't read {plan}. A plan fits only the version and "
-                "the kind of GPU that built it. Build it again here, or give the ONNX model."
+                f"TensorRT {trt.__version__} can't read {plan}: {_LOGGER.cause()}. If another "
+                "version or kind of GPU built it, build it again here, or give the ONNX model."
             )
         self.inputs, self.outputs = [], []
         for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
             is_input = engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT
             (self.inputs if is_input else self.outputs).append(_spec(engine, name))
+        self._profiles = [
+            {spec.name: _shape_range(engine, spec.name, index) for spec in self.inputs}
+            for index in range(engine.num_optimization_profiles)
+        ]
+        self.max_batch_size = max(
+            min((span.most[0] for span in profile.values() if span.most), default=0)
+            for profile in self._profiles
+        )
         self._context = engine.create_execution_context()
+        if self._context is None:
+            raise LoadError(f"TensorRT can't prepare to run {plan}: {_LOGGER.cause()}.")
         self._stream = _checked(cudart.cudaStreamCreate())
         self._buffers: dict[str, tuple[int, int]] = {}  # each tensor's address and capacity
         self._turn = threading.Lock()
@@ -48,6 +81,7 @@ class TensorRt(Backend):
         kinds = cudart.cudaMemcpyKind
         with self._turn:
             _checked(cudart.cudaSetDevice(self._gpu))
+            self._select_profile(inputs)
             for name, array in inputs.items():
                 if not self._context.set_input_shape(name, array.shape):
                     raise tensor_error(name, f"has the shape {[*array.shape]}, outside the plan's")
@@ -56,12 +90,33 @@ class TensorRt(Backend):
             results = {spec.name: self._allocate(spec) for spec in self.outputs}
             addresses = {name: self._bind(name, array) for name, array in results.items()}
             if not self._context.execute_async_v3(int(self._stream)):
-                raise ModelError("TensorRT failed to run the model. Its log has the cause.")
+                raise ModelError(f"TensorRT failed to run the model: {_LOGGER.cause()}.")
             for name in outputs:
                 array = results[name]
                 self._copy(array.ctypes.data, addresses[name], array, kinds.cudaMemcpyDeviceToHost)
             _checked(cudart.cudaStreamSynchronize(self._stream))
         return {name: results[name] for name in outputs}
+
+    def _select_profile(self, inputs: Tensors) -> None:
+        """Of those that admit the shapes, the one that was tuned for the nearest."""
+        shapes = {name: array.shape for name, array in inputs.items()}
+        distances = {
+            index: sum(math.dist(shape, profile[name].best) for name, shape in shapes.items())
+            for index, profile in enumerate(self._profiles)
+            if all(profile[name].admits(shape) for name, shape in shapes.items())
+        }
+        if not distances:
+            ranges = "; or ".join(
+                ", ".join(f"{x} from {[*s.least]} to {[*s.most]}" for x, s in profile.items())
+                for profile in self._profiles
+            )
+            given = ", ".join(f"{name} {[*shape]}" for name, shape in shapes.items())
+            raise InvalidRequestError(f"The plan takes {ranges}. It can't take {given}.")
+        index = min(distances, key=distances.__getitem__)
+        if index != self._context.active_optimization_profile and (
+            not self._context.set_optimization_profile_async(index, int(self._stream))
+        ):
+            raise ModelError(f"TensorRT can't switch to profile {index}: {_LOGGER.cause()}.")
 
     def _allocate(self, spec: TensorSpec) -> Array:
         shape = tuple(self._context.get_tensor_shape(spec.name))
@@ -124,7 +179,7 @@ def _build(file: ModelFile, options: Options, target: Path) -> None:
             )
     config.add_optimization_profile(profile)
     if (plan := builder.build_serialized_network(network, config)) is None:
-        raise LoadError(f"TensorRT couldn't build a plan for {file.path}. Its log has the cause.")
+        raise LoadError(f"TensorRT couldn't build a plan for {file.path}: {_LOGGER.cause()}.")
     target.write_bytes(plan)
 
 
@@ -134,7 +189,20 @@ def _spec(engine: Any, name: str) -> TensorSpec:
         raise unservable(name, kind)
     if engine.is_shape_inference_io(name):
         raise unservable(name, "shape tensor", " Use the backend onnxruntime.")
+    for profile in range(engine.num_optimization_profiles):
+        if (layout := engine.get_tensor_format(name, profile)) != trt.TensorFormat.LINEAR:
+            raise LoadError(
+                f"The plan's {quote(name)} is laid out as {layout.name}, and only LINEAR can be "
+                "passed. Build the plan without I/O formats, or give the ONNX model."
+            )
     return TensorSpec(name, datatype, tuple(engine.get_tensor_shape(name)))
+
+
+def _shape_range(engine: Any, name: str, profile: int) -> ShapeRange:
+    shape = tuple(engine.get_tensor_shape(name))
+    if -1 not in shape:
+        return ShapeRange(shape, shape, shape)
+    return ShapeRange(*map(tuple, engine.get_tensor_profile_shape(name, profile)))
 
 
 def _checked(outcome: tuple[Any, ...]) -> Any:

@@ -17,6 +17,7 @@ from inferry.core.tensors import DTYPES, Array, Tensors, TensorSpec, datatype_of
 _HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _DATATYPES = {f"torch.{dtype}": name for name, dtype in DTYPES.items()}
 _TRIAL_SIZES = ((2, 32), (3, 64))  # of a free first axis, and of any other free axis
+_CONVOLUTION_ARGUMENTS = 13  # a trace from before TF32 has one fewer
 
 
 class _Model(NamedTuple):
@@ -31,6 +32,8 @@ class Torch(Backend):
             raise LoadError(
                 f"This PyTorch, {torch.__version__}, has no CUDA. Install one that has."
             )
+        if options.kind == "cuda":
+            _configure_cudnn()
         self._device = torch.device(options.device)
         self._threads = options.threads or min(torch.get_num_threads(), options.num_threads)
         self._half = _HALVES.get(options.lowered or "")
@@ -108,8 +111,26 @@ class Torch(Backend):
         return tensor.numpy().copy()
 
 
+def _configure_cudnn() -> None:
+    """PyTorch has these switches only for the whole process."""
+    torch.backends.cudnn.allow_tf32 = False  # or fp32 convolutions and RNNs keep 10 bits
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a plan for each new shape
+
+
+def _forbid_traced_tf32(module: Any) -> None:
+    """A trace records `allow_tf32` as each convolution's last argument, which beats the switch."""
+    for each in module.modules():
+        for graph in (getattr(each, name).graph for name in each._c._method_names()):
+            for node in graph.findAllNodes("aten::_convolution"):
+                if node.inputsSize() == _CONVOLUTION_ARGUMENTS:
+                    with graph.insert_point_guard(node):
+                        node.replaceInput(_CONVOLUTION_ARGUMENTS - 1, graph.insertConstant(False))
+
+
 def _load_script(file: ModelFile, options: Options) -> _Model:
     module = torch.jit.load(file.path, options.device).eval()  # type: ignore[no-untyped-call]
+    if options.kind == "cuda":
+        _forbid_traced_tf32(module)
     schema = module.forward.schema
     arguments, result = schema.arguments[1:], schema.returns[0].type
     count = (

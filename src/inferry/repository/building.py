@@ -145,8 +145,12 @@ class Builder:
                     shared[place.device] = runtime
             loaded.append(runtime)
         runtime = loaded[0]
+        runtimes.note_signature(config, runtime)
+        batch_size = runtimes.default_batch_size(
+            config, runtime, options.default_batch_size, report
+        )
         if options.auto_complete:
-            completion.complete(config, runtime.inputs, runtime.outputs, options.default_batch_size)
+            completion.complete(config, runtime.inputs, runtime.outputs, batch_size)
         elif not (config.input and config.output):
             report.error("", "List the inputs and outputs, or drop --disable-auto-complete-config.")
         extensions = self._check()

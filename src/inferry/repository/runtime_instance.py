@@ -34,6 +34,9 @@ class RuntimeInstance(Instance):
         self._scattered = {
             name: each.source_input[0] for each in config.batch_output for name in each.target_name
         }
+        # Ascend compiles and keeps a model for each shape, so it is shown only a few batch sizes.
+        pads = runtime.device.startswith("ascend") and not (self._ragged or self._batch_inputs)
+        self._most_padded_rows: int = config.max_batch_size if pads else 0
         self._thread = ThreadPoolExecutor(1, "inferry-instance")
 
     async def run(self, calls: list[Call]) -> tuple[float, float]:
@@ -56,10 +59,22 @@ class RuntimeInstance(Instance):
             inputs[name] = _describe(kind, [call.inputs[source] for call in calls], datatype)
         names = list(dict.fromkeys(name for call in calls for name in call.outputs))
         began = monotonic()
-        outputs = self._runtime.infer(inputs, names)
+        if self._most_padded_rows:
+            outputs = self._infer_padded(inputs, names, sum(call.rows for call in calls))
+        else:
+            outputs = self._runtime.infer(inputs, names)
         ended = monotonic()
         parts = {name: self._deal(name, array, calls) for name, array in outputs.items()}
         return [{name: parts[name][i] for name in parts} for i in range(len(calls))], began, ended
+
+    def _infer_padded(self, inputs: Tensors, names: list[str], rows: int) -> Tensors:
+        """Repeats the last row until the batch is a power of two, or as large as it may be."""
+        size = min(1 << (rows - 1).bit_length(), self._most_padded_rows)
+        if not 0 < rows < size:
+            return self._runtime.infer(inputs, names)
+        order = np.arange(size).clip(max=rows - 1)
+        outputs = self._runtime.infer({name: inputs[name][order] for name in inputs}, names)
+        return {name: x[:rows] if x.shape[:1] == (size,) else x for name, x in outputs.items()}
 
     def _join(self, name: str, calls: list[Call]) -> Array:
         arrays = [call.inputs[name] for call in calls]

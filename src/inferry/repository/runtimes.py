@@ -7,7 +7,7 @@ from typing import Any
 
 from inferry.backends import catalog
 from inferry.backends.base import UNSTATED
-from inferry.backends.runtime import Runtime
+from inferry.backends.runtime import Runtime, largest_batch, loaded_signature
 from inferry.backends.store import version_of
 from inferry.core.errors import quote
 from inferry.core.machine import gpu_count
@@ -95,6 +95,23 @@ def loader(
     arguments = wishes.arguments()
     report.raise_errors()
     return partial(Runtime, file, **arguments)
+
+
+def default_batch_size(config: Message, runtime: Runtime, usual: int, report: Report) -> int:
+    """For a config that gives none. As in Triton, a TensorRT plan's profiles decide."""
+    largest = largest_batch(runtime)
+    if largest and config.max_batch_size > largest:
+        report.note(
+            "max_batch_size",
+            f"The model takes at most {largest} rows, so a larger batch fails. Write {largest}.",
+        )
+    return largest if largest and (runtime.backend == "tensorrt" or largest < usual) else usual
+
+
+def note_signature(config: Message, runtime: Runtime) -> None:
+    """Writes a SavedModel's signature into the config, since TF Serving's clients name it."""
+    if (name := loaded_signature(runtime)) and name != "serving_default":
+        config.parameters["TF_SIGNATURE_DEF"].string_value = name
 
 
 class _Wishes:
