@@ -10,6 +10,7 @@ import tiny
 
 import inferry
 
+pytest_plugins = ["skips"]
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 

@@ -30,7 +30,8 @@ def lite_option(model, weights, *, ascend=False):
     return option
 
 
-@pytest.mark.skipif(HAS_LITE or not PYTHON.exists(), reason="`make test` installs it, if it can")
+@pytest.mark.skipif(HAS_LITE, reason="paddlelite is installed here")
+@pytest.mark.skipif(not PYTHON.exists(), reason="paddlelite is not installed: it needs python3.10")
 def test_on_python_3_10():
     paths = os.pathsep.join(map(str, (HERE.parents[1] / "src", HERE.parent)))
     command = [PYTHON, "-m", "pytest", "-qv", f"--confcutdir={HERE}", "-pno:cacheprovider"]

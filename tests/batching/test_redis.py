@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -20,6 +19,7 @@ import numpy as np
 import pytest
 import redis
 from real_triton import free_ports
+from skips import need
 from support import INFERRY, wait_until
 
 import inferry
@@ -117,8 +117,7 @@ class Rig:
 
 @pytest.fixture
 def rig(tmp_path):
-    if not shutil.which("redis-server"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("redis-server is not installed")
+    need("redis-server")
     with ExitStack() as stack:
         yield Rig(tmp_path, stack)
 

@@ -1,8 +1,6 @@
 """The manual's examples run, and what it names exists. docs/extending.md gives the conventions."""
 
-import os
 import re
-import shutil
 from functools import cache
 from importlib.metadata import metadata
 
@@ -11,6 +9,7 @@ import typer
 from manual import props
 from manual.pages import PAGES, ROOT, Page
 from manual.reader import Reader
+from skips import need
 
 import inferry
 from inferry.cli import app
@@ -21,8 +20,8 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=str)
 
 def follow(page, folder):
     text = "".join(block.text for block in page.steps)
-    if "redis-server" in text and not shutil.which("redis-server"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("redis-server is not installed")
+    if "redis-server" in text:
+        need("redis-server")
     props.lay_out(text, folder)
     with Reader(folder) as reader:
         for block in page.steps:

@@ -16,6 +16,7 @@ import trustme
 import zoo
 from clients import floats, inputs_of
 from playwright.sync_api import sync_playwright
+from skips import need
 from support import INFERRY, serving, wait_until
 from tritonclient.utils import InferenceServerException
 
@@ -43,9 +44,8 @@ def guarded(models, llama):
 
 @pytest.fixture(scope="module")
 def page():
+    need("chromium")
     program = shutil.which("chromium")
-    if not (program or os.environ.get("CI")):
-        pytest.skip("Chromium isn't installed.")
     with sync_playwright() as playwright:
         quiet = [f"--disable-{each}" for each in ("background-networking", "component-update")]
         yield playwright.chromium.launch(executable_path=program, args=quiet).new_page
@@ -179,7 +179,7 @@ def test_settings_that_would_not_guard(models, flags, variables, cause):
     [([], False), (["--host=0.0.0.0"], True), (["--host=0.0.0.0", "--api-key=k"], False)],
 )
 def test_listening_beyond_loopback_without_a_key_warns(models, flags, warns):
-    if not (ray_cluster.can_isolate() or os.environ.get("CI")):
+    if not ray_cluster.can_isolate():
         pytest.skip("This listens only in a network namespace, and unshare can't make one here.")
     command = [*ray_cluster.UNSHARE, *INFERRY, "serve", "--model-repository", models, *flags]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

@@ -1,7 +1,6 @@
 """The console in Chromium, and the OpenAPI description against the routes that it describes."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -47,7 +46,7 @@ def server(tmp_path_factory, llama):
 @pytest.fixture(scope="module")
 def browser():
     program = shutil.which("chromium") or shutil.which("google-chrome")
-    if not (program or os.environ.get("CI")):
+    if not program:
         pytest.skip("Chromium isn't installed.")
     with sync_playwright() as playwright:
         flags = [f"--disable-{each}" for each in QUIET]

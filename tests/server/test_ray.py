@@ -3,7 +3,6 @@
 The tests share one deployment, until one of them ends it with SIGTERM.
 """
 
-import os
 import subprocess
 import sys
 import threading
@@ -48,7 +47,7 @@ def mounted(args):
 
 @pytest.fixture(scope="module")
 def cluster():
-    if not (ray_cluster.can_isolate() or os.environ.get("CI")):
+    if not ray_cluster.can_isolate():
         pytest.skip("Ray runs only in a network namespace, and unshare can't make one here.")
     with ray_cluster.cluster() as made:
         (made.home / "functions.py").write_text(FUNCTIONS)
