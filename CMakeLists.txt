@@ -9,8 +9,8 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 find_package(Threads REQUIRED)
 
-add_library(engine STATIC native/arena.cpp native/dispatch.cpp native/pool.cpp
-                          native/program_build.cpp native/program_run.cpp)
+add_library(engine STATIC native/arena.cpp native/dispatch.cpp native/packed_matrix.cpp
+                          native/pool.cpp native/program_build.cpp native/program_run.cpp)
 # Left to fuse multiplies and adds itself, a compiler may round a row differently in tiles of
 # different heights.
 set(ARITHMETIC -ffp-contract=off -fno-math-errno -fno-trapping-math -fno-strict-aliasing)
@@ -26,16 +26,20 @@ endfunction()
 
 add_kernels(portable -DINFERRY_PORTABLE)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  set(AVX2 -mavx2 -mfma)
+  set(AVX2 -mavx2 -mfma -mf16c)
   set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
   add_kernels(avx2 ${AVX2})
   add_kernels(avx512vnni ${AVX512})
   add_kernels(avx512 ${AVX512} -mavx512bf16)
+  if(CMAKE_SYSTEM_NAME STREQUAL Linux)
+    add_kernels(amx ${AVX512} -mavx512bf16 -DINFERRY_AMX)
+  endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernels(neon -march=armv8.2-a+dotprod)
 endif()
 
 if(INFERRY_CHECKS)
+  add_kernels(amx_model -DINFERRY_PORTABLE -DINFERRY_AMX_MODEL)
   add_executable(checks native/tests/checks.cpp)
   target_link_libraries(checks PRIVATE engine)
 else()

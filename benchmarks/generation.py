@@ -27,8 +27,8 @@ from workloads import (
 import inferry
 from inferry.engine import _native
 from inferry.engine.graph import Attention, Linear
-from inferry.engine.hub import locate
-from inferry.engine.loading import read_config, record
+from inferry.engine.hub import find_checkpoint
+from inferry.engine.loading import record
 
 
 def ours(stack: ExitStack, model: str, threads: int) -> Contender:
@@ -63,7 +63,7 @@ def llama_cpp(home: Path, model: str, threads: int, flash_attention: str) -> Con
 
 def work_done(model: str, workload: Workload) -> tuple[int, int]:
     """The int8 weights read, and the operations done, by one pass for each new token."""
-    operations = record(locate(model, vet=read_config)).operations
+    operations = record(find_checkpoint(model)).operations
     layers = [op for op in operations if isinstance(op, Linear)]
     head = sum(op.num_weights for op in layers if op.is_head)
     body = sum(op.num_weights for op in layers) - head
@@ -106,7 +106,7 @@ def main() -> None:
                 contenders[f"llama.cpp, flash {mode}"] = llama_cpp(
                     args.peers, model, args.threads, mode
                 )
-            context = record(locate(model, vet=read_config)).context
+            context = record(find_checkpoint(model)).context
             for workload in (ONE_STREAM, SIXTEEN_STREAMS, PREFILL, LONG_CONTEXT):
                 if workload.prompt_tokens + workload.new_tokens <= context:
                     warm_up = replace(workload, new_tokens=min(workload.new_tokens, 8))

@@ -10,4 +10,7 @@ namespace inferry {
 // Fastest first. The portable kernels are always the last.
 const std::vector<const Kernels*>& runnable_kernels();
 
+// The error number with which the system refused this process the CPU's AMX, or else 0.
+int amx_refusal();
+
 }  // namespace inferry

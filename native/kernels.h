@@ -13,15 +13,41 @@ namespace inferry {
 using Index = std::ptrdiff_t;
 using Byte = unsigned char;
 
-enum class Precision { fp32, bf16, int8 };
-enum class Dtype { float32, float16, bfloat16 };
+enum class Dtype { float32, float16, bfloat16, uint8, int8 };
 enum class Activation { none, relu, gelu, gelu_tanh, silu, tanh };
 
-constexpr Index kPageTokens = 32;  // keys and values are cached in pages of this many tokens
-constexpr Index kBlock = 64;       // rows of inputs are padded with zeros to a multiple of this
+// How a matrix keeps its weights. Each has a file in kernels/formats/.
+enum class Format {
+  // Rounded here, from floats.
+  fp32,
+  bf16,
+  int8,
+  int6,
+  int4,
+  // Quantized elsewhere, and kept as they came: the bits of a code, and how many share a scale.
+  codes4,
+  codes4_by16,
+  table4,
+  codes5,
+  codes6_by16,
+  codes8,
+};
+constexpr int kFormats = int(Format::codes8) + 1;
+
+// How the cache keeps keys and values, and a table its embeddings.
+enum class Width { fp32, bf16 };
+
+constexpr Index kMaxWidth = 1 << 24;
+constexpr Index kPageTokens = 32;    // keys and values are cached in pages of this many tokens
+constexpr Index kBlock = 64;         // rows of inputs are padded with zeros to a multiple of this
+constexpr Index kGroup = 256;        // how many inputs an integer format rounds to one scale
+constexpr Index kMostTileRows = 32;  // a kernel may read this many prepared rows beyond the last
 
 static constexpr Index ceil_div(Index n, Index unit) { return (n + unit - 1) / unit; }
 static constexpr Index round_up(Index n, Index unit) { return ceil_div(n, unit) * unit; }
+static constexpr Index size_of(Dtype dtype) {
+  return dtype == Dtype::float32 ? 4 : dtype == Dtype::uint8 || dtype == Dtype::int8 ? 1 : 2;
+}
 
 struct Range {
   Index begin, end;
@@ -40,14 +66,41 @@ struct Source {
   Index rows, columns, row_stride, column_stride;
 };
 
-// Weights, packed in panels of `Kernels::panel_width` outputs: see kernels/weights.h.
+// What the codes of a matrix that was quantized elsewhere mean:
+//
+//   weight = scale * (level - zero) - minimum
+//
+// A block of neighbouring weights shares all but the level. That is the code itself, or in `table4`
+// its entry in `levels`.
+struct Coding {
+  enum class Offsets { none, minimums, zeros };  // what each block has beside its scale
+
+  // Of scales and minimums. With int8, each is multiplied by a float16 that kGroup weights share.
+  Dtype dtype;
+  Offsets offsets;
+  int zero;  // is added to a block's own
+  std::int8_t levels[16];
+};
+
+// One output's quantized weights. The arrays after `codes` have an element for each block, or for
+// each kGroup weights, and are there only if the `Coding` calls for them.
+struct CodedRow {
+  const std::uint8_t* codes;
+  const void *scales, *offsets;
+  const std::uint16_t *outer_scales, *outer_minimums;
+};
+
+// Weights, packed in panels of `Kernels::panel_width` outputs: see kernels/tile.h.
 struct Matrix {
   Byte* data;
   Index inputs, panels;
-  // Optional, `inputs` long. The packed weights are (W - center) / spread, which rounds far better
-  // when W has a large common part; the input is corrected so that the product stays the same.
-  const float* center;
-  const float* spread;
+  float *scales, *biases;  // of each output
+  Coding coding;
+  // Optional, `inputs` long each, and undone on the inputs, so that the product stays the same. The
+  // weights are packed as (W - center) / spread, for inputs less their `mean`: all round far better
+  // without a large common part, and when no column stands out.
+  const float *center, *spread, *mean;
+  const std::int32_t* order;  // optional: the input that each column is for
 };
 
 struct Panel {
@@ -56,7 +109,9 @@ struct Panel {
 };
 
 // output = activation(input @ matrix + bias) + residual. In a gated layer the second half of each
-// panel multiplies the first, activated half. Output and residual rows are padded to kBlock.
+// panel multiplies the first, activated half. Whole panels are written, so up to
+// kMostOverrun columns after the output are overwritten, and as many after the residual are read.
+constexpr Index kMostOverrun = 31;
 struct Linear {
   Matrix matrix;
   const Byte* input;  // rows that `prepare` has converted
@@ -108,16 +163,22 @@ struct Draw {
   double uniform;  // the random number, in [0, 1)
 };
 
-// The kernels that depend on the precision.
-struct PrecisionKernels {
-  Index (*matrix_bytes)(Index inputs, Index panels);
+struct FormatKernels {
+  Index block;  // how many weights share a scale in a `CodedRow`. 0 if the format packs floats
+  Index (*matrix_bytes)(const Matrix&);
   Index (*prepared_bytes)(Index inputs);
-  // Packs one output's weights. `row` is padded to kBlock with zeros, and is overwritten.
-  void (*pack)(const Matrix&, Index slot, float* row, float bias);
+  // One of these packs an output's weights. `row` is padded to kBlock with zeros, and overwritten.
+  void (*pack)(const Matrix&, Index slot, float* row);
+  void (*pack_codes)(const Matrix&, Index slot, const CodedRow&);
+  // Gives back the group of them that starts at `begin`, still to be multiplied by their `scales`.
+  void (*unpack)(const Matrix&, Index slot, Index begin, float* group);
   void (*prepare)(const Matrix&, const float* row, Byte* prepared);
-  // `upcoming` is the weights that this thread expects to read next: they are prefetched.
+  // `upcoming` is the weights that this thread expects to read next, which may be prefetched.
   void (*linear)(const Linear&, Range rows, Index panel, Panel upcoming);
+};
 
+struct CacheKernels {
+  Index attention_rows;  // how many query heads, over all its tokens, suit one call of `attend`
   Index (*cached_head_bytes)(Index head_width);
   Index (*attention_scratch_bytes)(Index head_width, Index context);
   void (*remember)(const Attention&, const Span&, Index token);
@@ -128,7 +189,8 @@ struct PrecisionKernels {
 struct Kernels {
   const char* name;
   Index panel_width;
-  PrecisionKernels by_precision[3];
+  FormatKernels formats[kFormats];
+  CacheKernels caches[2];  // by `Width`
 
   void (*read_row)(const Source&, Index row, float* out);
   void (*round_to_bfloat16)(const float* in, Index count, std::uint16_t* out);

@@ -1,6 +1,7 @@
 // The Python module `inferry.engine._native`. Its types are in `_native.pyi`.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -32,18 +33,27 @@ const Kernels& kernels_named(const std::string& name) {
 }
 
 // NumPy has no bfloat16, so uint16 stands for it.
-Source source_of(const Table& table) {
+Dtype dtype_of(const Table& table) {
   constexpr nb::dlpack::dtype kFloat16{std::uint8_t(nb::dlpack::dtype_code::Float), 16, 1};
-  const bool bfloat16 = table.dtype() == nb::dtype<std::uint16_t>();
-  const bool float16 = table.dtype() == kFloat16;
-  require(bfloat16 || float16 || table.dtype() == nb::dtype<float>(), "weights must be floats");
-  const Dtype dtype = bfloat16 ? Dtype::bfloat16 : float16 ? Dtype::float16 : Dtype::float32;
-  return {table.data(),          dtype,           Index(table.shape(0)),
+  if (table.dtype() == kFloat16) return Dtype::float16;
+  if (table.dtype() == nb::dtype<std::uint16_t>()) return Dtype::bfloat16;
+  if (table.dtype() == nb::dtype<std::uint8_t>()) return Dtype::uint8;
+  if (table.dtype() == nb::dtype<std::int8_t>()) return Dtype::int8;
+  require(table.dtype() == nb::dtype<float>(), "weights must be floats, or bytes");
+  return Dtype::float32;
+}
+
+Source source_of(const Table& table) {
+  return {table.data(),          dtype_of(table), Index(table.shape(0)),
           Index(table.shape(1)), table.stride(0), table.stride(1)};
 }
 
+std::optional<Source> source_of(const std::optional<Table>& table) {
+  return table ? std::optional(source_of(*table)) : std::nullopt;
+}
+
 Scoring scoring_of(Index head_width, float scale, const std::optional<Table>& bias) {
-  return {head_width, scale, bias ? std::optional(source_of(*bias)) : std::nullopt};
+  return {head_width, scale, source_of(bias)};
 }
 
 std::vector<float> copy_of(const std::optional<Vector>& vector) {
@@ -51,16 +61,72 @@ std::vector<float> copy_of(const std::optional<Vector>& vector) {
   return {vector->data(), vector->data() + vector->size()};
 }
 
-void add_linear(Program& program, View out, View in, const std::vector<Table>& parts,
-                const std::optional<Vector>& bias, const std::optional<Table>& gate,
-                const std::optional<Vector>& gate_bias, const std::optional<Vector>& center,
-                const std::optional<Vector>& spread, Activation activation,
-                std::optional<View> residual) {
-  LinearWeights weights{
-      {}, {}, copy_of(bias), copy_of(gate_bias), copy_of(center), copy_of(spread)};
-  for (const Table& part : parts) weights.parts.push_back(source_of(part));
-  if (gate) weights.gate = source_of(*gate);
-  program.add_linear(out, in, weights, activation, residual);
+void bind_matrices(nb::module_& m) {
+  using nb::literals::operator""_a;
+  using OptionalTable = const std::optional<Table>&;
+  using OptionalVector = const std::optional<Vector>&;
+  nb::enum_<Format>(m, "Format")
+      .value("fp32", Format::fp32)
+      .value("bf16", Format::bf16)
+      .value("int8", Format::int8)
+      .value("int6", Format::int6)
+      .value("int4", Format::int4)
+      .value("codes4", Format::codes4)
+      .value("codes4_by16", Format::codes4_by16)
+      .value("table4", Format::table4)
+      .value("codes5", Format::codes5)
+      .value("codes6_by16", Format::codes6_by16)
+      .value("codes8", Format::codes8);
+  nb::enum_<Dtype>(m, "Dtype")
+      .value("float32", Dtype::float32)
+      .value("float16", Dtype::float16)
+      .value("bfloat16", Dtype::bfloat16)
+      .value("int8", Dtype::int8);
+  nb::enum_<Coding::Offsets>(m, "Offsets")
+      .value("none", Coding::Offsets::none)
+      .value("minimums", Coding::Offsets::minimums)
+      .value("zeros", Coding::Offsets::zeros);
+  nb::class_<Coding>(m, "Coding")
+      .def("__init__", [](Coding* self, Dtype dtype, Coding::Offsets offsets, std::uint8_t zero,
+                          const std::array<std::int8_t, 16>& levels) {
+        new (self) Coding{dtype, offsets, zero, {}};
+        std::copy(levels.begin(), levels.end(), self->levels);
+      });
+  nb::class_<Arena>(m, "Arena").def(nb::init<>()).def_prop_ro("used_bytes", &Arena::used_bytes);
+  nb::class_<PackedMatrix>(m, "PackedMatrix")
+      .def(
+          "__init__",
+          [](PackedMatrix* self, const std::string& isa, std::shared_ptr<Arena> memory,
+             Format format, Index outputs, Index inputs, bool gated, OptionalVector center,
+             OptionalVector spread, OptionalVector mean, Ids order, std::optional<Coding> coding) {
+            new (self) PackedMatrix(kernels_named(isa), memory, format, {outputs, inputs, gated},
+                                    {copy_of(center), copy_of(spread), copy_of(mean), order},
+                                    coding.value_or(Coding{}));
+          },
+          "isa"_a, "memory"_a, "format"_a, "outputs"_a, "inputs"_a, "gated"_a = false,
+          "center"_a = nb::none(), "spread"_a = nb::none(), "mean"_a = nb::none(),
+          "order"_a = Ids{}, "coding"_a = nb::none())
+      .def(
+          "pack",
+          [](PackedMatrix& self, Index first_row, Index threads, const Table& rows) {
+            self.pack(first_row, source_of(rows), threads);
+          },
+          WithoutGil())
+      .def(
+          "pack_codes",
+          [](PackedMatrix& self, Index first_row, Index threads, const Table& codes,
+             const Table& scales, OptionalTable offsets, OptionalTable outer_scales,
+             OptionalTable outer_minimums) {
+            self.pack(first_row,
+                      CodedRows{source_of(codes), source_of(scales), source_of(offsets),
+                                source_of(outer_scales), source_of(outer_minimums)},
+                      threads);
+          },
+          "first_row"_a, "threads"_a, "codes"_a, "scales"_a, "offsets"_a.none(),
+          "outer_scales"_a.none(), "outer_minimums"_a.none(), WithoutGil())
+      .def("add_bias", [](PackedMatrix& self, Index first_row, const Vector& bias) {
+        self.add_bias(first_row, copy_of(bias));
+      });
 }
 
 auto run(Program& program,
@@ -119,10 +185,10 @@ NB_MODULE(_native, m) {
   });
   m.def("draw", draw, WithoutGil());
 
-  nb::enum_<Precision>(m, "Precision")
-      .value("fp32", Precision::fp32)
-      .value("bf16", Precision::bf16)
-      .value("int8", Precision::int8);
+  m.def("amx_refusal", amx_refusal);
+  bind_matrices(m);
+
+  nb::enum_<Width>(m, "Width").value("fp32", Width::fp32).value("bf16", Width::bf16);
   nb::enum_<Activation>(m, "Activation")
       .value("none", Activation::none)
       .value("relu", Activation::relu)
@@ -149,9 +215,10 @@ NB_MODULE(_native, m) {
   using nb::literals::operator""_a;
   nb::class_<Program>(m, "Program")
       .def("__init__",
-           [](Program* self, const std::string& isa, Precision precision, Index threads,
-              Index step_tokens, Index context) {
-             new (self) Program(kernels_named(isa), precision, {threads, step_tokens, context});
+           [](Program* self, const std::string& isa, std::shared_ptr<Arena> weights, Width width,
+              Index threads, Index step_tokens, Index context) {
+             new (self)
+                 Program(kernels_named(isa), weights, width, {threads, step_tokens, context});
            })
       .def("add_buffer", &Program::add_buffer)
       .def(
@@ -161,15 +228,19 @@ NB_MODULE(_native, m) {
           },
           "out"_a, "table"_a, "by"_a, "added"_a.none(), WithoutGil())
       .def(
+          "add_packed_embed",
+          [](Program& self, View out, std::shared_ptr<PackedMatrix> table, Lookup by,
+             std::optional<View> added) { self.add_embed(out, table, by, added); },
+          "out"_a, "table"_a, "by"_a, "added"_a.none())
+      .def(
           "add_norm",
           [](Program& self, View out, View in, const Vector& weight,
              const std::optional<Vector>& bias, float epsilon, bool centered) {
             self.add_norm(out, in, copy_of(weight), copy_of(bias), epsilon, centered);
           },
           "out"_a, "x"_a, "weight"_a, "bias"_a.none(), "epsilon"_a, "centered"_a)
-      .def("add_linear", add_linear, "out"_a, "x"_a, "parts"_a, "bias"_a.none(), "gate"_a.none(),
-           "gate_bias"_a.none(), "center"_a.none(), "spread"_a.none(), "activation"_a,
-           "residual"_a.none(), WithoutGil())
+      .def("add_linear", &Program::add_linear, "out"_a, "x"_a, "weights"_a, "activation"_a,
+           "residual"_a.none())
       .def("add_angles", &Program::add_angles)
       .def("add_rotary", &Program::add_rotary)
       .def(
@@ -195,6 +266,5 @@ NB_MODULE(_native, m) {
       .def("add_select", &Program::add_select)
       .def("finish", &Program::finish, "output"_a.none(), "cache"_a)
       .def("run", run)
-      .def_prop_ro("weight_bytes", &Program::weight_bytes)
       .def_prop_ro("page_bytes", &Program::page_bytes);
 }

@@ -11,6 +11,7 @@
 #include "arena.h"
 #include "cache.h"
 #include "kernels.h"
+#include "packed_matrix.h"
 #include "pool.h"
 
 namespace inferry {
@@ -18,12 +19,6 @@ namespace inferry {
 // Some columns of a buffer.
 struct View {
   Index buffer, offset, width;
-};
-
-struct LinearWeights {
-  std::vector<Source> parts;   // [outputs, inputs] each, one after the other
-  std::optional<Source> gate;  // output = activation(gate) * parts
-  std::vector<float> bias, gate_bias, center, spread;  // each may be empty
 };
 
 // Which of a token's numbers picks its row of an embedding.
@@ -57,7 +52,8 @@ class Program {
   struct Limits {
     Index threads, step_tokens, context;
   };
-  Program(const Kernels& kernels, Precision precision, Limits limits);
+  // Tables and norms are kept in `weights`.
+  Program(const Kernels& kernels, std::shared_ptr<Arena> weights, Width width, Limits limits);
   Program(const Program&) = delete;
 
   // Neighbouring row-by-row operations run together, so a buffer keeps its width for life: a row
@@ -66,10 +62,14 @@ class Program {
 
   // `added` is an optional summand.
   void add_embed(View out, const Source& table, Lookup by, std::optional<View> added);
+  // The same with the rows of a matrix, such as the output layer that an embedding is tied to.
+  void add_embed(View out, std::shared_ptr<const PackedMatrix> table, Lookup by,
+                 std::optional<View> added);
   void add_norm(View out, View in, const std::vector<float>& weight, const std::vector<float>& bias,
                 float epsilon, bool centered);
-  void add_linear(View out, View in, const LinearWeights& weights, Activation activation,
-                  std::optional<View> residual);
+  // It may spoil some columns after `out` (see `Linear`), so fill a buffer from left to right.
+  void add_linear(View out, View in, std::shared_ptr<const PackedMatrix> weights,
+                  Activation activation, std::optional<View> residual);
   // The cosines, then the sines, of each position times `frequencies`, all times `scale`.
   void add_angles(View out, std::vector<float> frequencies, float scale);
   void add_rotary(View out, View in, View angles, Index head_width, bool interleaved);
@@ -89,15 +89,12 @@ class Program {
   // Ends the building. A program that only remembers has no output.
   void finish(std::optional<View> output, std::shared_ptr<Cache> cache);
 
-  Index weight_bytes() const { return weights_.used_bytes(); }
   Index page_bytes() const { return std::max(own_bytes_, source_bytes_); }
 
   // Returns the output's rows, which are overwritten by the next step.
   std::pair<Rows, Index> run(const std::vector<Feed>& feeds);
 
  private:
-  static constexpr Index kAttentionRows = 40;  // query heads, over all tokens, in one task
-
   using RowOperation = std::function<void(Index row)>;
   using TeamOperation = std::function<void(Team&)>;
   // Operations that need only their own row share one job. Then comes one that needs them all.
@@ -106,6 +103,7 @@ class Program {
     TeamOperation together;
   };
   struct Layer {
+    std::shared_ptr<const PackedMatrix> weights;
     Linear linear;
     const Matrix* next;
   };
@@ -116,19 +114,18 @@ class Program {
 
   static float* row_of(const Rows& rows, Index row) { return rows.data + row * rows.stride; }
   Rows rows_of(View view) const;
-  Rows whole(View view) const;
   const float* keep(const std::vector<float>& values);
   void add_by_row(RowOperation operation);
   void add_together(TeamOperation operation);
-  void pack(const Matrix& matrix, const Source& source, const float* bias,
-            const std::function<Index(Index)>& slot_of);
+  void add_lookup(View out, Index rows, Index columns, Lookup by, std::optional<View> added,
+                  std::function<void(Index, float*)> read_row);
   Attention& new_attention(Index width, Index kv_width, const Scoring& scoring);
   Attention& new_self_attention(View out, View queries, View keys, View values,
                                 const Scoring& scoring);
   void place_in_page(Attention& layer, Index& page_bytes);
 
   void multiply(const Layer& layer, Team& team) const;
-  static Span piece_of(const Attention& layer, const Span& span, Index first);
+  Span piece_of(const Attention& layer, const Span& span, Index first) const;
   void attend(const Attention& layer, const std::vector<Span>& spans, Team& team);
   void attend_fully(const Attention& layer, Team& team) const;
   void pool(const Rows& output, const Rows& input, Pooling pooling, Team& team);
@@ -137,11 +134,12 @@ class Program {
   void begin_step(const std::vector<Feed>& feeds);
 
   const Kernels& kernels_;
-  const PrecisionKernels& precise_;
-  const Precision precision_;
+  const CacheKernels& caching_;
+  const Width width_;
   const Limits limits_;
 
-  Arena weights_, scratch_;
+  const std::shared_ptr<Arena> weights_;
+  Arena scratch_;
   std::vector<Rows> buffers_;
   std::vector<Stage> stages_;
   std::deque<Layer> linears_;

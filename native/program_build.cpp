@@ -1,4 +1,4 @@
-// Building a program: checking each operation, and packing its weights.
+// Building a program: checking each operation, and planning its memory.
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -8,36 +8,13 @@
 #include "require.h"
 
 namespace inferry {
-namespace {
 
-constexpr Index kMaxWidth = 1 << 24;
-
-// Calls body(row, values) for each row of `source`, widened to floats and padded with zeros.
-template <class Body>
-void for_each_row(const Kernels& kernels, const Source& source, Index threads, const Body& body) {
-  constexpr Index kRowsPerTask = 32;
-  const Index padded = round_up(source.columns, kBlock);
-  std::vector<std::vector<float>> scratch(threads, std::vector<float>(padded));
-  // Waiting for a step of another model before each of hundreds of tensors would take far longer.
-  Team team(threads, std::try_to_lock);
-  team.for_each(ceil_div(source.rows, kRowsPerTask), [&](Index task, Index thread) {
-    float* values = scratch[thread].data();
-    const Index end = std::min(source.rows, (task + 1) * kRowsPerTask);
-    for (Index row = task * kRowsPerTask; row < end; ++row) {
-      kernels.read_row(source, row, values);
-      std::fill(values + source.columns, values + padded, 0.f);
-      body(row, values);
-    }
-  });
-}
-
-}  // namespace
-
-Program::Program(const Kernels& kernels, Precision precision, Limits limits)
+Program::Program(const Kernels& kernels, std::shared_ptr<Arena> weights, Width width, Limits limits)
     : kernels_(kernels),
-      precise_(kernels.by_precision[int(precision)]),
-      precision_(precision),
+      caching_(kernels.caches[int(width)]),
+      width_(width),
       limits_(limits),
+      weights_(std::move(weights)),
       stages_(1),
       vocabulary_(std::numeric_limits<std::int32_t>::max()),
       types_(vocabulary_) {
@@ -48,7 +25,7 @@ Program::Program(const Kernels& kernels, Precision precision, Limits limits)
 
 Index Program::add_buffer(Index width) {
   require(width >= 1 && width <= kMaxWidth, "a buffer is 1 to 2^24 values wide");
-  const Index stride = round_up(width, kBlock) + 16;  // an odd number of cache lines
+  const Index stride = (ceil_div(width + kMostOverrun, 16) | 1) * 16;  // an odd number of lines
   buffers_.push_back({scratch_.allocate<float>(limits_.step_tokens * stride), stride, width});
   return buffers_.size() - 1;
 }
@@ -61,15 +38,9 @@ Rows Program::rows_of(View view) const {
   return {buffer.data + view.offset, buffer.stride, view.width};
 }
 
-Rows Program::whole(View view) const {
-  const Rows rows = rows_of(view);
-  require(rows.width == buffers_[view.buffer].width, "this operand must be a whole buffer");
-  return rows;
-}
-
 const float* Program::keep(const std::vector<float>& values) {
   if (values.empty()) return nullptr;
-  float* kept = weights_.allocate<float>(values.size());
+  float* kept = weights_->allocate<float>(values.size());
   std::copy(values.begin(), values.end(), kept);
   return kept;
 }
@@ -85,38 +56,49 @@ void Program::add_together(TeamOperation operation) {
   stages_.emplace_back();
 }
 
-void Program::add_embed(View out, const Source& table, Lookup by, std::optional<View> added) {
+void Program::add_lookup(View out, Index rows, Index columns, Lookup by, std::optional<View> added,
+                         std::function<void(Index, float*)> read_row) {
   const Rows output = rows_of(out), summand = added ? rows_of(*added) : Rows{};
   const Index width = output.width;
   require(!selected_, "an embedding can't follow the selection");
-  require(table.columns == width && (!added || added->width == width), "embedding widths differ");
+  require(columns == width && (!added || added->width == width), "embedding widths differ");
   require(!added || added->buffer != out.buffer, "an embedding can't be added in place");
   std::int32_t Token::* index = &Token::id;
   if (by == Lookup::position) {
-    require(table.rows >= limits_.context, "fewer positions than the context");
+    require(rows >= limits_.context, "fewer positions than the context");
     index = &Token::position;
   } else if (by == Lookup::type) {
-    types_ = std::min(types_, table.rows);
+    types_ = std::min(types_, rows);
     index = &Token::type;
   } else {
-    vocabulary_ = std::min(vocabulary_, table.rows);
+    vocabulary_ = std::min(vocabulary_, rows);
   }
+  add_by_row([=](Index row) {
+    float* to = row_of(output, row);
+    read_row(tokens_[row].*index, to);
+    if (summand.data) std::transform(to, to + width, row_of(summand, row), to, std::plus<>());
+  });
+}
 
-  const bool exact = precision_ == Precision::fp32;
-  const Index row_bytes = width * (exact ? 4 : 2);
-  Byte* data = weights_.allocate(table.rows * row_bytes);
+void Program::add_embed(View out, std::shared_ptr<const PackedMatrix> table, Lookup by,
+                        std::optional<View> added) {
+  require(!table->shape.gated, "an embedding can't be gated");
+  add_lookup(out, table->shape.outputs, table->shape.inputs, by, added,
+             [=](Index row, float* to) { table->unpack(row, to); });
+}
+
+void Program::add_embed(View out, const Source& table, Lookup by, std::optional<View> added) {
+  const bool exact = width_ == Width::fp32;
+  const Index width = table.columns, row_bytes = width * (exact ? 4 : 2);
+  Byte* data = weights_->allocate(table.rows * row_bytes);
   for_each_row(kernels_, table, limits_.threads, [&](Index row, const float* values) {
     Byte* to = data + row * row_bytes;
     if (exact) std::copy_n(values, width, reinterpret_cast<float*>(to));
     else kernels_.round_to_bfloat16(values, width, reinterpret_cast<std::uint16_t*>(to));
   });
   const Source kept{data, exact ? Dtype::float32 : Dtype::bfloat16, table.rows, width, width, 1};
-
-  add_by_row([=](Index row) {
-    float* to = row_of(output, row);
-    kernels_.read_row(kept, tokens_[row].*index, to);
-    if (summand.data) std::transform(to, to + width, row_of(summand, row), to, std::plus<>());
-  });
+  add_lookup(out, table.rows, width, by, added,
+             [=](Index row, float* to) { kernels_.read_row(kept, row, to); });
 }
 
 void Program::add_norm(View out, View in, const std::vector<float>& weight,
@@ -131,55 +113,27 @@ void Program::add_norm(View out, View in, const std::vector<float>& weight,
   });
 }
 
-void Program::pack(const Matrix& matrix, const Source& source, const float* bias,
-                   const std::function<Index(Index)>& slot_of) {
-  for_each_row(kernels_, source, limits_.threads, [&](Index row, float* values) {
-    precise_.pack(matrix, slot_of(row), values, bias ? bias[row] : 0);
-  });
-}
-
-void Program::add_linear(View out, View in, const LinearWeights& weights, Activation activation,
-                         std::optional<View> residual) {
-  const Rows output = whole(out), input = rows_of(in);
-  const auto& [parts, gate, bias, gate_bias, center, spread] = weights;
-  const auto fits = [](const std::vector<float>& v, Index n) {
-    return v.empty() || Index(v.size()) == n;
-  };
-  Index outputs = 0;
-  for (const Source& part : parts) {
-    require(part.columns == in.width, "a linear layer's weights and input differ in width");
-    outputs += part.rows;
-  }
+void Program::add_linear(View out, View in, std::shared_ptr<const PackedMatrix> weights,
+                         Activation activation, std::optional<View> residual) {
+  const Rows output = rows_of(out), input = rows_of(in);
+  const auto [outputs, inputs, gated] = weights->shape;
+  require(&weights->kernels == &kernels_, "weights were packed for another instruction set");
+  require(inputs == in.width, "a linear layer's weights and input differ in width");
   require(outputs == out.width, "a linear layer's weights and output differ in width");
-  require(!gate || (gate->rows == outputs && gate->columns == in.width), "a gate's shape differs");
-  require(fits(bias, outputs) && fits(gate_bias, outputs), "a bias and its layer differ in width");
-  require(fits(center, in.width) && center.size() == spread.size(), "a center or spread is amiss");
   require(!residual || residual->width == outputs, "a residual and its layer differ in width");
 
-  const Index panel = kernels_.panel_width, outputs_per_panel = gate ? panel / 2 : panel;
-  const Index panels = ceil_div(outputs, outputs_per_panel);
-  Matrix matrix{nullptr, in.width, panels, keep(center), keep(spread)};
-  matrix.data = weights_.allocate(precise_.matrix_bytes(in.width, panels));
-  const auto slot = [&](Index i) { return i / outputs_per_panel * panel + i % outputs_per_panel; };
-  if (gate) pack(matrix, *gate, gate_bias.empty() ? nullptr : gate_bias.data(), slot);
-  Index first = 0;
-  for (const Source& part : parts) {
-    pack(matrix, part, bias.empty() ? nullptr : bias.data() + first,
-         [&](Index i) { return slot(first + i) + panel - outputs_per_panel; });
-    first += part.rows;
-  }
-
-  const Linear linear{matrix,
+  const Linear linear{weights->matrix(),
                       nullptr,
-                      precise_.prepared_bytes(in.width),
+                      weights->format.prepared_bytes(inputs),
                       output,
-                      residual ? whole(*residual) : Rows{},
+                      residual ? rows_of(*residual) : Rows{},
                       activation,
-                      gate.has_value()};
+                      gated};
   add_by_row([=](Index row) {
-    precise_.prepare(matrix, row_of(input, row), prepared_ + row * linear.input_stride);
+    weights->format.prepare(linear.matrix, row_of(input, row),
+                            prepared_ + row * linear.input_stride);
   });
-  const Layer* layer = &linears_.emplace_back(Layer{linear, nullptr});
+  const Layer* layer = &linears_.emplace_back(Layer{weights, linear, nullptr});
   add_together([=](Team& team) { multiply(*layer, team); });
 }
 
@@ -221,9 +175,9 @@ Attention& Program::new_attention(Index width, Index kv_width, const Scoring& sc
   if (bias) {
     require(bias->rows == layer.heads && bias->columns % 2, "attention's bias has the wrong shape");
     std::vector<float> values(bias->rows * bias->columns);
-    for (Index head = 0; head < bias->rows; ++head) {
-      kernels_.read_row(*bias, head, &values[head * bias->columns]);
-    }
+    for_each_row(kernels_, *bias, 1, [&, columns = bias->columns](Index head, const float* row) {
+      std::copy_n(row, columns, &values[head * columns]);
+    });
     for (float& value : values) value /= scale;
     layer.bias = keep(values), layer.reach = bias->columns / 2;
   }
@@ -240,7 +194,7 @@ Attention& Program::new_self_attention(View out, View queries, View keys, View v
 }
 
 void Program::place_in_page(Attention& layer, Index& page_bytes) {
-  layer.head_bytes = precise_.cached_head_bytes(layer.head_width);
+  layer.head_bytes = caching_.cached_head_bytes(layer.head_width);
   page_offsets_.emplace_back(&layer, page_bytes);
   page_bytes += layer.kv_heads * layer.head_bytes;
 }
@@ -253,7 +207,7 @@ void Program::add_causal_attention(View out, View queries, View keys, View value
   place_in_page(*layer, own_bytes_);
   add_by_row([=](Index row) {
     const Span& span = spans_[tokens_[row].span];
-    precise_.remember(*layer, span, row - span.row);
+    caching_.remember(*layer, span, row - span.row);
   });
   add_together([=](Team& team) { attend(*layer, spans_, team); });
 }
@@ -261,7 +215,7 @@ void Program::add_causal_attention(View out, View queries, View keys, View value
 void Program::add_full_attention(View out, View queries, View keys, View values,
                                  const Scoring& scoring) {
   Attention* layer = &new_self_attention(out, queries, keys, values, scoring);
-  layer->page_bytes = precise_.cached_head_bytes(layer->head_width);
+  layer->page_bytes = caching_.cached_head_bytes(layer->head_width);
   add_together([=](Team& team) { attend_fully(*layer, team); });
   needs_whole_sequences_ = true;
 }
@@ -274,7 +228,7 @@ void Program::add_remember(View keys, View values, Index head_width) {
   place_in_page(*layer, own_bytes_);
   add_together([=](Team& team) {
     team.for_each(spans_.size() * layer->heads, [&](Index task, Index) {
-      precise_.remember_all(*layer, spans_[task / layer->heads], task % layer->heads);
+      caching_.remember_all(*layer, spans_[task / layer->heads], task % layer->heads);
     });
   });
   needs_whole_sequences_ = true;
@@ -318,17 +272,20 @@ void Program::finish(std::optional<View> output, std::shared_ptr<Cache> cache) {
   Index prepared_bytes = 0;
   for (const Layer& layer : linears_)
     prepared_bytes = std::max(prepared_bytes, layer.linear.input_stride);
-  prepared_ = scratch_.allocate(limits_.step_tokens * prepared_bytes);
+  prepared_ = scratch_.allocate((limits_.step_tokens + kMostTileRows) * prepared_bytes);
   for (std::size_t i = 0; i < linears_.size(); ++i) {
     linears_[i].linear.input = prepared_;
-    linears_[i].next = &linears_[(i + 1) % linears_.size()].linear.matrix;
+    // A format knows the layout of its own matrices only.
+    const Layer& next = linears_[(i + 1) % linears_.size()];
+    const bool is_alike = &next.weights->format == &linears_[i].weights->format;
+    linears_[i].next = &(is_alike ? next : linears_[i]).linear.matrix;
   }
 
   consecutive_pages_.resize(ceil_div(std::min(limits_.context, limits_.step_tokens), kPageTokens));
   std::iota(consecutive_pages_.begin(), consecutive_pages_.end(), 0);
   Index private_page_bytes = 0;  // so far, only the layers with full attention have a page size
   for (const Attention& layer : attentions_) {
-    const Index bytes = precise_.attention_scratch_bytes(layer.head_width, limits_.context);
+    const Index bytes = caching_.attention_scratch_bytes(layer.head_width, limits_.context);
     scores_bytes_ = std::max(scores_bytes_, round_up(bytes, 128));
     private_page_bytes = std::max(private_page_bytes, layer.page_bytes);
   }

@@ -102,14 +102,14 @@ void Program::multiply(const Layer& layer, Team& team) const {
         task + 1 < team.first_task(tasks, thread + 1)
             ? Panel{layer.linear.matrix, (task + 1) % panels}
             : Panel{next, team.first_task(blocks * next.panels, thread) % next.panels};
-    precise_.linear(layer.linear, {first_row(block), first_row(block + 1)}, task % panels,
-                    upcoming);
+    layer.weights->format.linear(layer.linear, {first_row(block), first_row(block + 1)},
+                                 task % panels, upcoming);
   });
 }
 
 // Some of a span's tokens, few enough for one call of the kernel.
-Span Program::piece_of(const Attention& layer, const Span& span, Index first) {
-  const Index most = std::max<Index>(1, kAttentionRows * layer.kv_heads / layer.heads);
+Span Program::piece_of(const Attention& layer, const Span& span, Index first) const {
+  const Index most = std::max<Index>(1, caching_.attention_rows * layer.kv_heads / layer.heads);
   const Index tokens = std::min(most, span.tokens - first), position = span.position + first;
   return {span.row + first, tokens, position, span.pages,
           layer.window ? position + tokens : span.keys};
@@ -129,7 +129,7 @@ void Program::attend(const Attention& layer, const std::vector<Span>& spans, Tea
   team.for_each(pieces * layer.kv_heads, [&](Index task, Index thread) {
     const Index piece = by_head ? task % pieces : task / layer.kv_heads;
     const Index head = by_head ? task / pieces : task % layer.kv_heads;
-    precise_.attend(layer, pieces_[piece], head, thread_scratch_ + thread * thread_scratch_bytes_);
+    caching_.attend(layer, pieces_[piece], head, thread_scratch_ + thread * thread_scratch_bytes_);
   });
 }
 
@@ -144,10 +144,10 @@ void Program::attend_fully(const Attention& layer, Team& team) const {
     own.cache = scratch + scores_bytes_;
     Span span = spans_[task / shares / layer.kv_heads];
     span.pages = consecutive_pages_.data();
-    precise_.remember_all(own, span, head);
+    caching_.remember_all(own, span, head);
     for (Index i = 0, turn = 0; i < span.tokens; ++turn) {
       const Span piece = piece_of(layer, span, i);
-      if (turn % shares == share) precise_.attend(own, piece, head, scratch);
+      if (turn % shares == share) caching_.attend(own, piece, head, scratch);
       i += piece.tokens;
     }
   });

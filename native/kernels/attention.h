@@ -1,26 +1,22 @@
 // Attention over paged keys and values (see pages.h). Both products run on the tile that linear
 // layers use, and a query reads every key, its own too, as the cache rounded it.
-//
-// In fixed point, a key's weight takes on the unit of its value. Weights are then converted a group
-// at a time, so that one heavy key can't round a long tail of light ones away. Groups begin at
-// multiples of kGroup in the sequence, wherever a step or a window begins.
 #pragma once
 
 template <class Dot>
-class AttentionKernel {
-  using Input = typename Dot::Input;
-  using P = Pages<Dot>;
+class VectorAttention : public AttentionRows<Dot, kTileRows> {
+  using Base = AttentionRows<Dot, kTileRows>;
+  using Base::Base, Base::page, Base::part_of, Base::for_each_group;
+  using Base::layer_, Base::pages_, Base::stride_, Base::queries_, Base::scores_,
+      Base::weight_units_;
+  using typename Base::Input;
+  using typename Base::P;
 
  public:
-  static Index scratch_bytes(Index head_width, Index context) {
-    const Index row = P::padded(head_width) + stride_for(context) + groups_for(context);
-    return (kTileRows * row + stride_for(context)) * sizeof(float);
-  }
+  static constexpr Index kRowsPerCall = 40;
 
-  // Attends for the span's tokens with all the heads that share `kv_head`. A row is one such head
-  // of one token.
+  // Attends for the span's tokens with all the heads that share `kv_head`.
   static void attend(const Attention& layer, const Span& span, Index kv_head, Byte* scratch) {
-    const AttentionKernel kernel(layer, span, kv_head, reinterpret_cast<float*>(scratch));
+    const VectorAttention kernel(layer, span, kv_head, scratch);
     for_each_tile({0, span.tokens * kernel.heads_}, [&](Index first, auto height) {
       float totals[height];
       kernel.score<height>(first);
@@ -33,57 +29,10 @@ class AttentionKernel {
   }
 
  private:
-  static Index stride_for(Index keys) { return round_up(keys, kPageTokens) + 16; }
-  static Index groups_for(Index keys) { return keys / kGroup + 2; }
-
-  AttentionKernel(const Attention& layer, const Span& span, Index kv_head, float* scratch)
-      : layer_(layer),
-        span_(span),
-        kv_head_(kv_head),
-        heads_(layer.heads / layer.kv_heads),
-        first_page_(seen_by(0).begin / kPageTokens),
-        first_key_(first_page_ * kPageTokens),
-        keys_(span.keys - first_key_),
-        pages_(ceil_div(keys_, kPageTokens)),
-        stride_(stride_for(keys_)),
-        queries_(scratch),
-        scores_(queries_ + kTileRows * P::padded(layer.head_width)),
-        value_units_(scores_ + kTileRows * stride_),
-        weight_units_(value_units_ + stride_) {}
-
-  // In the sequence. All else counts keys from the start of the first page that the span sees.
-  Range seen_by(Index row) const {
-    if (layer_.window == 0) return {0, span_.keys};
-    const Index end = span_.position + row / heads_ + 1;
-    return {max<Index>(0, end - layer_.window), end};
-  }
-
-  typename P::Head page(Index i) const { return {layer_, span_, first_page_ + i, kv_head_}; }
-  Index head_of(Index row) const { return kv_head_ * heads_ + row % heads_; }
-  float* part_of(const Rows& array, Index row) const {
-    return array.data + (span_.row + row / heads_) * array.stride +
-           head_of(row) * layer_.head_width;
-  }
-
-  // Calls body(group, keys). A floating-point dot needs only one group.
-  template <class Body>
-  INLINE void for_each_group(Body body) const {
-    for (Index group = 0, begin = 0, end; begin < keys_; ++group, begin = end) {
-      end = kFixedPoint<Dot> ? min(keys_, begin + kGroup - (first_key_ + begin) % kGroup) : keys_;
-      body(group, Range{begin, end});
-    }
-  }
-
   template <int kRows>
   NOINLINE void score(Index first) const {
-    const Index width = layer_.head_width, padded = P::padded(width);
     float units[kRows];
-    for (int r = 0; r < kRows; ++r) {
-      const auto read = [query = part_of(layer_.queries, first + r), width](Index i) {
-        return load_some(query + i, width - i);
-      };
-      units[r] = to_inputs(read, padded, reinterpret_cast<Input*>(queries_) + r * padded);
-    }
+    for (int r = 0; r < kRows; ++r) units[r] = this->admit_query(first + r, r);
     // A low tile leaves registers for others, and memory is read faster from several places at
     // once.
     constexpr int kAtOnce = kStreams * kRows <= kTileRows ? kStreams : 1;
@@ -129,64 +78,6 @@ class AttentionKernel {
     }
   }
 
-  void gather_value_units() const {
-    for (Index i = 0; i < pages_; ++i) {
-      __builtin_memcpy(value_units_ + i * kPageTokens, page(i).value_units(), P::kUnitBytes / 2);
-    }
-    for (Index i = keys_; i % kLanes; ++i) value_units_[i] = 0;  // an earlier owner's
-  }
-
-  INLINE void add_bias(Index row, float* __restrict scores, Range seen) const {
-    const Index reach = layer_.reach, own = span_.position + row / heads_ - first_key_;
-    const float* bias = layer_.bias + head_of(row) * (2 * reach + 1);
-    Index i = seen.begin;
-    for (const Index end = min(seen.end, own - reach); i < end; ++i) scores[i] += bias[0];
-    for (const Index end = min(seen.end, own + reach); i < end; ++i) {
-      scores[i] += bias[reach + i - own];
-    }
-    for (; i < seen.end; ++i) scores[i] += bias[2 * reach];
-  }
-
-  // Turns the scores of a row, the tile's r-th, into unnormalised probabilities, in place and as
-  // inputs. Returns their sum.
-  NOINLINE float weigh(Index row, int r) const {
-    float* scores = scores_ + r * stride_;
-    const Index count = round_up(keys_, kLanes);
-    Range seen = seen_by(row);
-    seen.begin -= first_key_, seen.end -= first_key_;
-    if (layer_.bias) add_bias(row, scores, seen);
-    for (Index i = 0; i < seen.begin; ++i) scores[i] = -kInfinity;
-    for (Index i = seen.end; i < count; ++i) scores[i] = -kInfinity;
-
-    Floats largest = splat(-kInfinity), total{};
-    for (Index i = 0; i < count; i += kLanes) largest = max(largest, load(scores + i));
-    const float top = max_of(largest), scale = layer_.scale * kLog2E;
-    const auto weight_of = [&](Index i) {
-      const Floats weight = exp2((load(scores + i) - top) * scale);
-      total += weight;
-      return weight;
-    };
-    Input* weights = reinterpret_cast<Input*>(scores);
-    if constexpr (kFixedPoint<Dot>) {
-      for_each_group([&](Index group, Range keys) {
-        const Index first = keys.begin;
-        const float* value_units = value_units_ + first;
-        const auto weigh = [&](Index i) {
-          const Floats weight = weight_of(first + i) * load(value_units + i);
-          store(scores + first + i, weight);
-          return weight;
-        };
-        const float unit = unit_by_norm(weigh, keys.end - first);
-        store_in_units([&](Index i) { return load(scores + first + i); }, keys.end - first, unit,
-                       weights + first);
-        weight_units_[group * kTileRows + r] = unit;
-      });
-    } else {
-      to_inputs(weight_of, count, weights);
-    }
-    return sum_of(total);
-  }
-
   template <int kRows>
   NOINLINE void mix(Index first, const float* totals) const {
     const Index width = layer_.head_width, stride = stride_ * sizeof(float);
@@ -226,10 +117,4 @@ class AttentionKernel {
       });
     }
   }
-
-  const Attention& layer_;
-  const Span& span_;
-  const Index kv_head_, heads_;  // and how many heads share it
-  const Index first_page_, first_key_, keys_, pages_, stride_;
-  float *const queries_, *const scores_, *const value_units_, *const weight_units_;
 };

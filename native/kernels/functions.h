@@ -57,37 +57,3 @@ INLINE void with_activation(Activation activation, Body&& body) {
       });
   }
 }
-
-// Multiplies kBlock values by a Hadamard matrix, which spreads an outlier over all of them. Doing
-// so to both sides of a dot product multiplies it by kBlock, and changes nothing else.
-template <int kDistance = 1>
-INLINE void hadamard(Floats (&block)[kBlock / kLanes]) {
-  if constexpr (kDistance < kLanes) {
-    const Floats sign = (lane_numbers() & kDistance) == 0 ? splat(1) : splat(-1);
-    for (Floats& x : block) x = fma(x, sign, exchange<kDistance>(x));
-  } else {
-    constexpr int kApart = kDistance / kLanes;
-    UNROLL for (int i = 0; i < kBlock / kLanes; ++i) {
-      if (i & kApart) continue;
-      const Floats a = block[i], b = block[i + kApart];
-      block[i] = a + b, block[i + kApart] = a - b;
-    }
-  }
-  if constexpr (2 * kDistance < kBlock) hadamard<2 * kDistance>(block);
-}
-
-// Transforms read(0) to read(count), block by block, into `values`. Returns the largest magnitude.
-template <class Read>
-INLINE float flatten_outliers(Read read, Index count, float* values) {
-  Floats largest{};
-  for (Index i = 0; i < count; i += kBlock) {
-    Floats block[kBlock / kLanes];
-    UNROLL for (int v = 0; v < kBlock / kLanes; ++v) block[v] = read(i + v * kLanes);
-    hadamard(block);
-    UNROLL for (int v = 0; v < kBlock / kLanes; ++v) {
-      store(values + i + v * kLanes, block[v]);
-      largest = max(largest, abs(block[v]));
-    }
-  }
-  return max_of(largest);
-}

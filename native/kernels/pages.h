@@ -37,6 +37,12 @@ struct Pages {
       return values() + slot / Dot::kWeights * kStepBytes +
              column / kPanelWidth * kValuePanelBytes + column % kPanelWidth * 4;
     }
+    void clear_values(Index first) const {
+      for (Index column = 0; column < width; column += kPanelWidth) {
+        __builtin_memset(value(first, column), 0,
+                         (kPageTokens - first) / Dot::kWeights * kStepBytes);
+      }
+    }
   };
 
   // Reads a token's key or value as it is to be stored, with zeros after its end.
@@ -82,8 +88,11 @@ struct Pages {
     // Two 16-bit values share a lane. The last token clears the half that no one has written,
     // where a page's earlier owner may have left a NaN: even a weight of zero wouldn't hide that.
     const bool whole_lane = slot % Dot::kWeights == 0 && token + 1 == span.tokens;
+    // AMX multiplies whole pages, so there it clears the rest of a page that the span has begun.
+    const bool clears = kOnAmx<Dot> && token + 1 == span.tokens && slot <= token;
     for (Index head = 0; head < layer.kv_heads; ++head) {
       const Head to(layer, span, page, head);
+      if (clears) to.clear_values(round_up(slot + 1, Dot::kWeights));
       const auto [key, value] = admit(layer, span.row + token, head, to, slot);
       store_column<Dot>(key, width, [&](Index step) { return to.key(slot) + step * kStepBytes; });
       for (Index i = 0; i < width; i += kLanes) {
@@ -138,6 +147,7 @@ struct Pages {
           store(to.value(slot + t, i), lanes);
         }
       }
+      if (kOnAmx<Dot> && first + kLanes >= span.tokens) to.clear_values(slot + kLanes);
     }
   }
 };

@@ -1,37 +1,28 @@
 // Kernels that work on one row.
 #pragma once
 
-INLINE float from_bfloat16(std::uint16_t half) {
-  const std::uint32_t bits = std::uint32_t(half) << 16;
-  return load<float>(&bits);
-}
-
-INLINE float from_float16(std::uint16_t half) {
-  // Moved into a float's fields, the value is 2^112 too small, subnormals included.
-  std::uint32_t bits = std::uint32_t(half & 0x8000) << 16 | std::uint32_t(half & 0x7fff) << 13;
-  if ((half & 0x7c00) == 0x7c00) bits |= 0x7f800000;  // infinity or NaN
-  return load<float>(&bits) * 0x1p112f;
-}
-
-template <class Element, class Widen>
-INLINE void read_row_of(const Source& source, Index row, float* __restrict out, Widen widen) {
+template <Dtype kDtype, class Element>
+INLINE void read_row_of(const Source& source, Index row, float* out) {
   const Index size = sizeof(Element), stride = source.column_stride * size, count = source.columns;
   const Byte* in = static_cast<const Byte*>(source.data) + row * source.row_stride * size;
-  if (stride == size) {  // apart, so that the compiler makes vectors of it
-    for (Index i = 0; i < count; ++i) out[i] = widen(load<Element>(in + i * size));
-  } else {
-    for (Index i = 0; i < count; ++i) out[i] = widen(load<Element>(in + i * stride));
+  for (Index i = 0; i < count; i += kLanes) {
+    Element gathered[kLanes] = {};
+    const Byte* from = in + i * stride;
+    if (stride != size || count - i < kLanes) {
+      for (Index j = 0; j < min<Index>(kLanes, count - i); ++j) {
+        gathered[j] = load<Element>(from + j * stride);
+      }
+      from = reinterpret_cast<const Byte*>(gathered);
+    }
+    store_some(out + i, count - i, load_as_floats(kDtype, from));
   }
 }
 
 void read_row(const Source& source, Index row, float* out) {
-  using Half = std::uint16_t;
   switch (source.dtype) {
-    case Dtype::float32: return read_row_of<float>(source, row, out, [](float x) { return x; });
-    case Dtype::float16:
-      return read_row_of<Half>(source, row, out, [](Half x) { return from_float16(x); });
-    case Dtype::bfloat16:
-      return read_row_of<Half>(source, row, out, [](Half x) { return from_bfloat16(x); });
+    case Dtype::float16: return read_row_of<Dtype::float16, std::uint16_t>(source, row, out);
+    case Dtype::bfloat16: return read_row_of<Dtype::bfloat16, std::uint16_t>(source, row, out);
+    default: return read_row_of<Dtype::float32, float>(source, row, out);
   }
 }
 

@@ -2,6 +2,7 @@
 //
 // All else here has internal linkage and calls no library code. An inline function shared with
 // another file could be emitted with this file's instructions, and then run on a CPU without them.
+#include <initializer_list>
 #include <type_traits>
 #include <utility>
 
@@ -16,6 +17,32 @@
 #define INLINE inline __attribute__((always_inline))
 #define NOINLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
+// TUNE
+#ifndef HINT
+#define HINT 2
+#endif
+#ifndef LHINT
+#define LHINT 3
+#endif
+#ifndef AHINT
+#define AHINT 3
+#endif
+#ifndef LONE
+#define LONE 4096
+#endif
+#ifndef MOST
+#define MOST 128
+#endif
+#ifndef LEAST
+#define LEAST 5
+#endif
+#ifndef STREAM
+#define STREAM "tileloaddt1"
+#endif
+#ifndef UNBIASED
+#define UNBIASED 1
+#endif
+// END
 #define QUOTE(name) #name
 #define NAME_OF(name) QUOTE(name)
 
@@ -23,8 +50,12 @@ namespace inferry {
 namespace {
 
 // clang-format off
-#if defined(INFERRY_PORTABLE)
+#if defined(INFERRY_AMX_MODEL)
+#include "isa/amx_model.h"
+#elif defined(INFERRY_PORTABLE)
 #include "isa/portable.h"
+#elif defined(INFERRY_AMX)
+#include "isa/amx.h"
 #elif defined(__AVX512VNNI__)
 #include "isa/avx512.h"
 #elif defined(__AVX2__)
@@ -34,24 +65,31 @@ namespace {
 #endif
 
 #include "functions.h"
+#include "hadamard.h"
 #include "tile.h"
+#include "amx_tile.h"
 #include "fixed_point.h"
-#include "weights.h"
-#include "linear.h"
+#include "inputs.h"
+#include "outputs.h"
+#include "codes.h"
+#include "amx_linear.h"
+#include "formats/plain.h"
+#include "formats/low_bits.h"
+#include "formats/blocks.h"
 #include "pages.h"
+#include "softmax.h"
 #include "attention.h"
+#include "amx_attention.h"
 #include "rows.h"
 #include "draw.h"
 // clang-format on
 
-template <class WeightDot, class CacheDot>
-constexpr PrecisionKernels precision_kernels() {
-  using W = PackedPanel<WeightDot>;
-  using L = LinearKernels<WeightDot>;
-  using P = Pages<CacheDot>;
-  using A = AttentionKernel<CacheDot>;
-  return {W::matrix_bytes, L::prepared_bytes, W::pack,     L::prepare,      L::linear,
-          P::head_bytes,   A::scratch_bytes,  P::remember, P::remember_all, A::attend};
+template <class Dot>
+constexpr CacheKernels cache_kernels() {
+  using P = Pages<Dot>;
+  using A = std::conditional_t<kOnAmx<Dot>, AmxAttention<Dot>, VectorAttention<Dot>>;
+  return {A::kRowsPerCall, P::head_bytes,   A::scratch_bytes,
+          P::remember,     P::remember_all, A::attend};
 }
 
 }  // namespace
@@ -61,8 +99,20 @@ extern const Kernels INFERRY_ISA;
 const Kernels INFERRY_ISA = {
     NAME_OF(INFERRY_ISA),
     kPanelWidth,
-    {precision_kernels<Fp32Dot, Fp32Dot>(), precision_kernels<Bf16Dot, Bf16Dot>(),
-     precision_kernels<Int8Dot, Bf16Dot>()},
+    {
+        Plain<Fp32Dot>::kKernels,
+        Plain<Bf16Dot>::kKernels,
+        Plain<Int8Dot>::kKernels,
+        LowBits<EvenLevels>::kKernels,
+        LowBits<NormalLevels>::kKernels,
+        Blocks<OwnLevels<4>, 32>::kKernels,
+        Blocks<OwnLevels<4>, 16>::kKernels,
+        Blocks<TabledLevels, 32>::kKernels,
+        Blocks<OwnLevels<5>, 32>::kKernels,
+        Blocks<OwnLevels<6>, 16>::kKernels,
+        Blocks<OwnLevels<8>, 32>::kKernels,
+    },
+    {cache_kernels<Fp32Dot>(), cache_kernels<Bf16Dot>()},
     read_row,
     round_to_bfloat16,
     norm,

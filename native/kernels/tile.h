@@ -1,4 +1,5 @@
-// The one inner loop: a few rows of inputs times one panel, with the sums held in registers.
+// The inner loop of vector instructions: a few rows of inputs times one panel, with the sums held
+// in registers.
 //
 // A panel is kPanelWidth outputs wide. Each of its steps holds one 32-bit lane per output, with
 // that output's weights for the next one, two or four inputs. The inputs are broadcast, so there
@@ -8,18 +9,24 @@
 constexpr Index kPanelWidth = kPanelVectors * kLanes;
 constexpr Index kStepBytes = 4 * kPanelWidth;
 constexpr Index kLineBytes = 64;
-constexpr Index kGroup = 4 * kBlock;  // an integer dot scales this many inputs together
+
+// A row's products with one panel.
+using Products = Floats[kPanelVectors];
 
 template <class Dot, int kRows>
 struct Tile {
   typename Dot::Sum sums[kRows][kPanelVectors] = {};
 
   INLINE void add_step(const Byte* inputs, Index stride, Index step, const Byte* lanes) {
+    add_lanes(inputs, stride, step, [&](int v) { return load<Bits>(lanes + v * sizeof(Bits)); });
+  }
+
+  // The step's weights are lanes(0) to lanes(kPanelVectors).
+  template <class Lanes>
+  INLINE void add_lanes(const Byte* inputs, Index stride, Index step, Lanes lanes) {
     UNROLL for (int pass = 0; pass < Dot::kPasses; ++pass) {
       Bits weights[kPanelVectors];
-      UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        weights[v] = Dot::unpack(load<Bits>(lanes + v * sizeof(Bits)), pass);
-      }
+      UNROLL for (int v = 0; v < kPanelVectors; ++v) { weights[v] = Dot::unpack(lanes(v), pass); }
       UNROLL for (int r = 0; r < kRows; ++r) {
         const Byte* input = inputs + r * stride + 4 * (step * Dot::kPasses + pass);
         const Bits broadcast = Bits{} + load<std::uint32_t>(input);

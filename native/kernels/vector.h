@@ -5,6 +5,7 @@
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef std::int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef std::uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+typedef std::uint8_t Bytes __attribute__((vector_size(4 * kLanes)));
 
 template <class Element>
 struct LanesOf {
@@ -128,6 +129,75 @@ INLINE Lanes<std::uint16_t> to_bfloat16(Floats x) {
 #endif
 }
 
+INLINE Floats from_bfloat16(Lanes<std::uint16_t> halves) {
+  return Floats(__builtin_convertvector(halves, Bits) << 16);
+}
+
+INLINE Floats from_float16(Lanes<std::uint16_t> halves) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(-1, __m256i(halves));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(__m128i(halves));
+#elif defined(__ARM_FEATURE_DOTPROD) && !defined(INFERRY_PORTABLE)
+  return Floats(vcvt_f32_f16(float16x4_t(halves)));
+#else
+  // Moved into a float's fields, the value is 2^112 too small, subnormals included.
+  const Bits half = __builtin_convertvector(halves, Bits);
+  const Bits not_finite = Bits((half & 0x7c00) == 0x7c00) & 0x7f800000;
+  return Floats((half & 0x8000) << 16 | (half & 0x7fff) << 13 | not_finite) * 0x1p112f;
+#endif
+}
+
+// GCC would widen these a few at a time.
+INLINE Ints from_int8(Lanes<std::int8_t> bytes) {
+#if defined(__AVX512F__)
+  return Ints(_mm512_maskz_cvtepi8_epi32(-1, __m128i(bytes)));
+#elif defined(__AVX2__)
+  return Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<long long>(&bytes))));
+#else
+  return __builtin_convertvector(bytes, Ints);
+#endif
+}
+
+INLINE Floats load_as_floats(Dtype dtype, const Byte* from) {
+  switch (dtype) {
+    case Dtype::float16: return from_float16(load<Lanes<std::uint16_t>>(from));
+    case Dtype::bfloat16: return from_bfloat16(load<Lanes<std::uint16_t>>(from));
+    case Dtype::int8: return to_floats(from_int8(load<Lanes<std::int8_t>>(from)));
+    case Dtype::uint8: return to_floats(from_int8(load<Lanes<std::int8_t>>(from)) & 0xff);
+    default: return load(from);
+  }
+}
+
+// Sixteen bytes, of which each byte of a vector picks one.
+class ByteTable {
+ public:
+  INLINE ByteTable(const std::int8_t (&entries)[16], int added) {
+    for (int i = 0; i < 4 * kLanes; i += 16) __builtin_memcpy((Byte*)&entries_ + i, entries, 16);
+    entries_ += std::uint8_t(added);
+  }
+
+  INLINE Bits operator()(Bits indices) const {
+#if defined(__AVX512F__)
+    return Bits(_mm512_shuffle_epi8(__m512i(entries_), __m512i(indices)));
+#elif defined(__AVX2__)
+    return Bits(_mm256_shuffle_epi8(__m256i(entries_), __m256i(indices)));
+#elif defined(__ARM_FEATURE_DOTPROD) && !defined(INFERRY_PORTABLE)
+    return Bits(vqtbl1q_u8(uint8x16_t(entries_), uint8x16_t(indices)));
+#else
+    return picked(Bytes(indices));
+#endif
+  }
+
+ private:
+  NOINLINE Bits picked(Bytes bytes) const {
+    for (int i = 0; i < 4 * kLanes; ++i) bytes[i] = entries_[bytes[i]];
+    return Bits(bytes);
+  }
+
+  Bytes entries_;
+};
+
 template <class Element>
 INLINE Lanes<Element> convert(Ints x) {
 #ifdef __AVX512F__
@@ -153,8 +223,32 @@ INLINE Lanes<Element> convert(Ints x) {
 //   unpack       the weights for one pass
 //   add          sum + weights . inputs
 //
-// An int8 dot also says where in the lane a weight goes (kShifts), and what is added to it to suit
-// the instruction (kOffset). One whose sums are too narrow for more than a short run of steps says
-// so here: see isa/avx2.h.
+// A dot of bytes has more:
+//
+//   kOffset      what is added to a signed weight when it is stored, to suit the instruction
+//   kRunSteps    how many steps one `Sum` may take in
+//   start        what the sums of a run of these inputs begin at, which takes the offset back out
+//   widen        a run's sum, in a type that holds a whole group's
+//   full_scale   the least magnitude that may be rounded to 127, given the largest of some values
+//
+// `CodeDot<kBits>` multiplies bytes that were rounded elsewhere, and so can't be scaled to suit it:
+// codes below 2^kBits, or with 8 bits any signed weights, plus kOffset. A run is at most 8 steps,
+// and starts at 0.
+
+// What the dots of bytes have in common whose sums never overflow.
+template <class Total>
+struct WideSums {
+  using Sum = Total;
+  static constexpr int kRunSteps = kGroup / 4;
+  static INLINE Sum widen(Sum sum) { return sum; }
+  template <bool kInputs>
+  static INLINE float full_scale(const float*, Index, float largest) {
+    return largest;
+  }
+};
+
+// For the dots of each instruction set that AMX multiplies instead: see amx_tile.h.
 template <class Dot>
-constexpr bool kSumsRuns = false;
+constexpr bool kOnAmx = false;
+template <class Dot>
+struct TileUnit;

@@ -101,8 +101,8 @@ void check_cross_attention(Target target, Index length, Index width) {
   Table x = random_table(kRows, 3 * kHeads * width);
   x.values.resize(++x.rows * x.columns, NAN);
   const Heads h{x, kHeads, kHeads, width, nullptr};
-  Program encoder(target.kernels, target.precision, {2, kRows, kRows});
-  Program decoder(target.kernels, target.precision, {2, kRows, kRows});
+  Program encoder = target.program({2, kRows, kRows});
+  Program decoder = target.program({2, kRows, kRows});
   const View source = fresh(encoder, x.columns), in = fresh(decoder, x.columns);
   const View out = fresh(decoder, h.keys());
   encoder.add_embed(source, x.source(), Lookup::token, std::nullopt);

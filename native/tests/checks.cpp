@@ -13,6 +13,10 @@
 #include "../dispatch.h"
 #include "../program.h"
 
+namespace inferry::tables {
+extern const Kernels amx_model;
+}
+
 using namespace inferry;
 
 namespace {
@@ -47,10 +51,19 @@ std::vector<float> random_vector(Index size) { return random_table(1, size).valu
 
 struct Target {
   const Kernels& kernels;
-  Precision precision;
+  Format format;  // one that is packed from floats
 
-  double by_precision(double fp32, double bf16, double int8) const {
-    return precision == Precision::fp32 ? fp32 : precision == Precision::bf16 ? bf16 : int8;
+  Program program(Program::Limits limits) const {
+    const Width width = format == Format::fp32 ? Width::fp32 : Width::bf16;
+    return Program(kernels, std::make_shared<Arena>(), width, limits);
+  }
+  std::shared_ptr<PackedMatrix> matrix(PackedMatrix::Shape shape,
+                                       const PackedMatrix::Adjustments& adjustments = {}) const {
+    return std::make_shared<PackedMatrix>(kernels, std::make_shared<Arena>(), format, shape,
+                                          adjustments);
+  }
+  double by_precision(double fp32, double bf16, double integers) const {
+    return format == Format::fp32 ? fp32 : format == Format::bf16 ? bf16 : integers;
   }
 };
 
@@ -65,7 +78,7 @@ Table run(Target target, const Table& input, const Build& build, Index chunk, In
   const Index pages = ceil_div(input.rows, kPageTokens), room = pages * kPageTokens;
   Table table = input;
   table.values.resize(++table.rows * table.columns, NAN);
-  Program program(target.kernels, target.precision, {threads, room, room});
+  Program program = target.program({threads, room, room});
   const View x = fresh(program, input.columns);
   program.add_embed(x, table.source(), Lookup::token, std::nullopt);
   const View y = build(program, x);
@@ -102,91 +115,9 @@ void compare(Target target, const std::string& what, const Table& input, const B
   }
 }
 
-double activate(Activation activation, double x) {
-  switch (activation) {
-    case Activation::none: return x;
-    case Activation::relu: return std::max(x, 0.0);
-    case Activation::gelu: return x / 2 * (1 + std::erf(x / std::sqrt(2)));
-    case Activation::silu: return x / (1 + std::exp(-x));
-    case Activation::tanh: return std::tanh(x);
-    default: return x / 2 * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
-  }
-}
-
-void check_linear(Target target) {
-  const Index shapes[][3] = {{1, 1, 1},    {2, 63, 33},  {9, 64, 15}, {17, 65, 31},  {5, 257, 70},
-                             {13, 600, 7}, {3, 512, 32}, {8, 100, 1}, {131, 70, 18}, {6, 3, 129}};
-  int variant = 0;
-  for (const auto& shape : shapes) {
-    const Index rows = shape[0], inputs = shape[1], outputs = shape[2];
-    const auto activation = Activation(++variant % 6);
-    const bool gated = variant % 2, biased = variant % 3, centered = variant % 4 == 0;
-    const bool residual = variant % 7 < 4;
-    const float scale = std::exp2(-std::round(std::log2(inputs) / 2));  // outputs near 1 in size
-    const Table x = random_table(rows, inputs), added = random_table(rows + 1, outputs);
-    const Table w = random_table(outputs, inputs, scale), g = random_table(outputs, inputs, scale);
-
-    LinearWeights weights;
-    Source first = w.source(), second = w.source();
-    first.rows = outputs / 3, second.rows -= first.rows,
-    second.data = &w.values[first.rows * inputs];
-    weights.parts = {first, second};
-    if (gated) weights.gate = g.source();
-    if (biased) weights.bias = random_vector(outputs), weights.gate_bias = random_vector(outputs);
-    if (centered) {
-      weights.center = random_table(1, inputs, scale / 4).values;
-      for (float value : random_vector(inputs)) weights.spread.push_back(1 + value / 8);
-    }
-
-    const auto build = [&](Program& program, View in) {
-      const View summand = fresh(program, outputs), out = fresh(program, outputs);
-      program.add_embed(summand, added.source(), Lookup::token, std::nullopt);
-      program.add_linear(out, in, weights, activation,
-                         residual ? std::optional(summand) : std::nullopt);
-      return out;
-    };
-    const auto expected = [&](Index row, Index column) {
-      const auto affine = [&](const Table& matrix, const std::vector<float>& bias) {
-        double sum = biased ? bias[column] : 0;
-        for (Index i = 0; i < inputs; ++i) sum += double(x.at(row, i)) * matrix.at(column, i);
-        return sum;
-      };
-      const double y = affine(w, weights.bias);
-      return (gated ? activate(activation, affine(g, weights.gate_bias)) * y
-                    : activate(activation, y)) +
-             (residual ? added.at(row, column) : 0);
-    };
-    // Rounding both sides to 8 bits leaves an error of about 0.015 in outputs of this size.
-    const double tolerance = target.by_precision(5e-6, centered ? 0.02 : 5e-6, 0.09);
-    compare(target, "linear " + std::to_string(variant), x, build, expected,
-            tolerance * (gated ? 4 : 1));
-  }
-}
-
-// The Hadamard transform turns a spike into values that are all at full scale, and a spike at the
-// same place in the weights lines up with them: the largest sums that there can be.
-void check_largest_sums(Target target) {
-  constexpr Index kInputs = 320;
-  Table x{3 * kBlock, kInputs};
-  for (Index i = 0; i < kBlock; ++i) {
-    for (Index block = 0; block < kInputs; block += kBlock) {
-      x.at(i, block + i) = 1, x.at(kBlock + i, block + i) = -1;
-      x.at(2 * kBlock + i, block + i) = x.at(2 * kBlock + i, block + (i ^ 2)) = 1;
-    }
-  }
-  const auto build = [&](Program& program, View in) {
-    const View out = fresh(program, x.rows);
-    program.add_linear(out, in, {{x.source()}, {}, {}, {}, {}, {}}, Activation::none, std::nullopt);
-    return out;
-  };
-  const auto expected = [&](Index row, Index column) {
-    return std::inner_product(&x.at(row, 0), &x.at(row, 0) + kInputs, &x.at(column, 0), 0.0);
-  };
-  compare(target, "the largest sums", x, build, expected, target.by_precision(0, 0, 0.15), false);
-}
-
 #include "attention_checks.h"
 #include "guard_checks.h"
+#include "linear_checks.h"
 
 void check_norm(Target target, Index run, bool centered) {
   const Table x = random_table(5, 3 * run);
@@ -304,7 +235,7 @@ void check_pool() {
 // This would hang if packing weights waited for its turn.
 void check_loading_beside_a_step(const Kernels& kernels) {
   const Table table = random_table(100, 8);
-  Program program(kernels, Precision::fp32, {2, 1, 1});
+  Program program = Target{kernels, Format::fp32}.program({2, 1, 1});
   {
     const Team step(2);
     std::thread([&] {
@@ -317,29 +248,34 @@ void check_loading_beside_a_step(const Kernels& kernels) {
 
 }  // namespace
 
-// The argument is how many random programs to try, for each instruction set and precision.
+// The argument is how many random programs to try, for each instruction set and format. With a
+// second one, the model of AMX is left out: under an emulator it is slow.
 int main(int count, char** arguments) {
   const int programs = count > 1 ? std::stoi(arguments[1]) : 40;
   subject = "pool";
   check_pool();
   check_loading_beside_a_step(*runnable_kernels().front());
-  for (const Kernels* kernels : runnable_kernels()) {
-    for (Precision precision : {Precision::fp32, Precision::bf16, Precision::int8}) {
-      subject = std::string(kernels->name) + ", precision " + std::to_string(int(precision));
+  std::vector<const Kernels*> all = runnable_kernels();
+  if (count <= 2) all.push_back(&tables::amx_model);
+  for (const Kernels* kernels : all) {
+    for (Format format : {Format::fp32, Format::bf16, Format::int8, Format::int6, Format::int4}) {
+      const Target target{*kernels, format};
+      subject = std::string(kernels->name) + ", format " + std::to_string(int(format));
       generator.seed(1);  // every instruction set gets the same numbers
-      check_linear({*kernels, precision});
-      check_largest_sums({*kernels, precision});
-      for (bool causal : {true, false}) check_attention({*kernels, precision}, causal);
-      check_attention_range({*kernels, precision});
-      for (Index length : {1, 17, 32, 61})
-        check_cross_attention({*kernels, precision}, length, 3 + length);
-      check_guards({*kernels, precision}, programs);
+      check_linear(target);
+      check_largest_sums(target);
+      check_guards(target, programs);
+      if (format > Format::bf16) continue;  // the rest have bf16's cache
+      for (bool causal : {true, false}) check_attention(target, causal);
+      check_attention_range(target);
+      for (Index length : {1, 17, 32, 61}) check_cross_attention(target, length, 3 + length);
     }
     subject = kernels->name;
+    check_blocks(*kernels);
     for (bool either : {false, true}) {
       for (Index size : {1, 7, 16, 37}) {
-        check_norm({*kernels, Precision::fp32}, size, either);
-        check_rotary({*kernels, Precision::fp32}, size, 2 * size + size % 3, either);
+        check_norm({*kernels, Format::fp32}, size, either);
+        check_rotary({*kernels, Format::fp32}, size, 2 * size + size % 3, either);
       }
     }
     check_conversions(*kernels);

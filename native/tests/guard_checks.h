@@ -6,8 +6,9 @@ class RandomProgram {
  public:
   // One thread, since random feeds write to the same pages.
   explicit RandomProgram(Target target)
-      : limits_{1, 1 + below(70), 1 + below(70)},
-        program_(target.kernels, target.precision, limits_) {}
+      : target_(target),
+        limits_{1, 1 + below(70), 1 + below(70)},
+        program_(target.program(limits_)) {}
 
   // Returns how many steps ran.
   int run() {
@@ -65,15 +66,21 @@ class RandomProgram {
   }
 
   void linear(View in) {
-    const Index outputs = 1 + below(100);
-    LinearWeights weights;
-    weights.parts = {table(outputs / 2, in.width), table(outputs - outputs / 2, in.width)};
-    if (below(2)) weights.gate = table(outputs, in.width);
-    if (below(2)) weights.bias = random_vector(size_near(outputs));
-    if (below(2)) weights.gate_bias = random_vector(size_near(outputs));
-    if (below(2)) weights.center = weights.spread = random_vector(size_near(in.width));
+    const Index outputs = 1 + below(100), rows = outputs * (1 + below(2));
+    const auto numbers = [&] { return random_vector(size_near(in.width)); };
+    PackedMatrix::Adjustments adjustments;
+    if (below(2)) adjustments.center = numbers();
+    if (below(2)) adjustments.spread = numbers(), adjustments.mean = numbers();
+    const auto matrix =
+        target_.matrix({near(outputs), near(in.width), rows > outputs}, adjustments);
+    matrix->pack(near(0), table(rows / 2, in.width), 1);
+    matrix->pack(near(rows / 2), table(rows - rows / 2, in.width), 1);
+    if (below(2)) matrix->add_bias(near(0), random_vector(size_near(rows)));
+    if (!below(4)) return program_.add_embed(made(in.width), matrix, Lookup::token, std::nullopt);
     const auto residual = below(2) ? std::optional(made(outputs)) : std::nullopt;
-    program_.add_linear(made(outputs), in, weights, Activation(below(6)), residual);
+    const View out = made(outputs + below(2) * below(40));
+    program_.add_linear({out.buffer, out.width - outputs, outputs}, in, matrix,
+                        Activation(below(6)), residual);
   }
 
   void add_operation() {
@@ -121,6 +128,7 @@ class RandomProgram {
             source_tokens};
   }
 
+  const Target target_;
   const Program::Limits limits_;
   Program program_;
   std::deque<Table> tables_;

@@ -1,25 +1,17 @@
 """Builds and runs native/tests/checks.cpp, for this CPU and, under qemu, for others."""
 
-import os
 import platform
 import re
-import shutil
 import subprocess
 from pathlib import Path
 
-import pytest
+from skips import need
 
 from inferry.engine import _native
 
 ROOT = Path(__file__).parents[2]
 IS_X86 = platform.machine() == "x86_64"
 OTHER = "aarch64" if IS_X86 else "x86_64"
-
-
-def need(*programs):
-    for program in programs:
-        if not shutil.which(program):
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed")
 
 
 def build(name, *options):
@@ -37,7 +29,7 @@ def checked_by(*command):
 
 
 def test_every_kernel_that_this_cpu_runs():
-    assert checked_by(build("host")) == _native.instruction_sets()
+    assert checked_by(build("host")) == [*_native.instruction_sets(), "amx_model"]
 
 
 def test_the_other_cpu_family():
@@ -50,11 +42,11 @@ def test_the_other_cpu_family():
         "-DCMAKE_EXE_LINKER_FLAGS=-static",
     )
     expected = ["neon" if IS_X86 else "avx2", "portable"]
-    assert checked_by(f"qemu-{OTHER}", "-cpu", "max", checks) == expected
+    assert checked_by(f"qemu-{OTHER}", "-cpu", "max", checks, "40", "emulated") == expected
 
 
 def test_an_old_cpu_meets_no_instruction_that_it_lacks():
     qemu = f"qemu-{platform.machine()}"
     need(qemu)
     old = "Nehalem" if IS_X86 else "cortex-a53"
-    assert checked_by(qemu, "-cpu", old, build("host")) == ["portable"]
+    assert checked_by(qemu, "-cpu", old, build("host"), "40", "emulated") == ["portable"]

@@ -5,12 +5,15 @@ import pytest
 
 from inferry.engine._native import (
     Activation,
+    Arena,
     Cache,
+    Format,
     Lookup,
+    PackedMatrix,
     Pooling,
-    Precision,
     Program,
     View,
+    Width,
     draw,
 )
 from inferry.engine.executors.base import Feed
@@ -19,7 +22,7 @@ TABLE = np.ones((10, 8), np.float32)
 
 
 def begun():
-    program = Program("portable", Precision.fp32, 1, 40, 64)
+    program = Program("portable", Arena(), Width.fp32, 1, 40, 64)
     x, y = (View(program.add_buffer(8), 0, 8) for _ in range(2))
     program.add_embed(x, TABLE, Lookup.token, None)
     return program, x, y
@@ -74,13 +77,24 @@ def test_sources_and_types(feed, message):
 
 def test_shapes():
     program, x, y = begun()
-    none = [None] * 5
+
+    def matrix(kind=Format.int4, inputs=8, isa="portable", **more):
+        return PackedMatrix(isa, Arena(), kind, 10, inputs, **more)
+
+    codes = np.zeros((10, 32), np.uint8)
     for message, attempt in {
         "outside its buffer": lambda: program.add_select(y, View(0, 1, 8)),
         "no such buffer": lambda: program.add_select(y, View(2, 0, 8)),
         "fewer positions": lambda: program.add_embed(y, TABLE, Lookup.position, None),
         "must be floats": lambda: program.add_embed(y, TABLE.astype(np.int8), Lookup.token, None),
-        "differ in width": lambda: program.add_linear(y, x, [TABLE], *none, Activation.none, None),
+        "differ in width": lambda: program.add_linear(y, x, matrix(), Activation.none, None),
+        "outside their matrix": lambda: matrix().pack(1, 1, TABLE),
+        "takes codes": lambda: matrix(Format.codes4, 32).pack(0, 1, TABLE),
+        "multiple of 32": lambda: matrix(Format.codes4),
+        "isn't there": lambda: matrix(Format.codes4, 32, order=[32] * 32),
+        "type or shape": lambda: matrix(Format.codes4, 32).pack_codes(
+            0, 1, codes, TABLE, None, None, None
+        ),
         "norm's widths": lambda: program.add_norm(y, x, TABLE[0, :3], None, 0.1, False),
         "into heads": lambda: program.add_causal_attention(y, x, x, x, 3, 1.0, None, 0),
         "wrong shape": lambda: program.add_full_attention(y, x, x, x, 4, 1.0, TABLE),

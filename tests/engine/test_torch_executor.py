@@ -70,6 +70,13 @@ def test_half_precision(kind, precision, where, torch_on_cpu, tmp_path):
     )
 
 
+def test_attention_does_not_go_to_cudnn(llama, torch_on_cpu):
+    torch_on_cpu()
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    inferry.Generator(llama, precision="fp32")
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
 def test_a_missing_gpu_or_library_is_named(llama, monkeypatch):
     with pytest.raises(inferry.LoadError, match=r"'cuda:99', but PyTorch finds \d+ GPU"):
         inferry.Generator(llama, device="cuda:99")

@@ -16,6 +16,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 import inferry
+from inferry.engine.checkpoint import FolderCheckpoint
 from inferry.engine.direct import Tokens
 from inferry.engine.hub import locate
 from inferry.tasks.inputs import Inputs, Reader
@@ -193,7 +194,7 @@ WORDS = st.lists(st.sampled_from(["the", "ferry", "船", "zq", "."]), min_size=1
 
 @given(st.tuples(WORDS, WORDS) | WORDS, st.integers(5, 20))
 def test_texts_are_framed_and_cut_as_transformers_does(bert, text, limit):
-    reader = Reader(read_tokenizer(bert, "bert"), tiny.VOCABULARY, 2, limit)
+    reader = Reader(read_tokenizer(FolderCheckpoint(bert)), tiny.VOCABULARY, 2, limit)
     [(ids, types)], _ = reader.read(Inputs.of([text], "texts"), truncate=True)
     expected = tiny.word_pieces()([text], truncation=True, max_length=limit)
     assert (ids, types or [0] * len(ids)) == (expected.input_ids[0], expected.token_type_ids[0])
@@ -208,9 +209,7 @@ def test_a_tokenizer_from_its_vocabulary_alone(name, tmp_path):
     texts = [*TEXTS, tiny.PROSE, ("A <s> pair", "[MASK] of two")]
     expected = transformers.AutoTokenizer.from_pretrained(name)
     for source in (folder, tmp_path):
-        reader = Reader(
-            read_tokenizer(source, "bert" if name == tiny.MINILM else "bart"), 60000, 2, 999
-        )
+        reader = Reader(read_tokenizer(FolderCheckpoint(source)), 60000, 2, 999)
         sequences, _ = reader.read(Inputs.of(texts, "texts"), truncate=False)
         assert [each.ids for each in sequences] == [expected([text]).input_ids[0] for text in texts]
 

@@ -14,6 +14,7 @@ from tokenizers import decoders, normalizers, processors
 
 import inferry
 from inferry.core.generation import Sampling, TokenLogprob
+from inferry.engine.checkpoint import FolderCheckpoint
 from inferry.engine.hub import locate
 from inferry.protocols.openai.parsing import Call
 from inferry.protocols.openai.replies import CompletionReply
@@ -54,7 +55,7 @@ def test_a_stream_holds_back_no_more_than_it_must():
 
 @pytest.fixture(scope="module")
 def gpt2():
-    return read_tokenizer(locate(tiny.GPT2, print), "gpt2")
+    return read_tokenizer(FolderCheckpoint(locate(tiny.GPT2, print)))
 
 
 @given(st.lists(st.integers(0, 50255), max_size=12))
@@ -100,7 +101,7 @@ def test_tokenizer_config_applies_as_in_transformers(kind, config, tmp_path):
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     theirs, ours = (
         transformers.AutoTokenizer.from_pretrained(tmp_path),
-        read_tokenizer(tmp_path, ""),
+        read_tokenizer(FolderCheckpoint(tmp_path)),
     )
     for text in ("a</s>\n[a]", " a", "the ab</s> a"):
         assert ours.encode(text, add_specials=True) == theirs(text).input_ids
@@ -136,7 +137,7 @@ def test_a_vocabulary_with_merges_matches_transformers(name, kind, tmp_path):
     config.write_text(json.dumps({**json.loads(config.read_text()), "tokenizer_class": kind}))
     text = AWKWARD + "<|im_start|>user<repo_name>" + tiny.PROSE
     expected = getattr(transformers, kind).from_pretrained(tmp_path)(text).input_ids
-    assert read_tokenizer(tmp_path, "llama").encode(text, add_specials=True) == expected
+    assert read_tokenizer(FolderCheckpoint(tmp_path)).encode(text, add_specials=True) == expected
 
 
 @pytest.mark.parametrize(
@@ -155,7 +156,9 @@ def test_chat_templates_match_transformers(source, tmp_path):
         theirs.save_pretrained(folder)
     roles = ("user", "assistant", "user")
     messages = [{"role": role, "content": AWKWARD + "{{ 1 }}"} for role in roles]
-    ours = ChatTemplate.load(folder, read_tokenizer(folder, "llama").specials)
+    ours = ChatTemplate.load(
+        FolderCheckpoint(folder), read_tokenizer(FolderCheckpoint(folder)).specials
+    )
     expected = theirs.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     assert ours.render(messages) == expected
 
@@ -181,4 +184,6 @@ def test_a_template_that_is_badly_listed_or_fails_in_python(tmp_path):
     listed = ["stray", {"name": "default", "template": "{{ messages[0].content + 1 }}"}]
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": listed}))
     with pytest.raises(inferry.InferryError, match="chat template failed: can only concatenate"):
-        ChatTemplate.load(tmp_path, {}).render([{"role": "user", "content": "Hi"}])
+        ChatTemplate.load(FolderCheckpoint(tmp_path), {}).render(
+            [{"role": "user", "content": "Hi"}]
+        )

@@ -4,8 +4,7 @@
 constexpr int kLanes = 8;
 constexpr int kPanelVectors = 2;
 constexpr int kTileRows = 5;  // 10 sums, 2 weights, an input and a product, in 16 registers
-constexpr int kStreams =
-    4;  // two cores of Zen 3 read 45 GB/s from four streams each, and 30 from one
+constexpr int kStreams = 4;   // two Zen 3 cores read 45 GB/s from four streams each, 30 from one
 
 #include "../vector.h"
 
@@ -42,7 +41,7 @@ using Bf16Dot = Int16Dot;
 struct Int8Dot {
   using Input = std::int8_t;
   using Sum = Bits;  // two 16-bit sums in each lane
-  static constexpr int kWeights = 4, kPasses = 1, kOffset = 128, kShifts[] = {0, 8, 16, 24};
+  static constexpr int kWeights = 4, kPasses = 1, kOffset = 128;
   static constexpr int kRunSteps = 4;
   static constexpr float kWeightNorm = 195, kInputNorm = 165;
   static_assert((kWeightNorm + 1.5) * (kInputNorm + 1.5) < 1 << 15, "rounding adds to a norm");
@@ -58,15 +57,13 @@ struct Int8Dot {
     return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1)));
   }
 
-  // What the sums of a run of these inputs begin at.
-  static INLINE std::uint32_t start(const Input* inputs) {
+  static INLINE std::uint32_t start(const Input* inputs, Index) {
     __m128i sum = _mm_maddubs_epi16(_mm_set1_epi8(char(kOffset)), load<__m128i>(inputs));
     sum = _mm_add_epi16(sum, _mm_srli_si128(sum, 8));
     sum = _mm_add_epi16(sum, _mm_srli_si128(sum, 4));
     return _mm_cvtsi128_si32(_mm_sub_epi16(__m128i{}, sum));
   }
 
-  // The least magnitude that may be scaled to 127.
   template <bool kInputs>
   static INLINE float full_scale(const float* values, Index count, float largest) {
     // Squares of values this small or large might vanish or overflow, so they are scaled first.
@@ -86,5 +83,26 @@ struct Int8Dot {
     return largest * max(max_of(pairs), norm * (127 / (kInputs ? kInputNorm : kWeightNorm)));
   }
 };
-template <>
-constexpr bool kSumsRuns<Int8Dot> = true;
+
+// Eight steps of 4-bit codes fit 16 bits: 16 products of at most 15 and 127.
+struct NibbleDot : Int8Dot {
+  static constexpr int kOffset = 0;
+};
+
+// Larger codes are widened at each step. Whole bytes could saturate the multiply, so it gets their
+// magnitudes, and the inputs take on their signs.
+template <bool kSigned>
+struct WideningDot : WideSums<Ints> {
+  using Input = std::int8_t;
+  static constexpr int kWeights = 4, kPasses = 1, kOffset = 0;
+  static INLINE Bits unpack(Bits lane, int) { return lane; }
+  static INLINE Sum add(Sum sum, Bits weights, Bits inputs) {
+    const __m256i w = __m256i(weights), x = __m256i(inputs);
+    const __m256i pairs = kSigned ? _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w))
+                                  : _mm256_maddubs_epi16(w, x);
+    return Int16Dot::add(sum, Bits(pairs), Bits(_mm256_set1_epi16(1)));
+  }
+};
+
+template <int kBits>
+using CodeDot = std::conditional_t<kBits == 4, NibbleDot, WideningDot<kBits == 8>>;

@@ -27,14 +27,27 @@ using Bf16Dot = WidenedBf16Dot;
 #endif
 
 // VNNI multiplies unsigned bytes by signed ones, so the weights are stored 128 too high.
-struct Int8Dot {
+struct VnniDot : WideSums<Ints> {
   using Input = std::int8_t;
-  using Sum = Ints;
-  static constexpr int kWeights = 4, kPasses = 1, kOffset = 128, kShifts[] = {0, 8, 16, 24};
+  static constexpr int kWeights = 4, kPasses = 1, kOffset = 128;
   static INLINE Bits unpack(Bits lane, int) { return lane; }
   static INLINE Sum add(Sum sum, Bits weights, Bits inputs) {
     // Given the intrinsic, GCC 12 copies every sum to another register and back.
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
     return sum;
   }
+  static INLINE std::uint32_t start(const Input* inputs, Index count) {
+    Sum sum{};
+    for (Index i = 0; i < count; i += kBlock) {
+      sum = add(sum, Bits{} + 0x80808080, load<Bits>(inputs + i));
+    }
+    return -std::int32_t(sum_of(to_floats(sum)));  // exact, since it is under 2^24
+  }
 };
+
+template <int kBits>
+using CodeDot = VnniDot;
+
+#ifndef INFERRY_AMX
+using Int8Dot = VnniDot;
+#endif

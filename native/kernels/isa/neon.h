@@ -16,12 +16,15 @@ INLINE Floats fma(Floats a, Floats b, Floats c) {
 
 using Bf16Dot = WidenedBf16Dot;
 
-struct Int8Dot {
+struct Int8Dot : WideSums<Ints> {
   using Input = std::int8_t;
-  using Sum = Ints;
-  static constexpr int kWeights = 4, kPasses = 1, kOffset = 0, kShifts[] = {0, 8, 16, 24};
+  static constexpr int kWeights = 4, kPasses = 1, kOffset = 0;
   static INLINE Bits unpack(Bits lane, int) { return lane; }
   static INLINE Sum add(Sum sum, Bits weights, Bits inputs) {
     return Sum(vdotq_s32(int32x4_t(sum), int8x16_t(weights), int8x16_t(inputs)));
   }
+  static INLINE std::uint32_t start(const Input*, Index) { return 0; }
 };
+
+template <int kBits>
+using CodeDot = Int8Dot;

@@ -15,9 +15,17 @@ INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 using Bf16Dot = WidenedBf16Dot;
 
 // Multiplies bytes as floats. That is exact: the sum of a group stays below 2^24.
-struct Int8Dot : Fp32Dot {
-  static constexpr int kWeights = 4, kPasses = 4, kOffset = 0, kShifts[] = {0, 8, 16, 24};
+struct Int8Dot : WideSums<Floats> {
+  using Input = float;
+  static constexpr int kWeights = 4, kPasses = 4, kOffset = 0;
   static INLINE Bits unpack(Bits lane, int pass) {
     return Bits(to_floats(Ints(lane << (24 - 8 * pass)) >> 24));
   }
+  static INLINE Sum add(Sum sum, Bits weights, Bits inputs) {
+    return Fp32Dot::add(sum, weights, inputs);
+  }
+  static INLINE std::uint32_t start(const Input*, Index) { return 0; }
 };
+
+template <int kBits>
+using CodeDot = Int8Dot;

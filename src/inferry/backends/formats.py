@@ -74,7 +74,7 @@ def is_model_file(path: Path) -> bool:
     if path.is_dir():  # the engine's folders and UTC's may hold graphs too
         is_text_model = any((path / name).exists() for name in ("config.json", "vocab.txt"))
         return not is_text_model and bool(_models_in(path))
-    return path.suffix in _SUFFIXES or path.is_file()
+    return path.suffix in _SUFFIXES or (path.is_file() and path.suffix.lower() != ".gguf")
 
 
 def visible_files(folder: Path, pattern: str) -> list[Path]:

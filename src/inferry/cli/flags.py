@@ -30,7 +30,7 @@ def taking(kind: type[F]) -> Callable[[Callable[[F], object]], Callable[..., obj
     return decorate
 
 
-Precision = Annotated[str, flag("precision", "bf16, int8 or fp32. On a GPU, fp16 too.")]
+Precision = Annotated[str, flag("precision", "bf16, int8, int4 or fp32. On a GPU, fp16 too.")]
 Threads = Annotated[
     int | None, flag("threads", "The most threads for a step.", show_default="all available")
 ]

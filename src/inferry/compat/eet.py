@@ -7,7 +7,6 @@ import os
 import threading
 import warnings
 from numbers import Integral
-from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 import torch
@@ -16,12 +15,13 @@ from torch import Tensor
 from inferry.compat._eet_rows import Rows
 from inferry.core.checks import check_number
 from inferry.core.errors import ContextLengthError, InvalidRequestError, LoadError, quote
+from inferry.engine.config import Config
 from inferry.engine.direct import Encoder, Stepper, Tokens
 from inferry.engine.executors.base import Floats
-from inferry.engine.hub import locate
-from inferry.engine.loading import Settings, read_config, record
+from inferry.engine.floats import widen
+from inferry.engine.hub import find_checkpoint
+from inferry.engine.loading import Settings, record
 from inferry.engine.models.outputs import Output
-from inferry.engine.tensor_files import widen
 from inferry.engine.weights import Weights
 
 if TYPE_CHECKING:
@@ -60,9 +60,8 @@ class _Model:
             self._precision, device=self._device, max_batch_size=self._max_batch
         )
         self._name, self._data_type, self._lock = os.fspath(model), data_type, threading.Lock()
-        self._folder = locate(model, self._vet)
-        self._vet(self._folder)
-        self._graph = graph = record(self._folder)
+        self._checkpoint = find_checkpoint(model, self._output, self._vet)
+        self._graph = graph = record(self._checkpoint)
         longest = graph.context if graph.table_size("position") else 2**16
         length = graph.context if full_seq_len is None else full_seq_len
         self._full_seq_len = check_number("full_seq_len", length, Integral, 1, longest)
@@ -70,8 +69,7 @@ class _Model:
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._name!r}: {self._precision} on {self._device}>"
 
-    def _vet(self, folder: Path) -> None:
-        config = read_config(folder, self._output)
+    def _vet(self, config: Config) -> None:
         if (kind := config.get("model_type", str)) != self._model_type:
             raise LoadError(f"{type(self).__name__} runs {self._model_type}, not {quote(kind)}.")
 
@@ -133,8 +131,8 @@ class EETBertModel(_Model):
 
     def _load(self) -> None:
         self._graph.context = self._full_seq_len
-        self._encoder = Encoder(self._folder, self._graph, self._settings)
-        weights, hidden = Weights(self._folder).under("pooler.dense"), self._graph.output.width
+        self._encoder = Encoder(self._checkpoint.path, self._graph, self._settings)
+        weights, hidden = Weights(self._checkpoint).under("pooler.dense"), self._graph.output.width
         shapes = {"weight": (hidden, hidden), "bias": (hidden,)} if weights.has("weight") else {}
         stored = (weights.tensor(name, *shape) for name, shape in shapes.items())
         self._pooler = [torch.from_numpy(widen(each.read())) for each in stored]
@@ -164,7 +162,7 @@ class _Decoder(_Model):
         self._graph.remove_head()
         for graph in filter(None, (self._graph, self._graph.encoder)):
             graph.context = max(self._full_seq_len, source_limit)
-        self._stepper = Stepper(self._folder, self._graph, self._settings)
+        self._stepper = Stepper(self._checkpoint.path, self._graph, self._settings)
         self._num_columns = 0  # fed since the first pass began, padding included
 
     def _start(self, rows: Rows, sources: Rows | None, past_length: int) -> Tensor:

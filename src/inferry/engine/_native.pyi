@@ -14,6 +14,7 @@ PAGE_TOKENS: int
 MAX_THREADS: int
 
 def instruction_sets() -> list[str]: ...
+def amx_refusal() -> int: ...
 def draw(
     isa: str,
     threads: int,
@@ -22,10 +23,33 @@ def draw(
     /,
 ) -> list[int]: ...
 
-class Precision(Enum):
+class Width(Enum):
+    fp32 = 0
+    bf16 = 1
+
+class Format(Enum):
     fp32 = 0
     bf16 = 1
     int8 = 2
+    int6 = 3
+    int4 = 4
+    codes4 = 5
+    codes4_by16 = 6
+    table4 = 7
+    codes5 = 8
+    codes6_by16 = 9
+    codes8 = 10
+
+class Dtype(Enum):
+    float32 = 0
+    float16 = 1
+    bfloat16 = 2
+    int8 = 4
+
+class Offsets(Enum):
+    none = 0
+    minimums = 1
+    zeros = 2
 
 class Activation(Enum):
     none = 0
@@ -48,6 +72,41 @@ class Pooling(Enum):
     sum_over_root = 4
     weighted_mean = 5
 
+class Arena:
+    @property
+    def used_bytes(self) -> int: ...
+
+class Coding:
+    def __init__(self, dtype: Dtype, offsets: Offsets, zero: int, levels: _Ids, /) -> None: ...
+
+class PackedMatrix:
+    def __init__(
+        self,
+        isa: str,
+        memory: Arena,
+        format: Format,
+        outputs: int,
+        inputs: int,
+        gated: bool = False,
+        center: _Floats | None = None,
+        spread: _Floats | None = None,
+        mean: _Floats | None = None,
+        order: _Ids = (),
+        coding: Coding | None = None,
+    ) -> None: ...
+    def pack(self, first_row: int, threads: int, rows: _Table, /) -> None: ...
+    def pack_codes(
+        self,
+        first_row: int,
+        threads: int,
+        codes: NDArray[np.uint8],
+        scales: NDArray[Any],
+        offsets: NDArray[Any] | None,
+        outer_scales: NDArray[np.float16] | None,
+        outer_minimums: NDArray[np.float16] | None,
+    ) -> None: ...
+    def add_bias(self, first_row: int, bias: _Floats, /) -> None: ...
+
 class Cache:
     def __init__(self, pages: int, page_bytes: int, /) -> None: ...
     def copy(self, source: int, target: int, /) -> None: ...
@@ -57,10 +116,20 @@ class View:
 
 class Program:
     def __init__(
-        self, isa: str, precision: Precision, threads: int, step_tokens: int, context: int, /
+        self,
+        isa: str,
+        weights: Arena,
+        width: Width,
+        threads: int,
+        step_tokens: int,
+        context: int,
+        /,
     ) -> None: ...
     def add_buffer(self, width: int, /) -> int: ...
     def add_embed(self, out: View, table: _Table, by: Lookup, added: View | None) -> None: ...
+    def add_packed_embed(
+        self, out: View, table: PackedMatrix, by: Lookup, added: View | None
+    ) -> None: ...
     def add_norm(
         self,
         out: View,
@@ -74,12 +143,7 @@ class Program:
         self,
         out: View,
         x: View,
-        parts: Sequence[_Table],
-        bias: _Floats | None,
-        gate: _Table | None,
-        gate_bias: _Floats | None,
-        center: _Floats | None,
-        spread: _Floats | None,
+        weights: PackedMatrix,
         activation: Activation,
         residual: View | None,
     ) -> None: ...
@@ -116,7 +180,5 @@ class Program:
     def add_pool(self, out: View, x: View, pooling: Pooling, /) -> None: ...
     def finish(self, output: View | None, cache: Cache) -> None: ...
     def run(self, feeds: Sequence[_Feed], /) -> _Floats | None: ...
-    @property
-    def weight_bytes(self) -> int: ...
     @property
     def page_bytes(self) -> int: ...

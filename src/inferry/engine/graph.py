@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, count
 from typing import Literal
 
-from inferry.engine.tensor_files import Stored
+from inferry.engine.stored import Stored
 from inferry.engine.weights import Affine
 
 Activation = Literal["none", "relu", "gelu", "gelu_tanh", "silu", "tanh"]
@@ -144,6 +144,7 @@ class Graph:
         self.context = context
         self.encoder = encoder
         self.start_token = start_token  # what a decoder is fed first, if it has an encoder
+        self.sample: list[int] = []  # tokens of ordinary text, which int4 is calibrated on
         self.operations: list[Operation] = []
         self._results = count()
 

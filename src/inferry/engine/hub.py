@@ -1,24 +1,29 @@
-"""From a model's name to a folder on disk."""
+"""From a model's name to its checkpoint on disk."""
 
 import json
 import logging
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from inferry.core.errors import LoadError, quote
+from inferry.engine.checkpoint import Checkpoint
 from inferry.engine.config import Config
+from inferry.engine.gguf.container import is_gguf, part_names
+from inferry.engine.loading import open_checkpoint
 from inferry.engine.models import architecture_of
 from inferry.engine.models.outputs import Output
-from inferry.engine.weights import WEIGHT_FILES, weight_files
+from inferry.engine.tensor_files import WEIGHT_FILES, weight_files
 
 log = logging.getLogger("inferry")
 
 _LISTING_SECONDS = 10
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w.-]*(?:/\w[\w.-]*)*))?(?::(\w+))?")
+_GGUF_FILE = re.compile(r"(?:.*[-./])?(\w*?[A-Z]\w*?)(?:-\d{5}-of-\d{5})?\.gguf", re.IGNORECASE)
 _SMALL_FILES = (
     "generation_config.json",
     "tokenizer.json",
@@ -37,29 +42,52 @@ _TOKENIZER_FILES = ("tokenizer.json", "merges.txt", "vocab.txt")
 _MODULE_FILE = re.compile(r"\d+_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)")
 
 
-def locate(model: str | os.PathLike[str], vet: Callable[[Path], object]) -> Path:
-    """The model's folder: the one named, the hub's cached copy, or else a fresh download.
+class _Name(NamedTuple):
+    repository: str
+    revision: str | None  # a branch, a tag or a commit
+    quantization: str | None  # which of the repository's GGUF files
 
-    `vet` sees a download before its weights are fetched, and can refuse it by raising.
+
+def find_checkpoint(
+    model: str | os.PathLike[str],
+    output: Output | None = None,
+    vet: Callable[[Config], object] = bool,
+) -> Checkpoint:
+    """Opens a model that has the output asked, and whose config `vet` doesn't refuse by raising."""
+
+    def vetted(path: Path) -> Checkpoint:
+        checkpoint = open_checkpoint(path, output)
+        vet(checkpoint.config)
+        return checkpoint
+
+    return vetted(locate(model, vetted))
+
+
+def locate(model: str | os.PathLike[str], vet: Callable[[Path], object]) -> Path:
+    """A folder or a GGUF file: the one named, the hub's cached copy, or else a fresh download.
+
+    `vet` sees a folder's download before its weights are fetched, and can refuse it by raising.
     """
     path = Path(model).expanduser()
-    if path.is_dir():
+    if path.is_dir() or (is_gguf(path) and path.exists()):
         return path
     if path.exists():
         raise LoadError(f"{path} is a file. Name the model's folder, which holds config.json.")
-    if not isinstance(model, str) or not _HUB_NAME.fullmatch(model):
-        raise LoadError(f"There is no folder {quote(str(model))}.")
+    match = isinstance(model, str) and not is_gguf(path) and _HUB_NAME.fullmatch(model)
+    if not match:
+        raise LoadError(f"There is no {'file' if is_gguf(path) else 'folder'} {quote(str(model))}.")
+    name = _Name(*match.groups())
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    snapshot = _snapshot(model)
+    snapshot = None if name.quantization else _snapshot(name)
     if snapshot and _is_complete(snapshot):
         return snapshot
     try:
-        return _download(model, snapshot, vet)
+        return _gguf_file(name) if name.quantization else _download(name, snapshot, vet)
     except LoadError:
         raise
     except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        if snapshot and _can_run(model, snapshot):
+        if snapshot and _can_run(name, snapshot):
             log.warning("The cached %s is used as it is, and may lack files: %s", model, cause)
             return snapshot
         raise LoadError(
@@ -68,12 +96,13 @@ def locate(model: str | os.PathLike[str], vet: Callable[[Path], object]) -> Path
         ) from error
 
 
-def _snapshot(name: str) -> Path | None:
+def _snapshot(name: _Name) -> Path | None:
     """Other libraries share this cache, and may have fetched only the parts that they needed."""
     from huggingface_hub import try_to_load_from_cache
 
     with suppress(ValueError):  # a name that the hub doesn't allow
-        if isinstance(config := try_to_load_from_cache(name, "config.json"), str):
+        config = try_to_load_from_cache(name.repository, "config.json", revision=name.revision)
+        if isinstance(config, str):
             return Path(config).parent
     return None
 
@@ -91,7 +120,7 @@ def _is_complete(snapshot: Path) -> bool:
         return False
 
 
-def _can_run(name: str, snapshot: Path) -> bool:
+def _can_run(name: _Name, snapshot: Path) -> bool:
     from huggingface_hub import try_to_load_from_cache
 
     try:
@@ -100,7 +129,8 @@ def _can_run(name: str, snapshot: Path) -> bool:
     except LoadError:
         return False
     # Without its list of modules, an embedding model would run, and give other vectors.
-    if output is Output.STATES and try_to_load_from_cache(name, "modules.json") is None:
+    modules = try_to_load_from_cache(name.repository, "modules.json", revision=snapshot.name)
+    if output is Output.STATES and modules is None:
         return False
     return has_weights and any((snapshot / file).exists() for file in _TOKENIZER_FILES)
 
@@ -115,28 +145,46 @@ def _module_files(listed: set[str]) -> list[str]:
     return sorted(filter(_MODULE_FILE.fullmatch, listed - doubled))
 
 
-def _download(name: str, snapshot: Path | None, vet: Callable[[Path], object]) -> Path:
-    """Fetches what the cache lacks. A snapshot that it has begun keeps its revision."""
-    from huggingface_hub import hf_hub_download, model_info
+def _fetch(name: _Name, file: str, snapshot: Path | None = None) -> Path:
+    """Returns the snapshot that the file is in, which is the one given, if any."""
+    from huggingface_hub import hf_hub_download
 
-    def fetch(file: str, revision: str | None) -> Path:
-        if not sys.stderr.isatty():  # where the hub's client shows no progress bar
-            print(f"Fetching {name}/{file}", file=sys.stderr)
-        return Path(hf_hub_download(name, file, revision=revision))
+    def fetch(revision: str | None) -> Path:
+        path = Path(hf_hub_download(name.repository, file, revision=revision))
+        return path.parents[file.count("/")]
+
+    if snapshot and (snapshot / file).exists():
+        return snapshot
+    if not sys.stderr.isatty():  # where the hub's client shows no progress bar
+        print(f"Fetching {name.repository}/{file}", file=sys.stderr)
+    # A branch comes first, since a mirror may not know commits. But it may have moved meanwhile.
+    found = fetch(name.revision)
+    return fetch(snapshot.name) if snapshot and found != snapshot else found
+
+
+def _listing(name: _Name) -> tuple[str | None, set[str]]:
+    """The commit, and its files."""
+    from huggingface_hub import model_info
+
+    info = model_info(name.repository, revision=name.revision, timeout=_LISTING_SECONDS)
+    return info.sha, {file.rfilename for file in info.siblings or ()}
+
+
+def _download(name: _Name, snapshot: Path | None, vet: Callable[[Path], object]) -> Path:
+    """Fetches what the cache lacks. A snapshot that it has begun keeps its revision."""
 
     def complete(files: list[str]) -> list[str]:
         for file in files:
-            if not (folder / file).exists():
-                fetch(file, revision)
+            _fetch(name, file, folder)
         return files
 
-    # The latest goes by its branch rather than its commit, which a mirror may not know.
-    revision, info = None, model_info(name, timeout=_LISTING_SECONDS)
-    if snapshot and info.sha != snapshot.name:
-        revision = snapshot.name
-        info = model_info(name, revision=revision, timeout=_LISTING_SECONDS)
-    listed = {file.rfilename for file in info.siblings or ()}
-    folder = snapshot or fetch("config.json", None).parent
+    commit, listed = _listing(name)
+    if any(is_gguf(Path(file)) for file in listed) and listed.isdisjoint(WEIGHT_FILES):
+        raise LoadError(f"{name.repository} holds GGUF files. {_offer(name, listed)}")
+    folder = snapshot or _fetch(name, "config.json")
+    if commit != folder.name:
+        name = name._replace(revision=folder.name)
+        _, listed = _listing(name)
     vet(folder)
     needed = complete([file for file in _SMALL_FILES if file in listed] + _module_files(listed))
     needed += complete([file for file in WEIGHT_FILES if file in listed][:1])
@@ -145,3 +193,47 @@ def _download(name: str, snapshot: Path | None, vet: Callable[[Path], object]) -
         _inventory(folder).parent.mkdir(exist_ok=True)
         _inventory(folder).write_text(json.dumps(needed))
     return folder
+
+
+def _gguf_file(name: _Name) -> Path:
+    """The first part of the quantization asked for, with all its parts in the cache."""
+    snapshot = _place_in_cache(name)
+    parts = _gguf_parts(name, (str(file.relative_to(snapshot)) for file in snapshot.rglob("*")))
+    if parts and all((snapshot / part).exists() for part in parts):
+        return snapshot / parts[0]
+    _, listed = _listing(name)
+    if not (parts := _gguf_parts(name, listed)):
+        raise LoadError(f"{name.repository} has no {name.quantization}. {_offer(name, listed)}")
+    snapshot = _fetch(name, parts[0])
+    for part in parts[1:]:
+        _fetch(name, part, snapshot)
+    return snapshot / parts[0]
+
+
+def _place_in_cache(name: _Name) -> Path:
+    """Where the revision's snapshot is, if the cache has one."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    home = Path(HF_HUB_CACHE, f"models--{name.repository.replace('/', '--')}")
+    reference = home / "refs" / (revision := name.revision or "main")
+    return home / "snapshots" / (reference.read_text() if reference.is_file() else revision)
+
+
+def _quantizations(files: Iterable[str]) -> dict[str, str]:
+    """The file of each one, by its name in capitals. A vision part is no model by itself."""
+    matches = (
+        _GGUF_FILE.fullmatch(file) for file in sorted(files, key=lambda x: (len(x), x))[::-1]
+    )
+    return {match[1].upper(): match[0] for match in matches if match and "mmproj" not in match[0]}
+
+
+def _gguf_parts(name: _Name, files: Iterable[str]) -> list[str]:
+    file = _quantizations(files).get(str(name.quantization).upper())
+    return part_names(file) if file else []
+
+
+def _offer(name: _Name, files: Iterable[str]) -> str:
+    if not (names := sorted(_quantizations(files))):
+        return "It has no GGUF file that is named for its quantization."
+    usual = "Q4_K_M" if "Q4_K_M" in names else names[0]
+    return f"Name one of {', '.join(names)}, as in {name.repository}:{usual}."

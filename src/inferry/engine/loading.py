@@ -1,4 +1,4 @@
-"""From a folder to an engine that is ready to run."""
+"""From a checkpoint to an engine that is ready to run."""
 
 import math
 import re
@@ -11,9 +11,12 @@ from inferry.core.errors import LoadError, quote
 from inferry.core.machine import memory_budget, thread_budget
 from inferry.engine._native import PAGE_TOKENS
 from inferry.engine.cache import PagePool
-from inferry.engine.config import Config, read_json
+from inferry.engine.checkpoint import Checkpoint, FolderCheckpoint
 from inferry.engine.executors.base import Executor, Feed, Step
 from inferry.engine.executors.native import NativeExecutor
+from inferry.engine.executors.packing import packed_bytes
+from inferry.engine.gguf.checkpoint import GgufCheckpoint
+from inferry.engine.gguf.container import is_gguf
 from inferry.engine.graph import Graph
 from inferry.engine.loop import Engine, Request
 from inferry.engine.models import architecture_of
@@ -21,7 +24,7 @@ from inferry.engine.models.outputs import Output
 from inferry.engine.scheduler import Scheduler
 from inferry.engine.weights import Weights
 
-_WEIGHT_BYTES = {"bf16": 2, "int8": 1, "fp32": 4}
+_CPU_PRECISIONS = ("bf16", "int8", "int4", "fp32")
 _GPU_PRECISIONS = ("bf16", "fp16", "fp32")
 _MAX_CACHE_TOKENS = 2**28
 _TASKS = {
@@ -46,7 +49,7 @@ class Settings:
     def __post_init__(self) -> None:
         if not re.fullmatch(r"cpu|cuda(:\d{1,3})?", str(self.device)):
             raise LoadError(f"device must be cpu, cuda or cuda:N, not {quote(self.device)}.")
-        precisions = tuple(_WEIGHT_BYTES) if self.device == "cpu" else _GPU_PRECISIONS
+        precisions = _CPU_PRECISIONS if self.device == "cpu" else _GPU_PRECISIONS
         if self.precision not in precisions:
             raise LoadError(
                 f"precision must be one of {', '.join(precisions)} on the device {self.device}, "
@@ -76,21 +79,20 @@ class Loaded:
     max_running: int
 
 
-def read_config(folder: Path, output: Output | None = None) -> Config:
-    """The folder's config, if the engine implements its model, and that has the output asked."""
-    config = Config(read_json(folder / "config.json"))
-    _, own = architecture_of(config)
+def open_checkpoint(path: Path, output: Output | None = None) -> Checkpoint:
+    """A folder or a GGUF file, if the engine implements its model, and that has the output asked."""
+    checkpoint = GgufCheckpoint(path) if is_gguf(path) else FolderCheckpoint(path)
+    _, own = architecture_of(checkpoint.config)
     if output and output is not own:
         raise LoadError(
-            f"{folder} holds {own.value}, not {output.value}. "
-            f"In Python, load it with {_TASKS[own]}."
+            f"{path} holds {own.value}, not {output.value}. In Python, load it with {_TASKS[own]}."
         )
-    return config
+    return checkpoint
 
 
-def record(folder: Path) -> Graph:
+def record(checkpoint: Checkpoint) -> Graph:
     """The model's forward pass. No weights are read yet."""
-    config, weights = read_config(folder), Weights(folder)
+    config, weights = checkpoint.config, Weights(checkpoint)
     architecture, _ = architecture_of(config)
     graph = architecture(config, weights)
     weights.check_all_used()
@@ -144,7 +146,8 @@ def loading(folder: Path) -> Iterator[None]:
     except MemoryError as error:
         raise LoadError(f"There is not enough memory to load {folder}.") from error
     except ValueError as error:
-        raise LoadError(f"The sizes in {folder}/config.json don't agree: {error}.") from error
+        config = folder / "config.json" if folder.is_dir() else folder
+        raise LoadError(f"The sizes in {config} don't agree: {error}.") from error
 
 
 def pages_for(tokens: int) -> int:
@@ -153,10 +156,11 @@ def pages_for(tokens: int) -> int:
 
 def _check_fits(graph: Graph, precision: str) -> None:
     """Refuses what the system would only kill, part-way and without a word."""
-    count = graph.num_weights
-    needed, memory = count * _WEIGHT_BYTES[precision], memory_budget()
+    needed, memory = packed_bytes(graph, precision), memory_budget()
     if needed > memory:
-        advice = f" In int8 they need {count / 1e9:.1f} GB." if count < memory else ""
+        sizes = {smaller: packed_bytes(graph, smaller) for smaller in ("int8", "int4")}
+        fits = next((smaller for smaller, size in sizes.items() if size < memory), None)
+        advice = f" In {fits} they need {sizes[fits] / 1e9:.1f} GB." if fits else ""
         raise LoadError(
             f"The weights need {needed / 1e9:.1f} GB in {precision}, and this process may use "
             f"{memory / 1e9:.1f} GB.{advice}"

@@ -32,6 +32,8 @@ def read_rotary(config: Config, width: int) -> RotarySettings:
     kind = rope.choice("rope_type", kinds, "default")
     base = rope.positive("rope_theta", 10000.0)
     frequencies = plain_frequencies(width, base)
+    if divisors := rope.get("divisors", list, []):  # how GGUF keeps Llama 3's scaling
+        frequencies /= divisors
     if kind == "default":
         return RotarySettings(frequencies.tolist(), 1.0, context)
 

@@ -1,10 +1,7 @@
 """Readers of safetensors and PyTorch files."""
 
 import math
-import mmap
 import zipfile
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,48 +10,48 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from inferry.core.errors import LoadError
+from inferry.core.errors import LoadError, quote
+from inferry.engine.config import read_json
+from inferry.engine.stored import FLOAT_TYPES, Stored, map_rows
 
-# NumPy has no bfloat16, so such values are held as uint16 throughout the engine.
-_DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+# In order of preference.
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+# Besides floats, what the parts of quantized weights are kept in. FP8 is read as its bits.
+_DTYPES = FLOAT_TYPES | {"I64": "<i8", "I32": "<i4", "I8": "i1", "F8_E4M3": "u1"}
 _TORCH_DTYPES = {"torch.float32": "F32", "torch.float16": "F16", "torch.bfloat16": "BF16"}
+_TORCH_DTYPES |= {"torch.int64": "I64", "torch.int32": "I32", "torch.int8": "I8"}
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
-@dataclass(frozen=True)
-class Stored:
-    """A tensor that stays in its file until it is read."""
-
-    shape: tuple[int, ...]
-    dtype: str
-    read: Callable[[], NDArray[Any]]
-
-    @property
-    def is_float(self) -> bool:
-        return self.dtype in _DTYPES
-
-    def transposed(self) -> "Stored":
-        return Stored(self.shape[::-1], self.dtype, lambda: self.read().T)
-
-    def derived(
-        self, convert: Callable[[NDArray[np.float32]], NDArray[Any]], *shape: int
-    ) -> "Stored":
-        """A tensor that is computed from this one when it is read. The shape may be another."""
-        return Stored(shape or self.shape, "F32", lambda: convert(widen(self.read())))
+def weight_files(folder: Path) -> list[Path]:
+    file = next((folder / name for name in WEIGHT_FILES if (folder / name).exists()), None)
+    if file is None:
+        raise LoadError(f"{folder} has no weights: none of {', '.join(WEIGHT_FILES)}.")
+    if file.suffix != ".json":
+        return [file]
+    shards = read_json(file).get("weight_map")
+    if not isinstance(shards, dict):
+        raise LoadError(f"{file} has no weight_map.")
+    for shard in shards.values():
+        if not isinstance(shard, str) or Path(shard).name != shard:
+            raise LoadError(f"{file} names the shard {quote(shard)}, which isn't beside it.")
+    return [folder / shard for shard in sorted(set(shards.values()))]
 
 
-def widen(array: NDArray[Any]) -> NDArray[np.float32]:
-    """A copy in float32."""
-    if array.dtype == np.uint16:
-        return (array.astype(np.uint32, order="C") << 16).view(np.float32)
-    return array.astype(np.float32, order="C")
+def refuse_lfs_pointer(file: Path) -> None:
+    with file.open("rb") as stream:
+        if stream.read(23) == b"version https://git-lfs":
+            raise LoadError(f"{file} is a Git LFS pointer, not weights. Run `git lfs pull`.")
 
 
 def read_tensors(file: Path) -> dict[str, Stored]:
     try:
-        with file.open("rb") as stream:
-            if stream.read(23) == b"version https://git-lfs":
-                raise LoadError(f"{file} is a Git LFS pointer, not weights. Run `git lfs pull`.")
+        refuse_lfs_pointer(file)
         return _read_safetensors(file) if file.suffix == ".safetensors" else _read_torch(file)
     except OSError as error:
         raise LoadError(f"Can't read {file}: {error.strerror}.") from error
@@ -91,16 +88,14 @@ def _read_safetensors(file: Path) -> dict[str, Stored]:
             dtype is not None and end - begin != math.prod(entry.shape) * np.dtype(dtype).itemsize
         ):
             raise LoadError(f"{file} has a damaged header: the size of {name} isn't its shape's.")
-        tensors[name] = Stored(entry.shape, entry.dtype, partial(_map, file, begin, end, entry))
+        tensors[name] = _stored(file, begin, entry)
     return tensors
 
 
-def _map(file: Path, begin: int, end: int, entry: _Entry) -> NDArray[Any]:
-    start = begin - begin % mmap.ALLOCATIONGRANULARITY
-    flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
-    with file.open("rb") as stream:
-        mapping = mmap.mmap(stream.fileno(), end - start, flags, mmap.PROT_READ, offset=start)
-    return np.frombuffer(mapping, _DTYPES[entry.dtype], offset=begin - start).reshape(entry.shape)
+def _stored(file: Path, offset: int, entry: _Entry) -> Stored:
+    shape = entry.shape or (1,)  # a scalar is read as one row
+    rows = partial(map_rows, file, offset, shape[1:], _DTYPES.get(entry.dtype, "u1"))
+    return Stored.by_rows(shape, entry.dtype, rows)
 
 
 def _read_torch(file: Path) -> dict[str, Stored]:

@@ -3,19 +3,12 @@
 import re
 from copy import copy
 from dataclasses import dataclass
-from pathlib import Path
 
 from inferry.core.errors import LoadError, quote
-from inferry.engine.config import read_json
-from inferry.engine.tensor_files import Stored, read_tensors
+from inferry.engine.checkpoint import Checkpoint
+from inferry.engine.floats import widen
+from inferry.engine.stored import Stored
 
-# In order of preference.
-WEIGHT_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
 # Constants that older versions of transformers saved beside the weights.
 _CONSTANTS = (
     ".attn.bias",
@@ -29,21 +22,6 @@ _CONSTANTS = (
 _BODY = re.compile(
     r"^(model\.)?(transformer\.)?((bert|roberta|distilbert|ernie)\.(transformer\.)?)?"
 )
-
-
-def weight_files(folder: Path) -> list[Path]:
-    file = next((folder / name for name in WEIGHT_FILES if (folder / name).exists()), None)
-    if file is None:
-        raise LoadError(f"{folder} has no weights: none of {', '.join(WEIGHT_FILES)}.")
-    if file.suffix != ".json":
-        return [file]
-    shards = read_json(file).get("weight_map")
-    if not isinstance(shards, dict):
-        raise LoadError(f"{file} has no weight_map.")
-    for shard in shards.values():
-        if not isinstance(shard, str) or Path(shard).name != shard:
-            raise LoadError(f"{file} names the shard {quote(shard)}, which isn't beside it.")
-    return [folder / shard for shard in sorted(set(shards.values()))]
 
 
 @dataclass(frozen=True)
@@ -60,12 +38,9 @@ def _plain_name(name: str) -> str:
 
 
 class Weights:
-    def __init__(self, folder: Path) -> None:
-        self._tensors = {
-            _plain_name(name): tensor
-            for file in weight_files(folder)
-            for name, tensor in read_tensors(file).items()
-        }
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._tensors = {_plain_name(name): each for name, each in checkpoint.tensors().items()}
+        self._config = "config.json" if checkpoint.path.is_dir() else "header"
         self._unused = {name for name in self._tensors if not name.endswith(_CONSTANTS)}
         self._prefix = ""
 
@@ -87,15 +62,15 @@ class Weights:
         name = self._prefix + name
         tensor = self._tensors.get(name)
         if tensor is None:
-            raise LoadError(f"The checkpoint lacks {name}, which its config.json calls for.")
+            raise LoadError(f"The checkpoint lacks {name}, which its {self._config} calls for.")
         if tensor.shape != shape:
             raise LoadError(
-                f"{name} has the shape {list(tensor.shape)}, but config.json implies {list(shape)}."
+                f"{name} has the shape {list(tensor.shape)}, but {self._config} implies {list(shape)}."
             )
         if not tensor.is_float:
             raise LoadError(
                 f"{name} is stored as {tensor.dtype}. Inferry reads float32, float16 and bfloat16, "
-                "and quantizes them itself."
+                "and the quantized layers that a quantization_config describes."
             )
         self._unused.discard(name)
         return tensor
@@ -135,8 +110,13 @@ class Weights:
 
     def check_all_used(self) -> None:
         """A tensor left over means a feature left out, and so wrong answers."""
-        if self._unused:
+        if unused := [name for name in self._unused if not self._is_empty_bias(name)]:
             raise LoadError(
-                f"The checkpoint has {len(self._unused)} tensor(s) with no place in the "
-                f"architecture that its config.json describes, such as {quote(min(self._unused))}."
+                f"The checkpoint has {len(unused)} tensor(s) with no place in the "
+                f"architecture that its {self._config} describes, such as {quote(min(unused))}."
             )
+
+    def _is_empty_bias(self, name: str) -> bool:
+        """GPTQ's tools give a bias of zeros to each layer that had none."""
+        tensor = self._tensors[name]
+        return name.endswith(".bias") and tensor.is_float and not widen(tensor.read()).any()

@@ -11,6 +11,7 @@ from inferry.batching.decorator import Batched
 from inferry.batching.scripts import import_function
 from inferry.core.errors import LoadError, quote
 from inferry.core.model import Capability
+from inferry.engine.gguf.container import model_name
 from inferry.engine.loading import Settings
 from inferry.repository.standalone import serve_runtime, serve_task
 from inferry.tasks.loading import capability_of, load_task
@@ -55,7 +56,7 @@ def plan(
         return Plan(name, lambda: [serve_runtime(name, open_file(path), batch_size)], True)
     if path.is_dir() and not (path / "config.json").exists() and any(path.glob("*/[0-9]*/")):
         raise LoadError(f"{source} looks like a repository. Write --model-repository {source}.")
-    name = name or (path.resolve().name if path.is_dir() else source)
+    name = name or (path.resolve().name if path.is_dir() else model_name(path) or source)
     return Plan(name, lambda: serve_task(name, load_task(source, settings)))
 
 

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -15,7 +14,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from inferry.core.errors import InferryError, InvalidRequestError, LoadError, quote
-from inferry.engine.config import read_json
+from inferry.engine.checkpoint import Checkpoint
 
 log = logging.getLogger("inferry")
 
@@ -35,14 +34,14 @@ class ChatTemplate:
             log.warning("The model's chat template is broken, so chat will fail: %s", error)
 
     @classmethod
-    def load(cls, folder: Path, specials: Mapping[str, str]) -> "ChatTemplate | None":
-        """The folder's template, if it has one."""
-        if (file := folder / "chat_template.jinja").exists():
+    def load(cls, checkpoint: Checkpoint, specials: Mapping[str, str]) -> "ChatTemplate | None":
+        """The checkpoint's template, if it has one."""
+        if (file := checkpoint.path / "chat_template.jinja").exists():
             try:
                 return cls(file.read_text("utf-8-sig"), specials)
             except (OSError, UnicodeError) as error:
                 raise LoadError(f"Can't read {file}: {error}.") from error
-        source = read_json(folder / "tokenizer_config.json", optional=True).get("chat_template")
+        source = checkpoint.settings("tokenizer_config.json").get("chat_template")
         if isinstance(source, list):  # several, by name
             usual = (x for x in source if isinstance(x, dict) and x.get("name") == "default")
             source = next(usual, {}).get("template")

@@ -4,13 +4,12 @@ import math
 from collections.abc import Callable
 from functools import partial
 from numbers import Integral
-from pathlib import Path
 
 import numpy as np
 
 from inferry.core.checks import check_number
 from inferry.core.errors import InvalidRequestError
-from inferry.engine.config import Config
+from inferry.engine.checkpoint import Checkpoint
 from inferry.engine.executors.base import Floats
 from inferry.engine.loading import Settings, record
 from inferry.tasks.encoding import EngineTask, Work, check_flag
@@ -27,11 +26,12 @@ _SCORINGS: dict[str, Callable[[Floats], Scores]] = {
 class Classification(EngineTask):
     action = "classify text"
 
-    def __init__(self, folder: Path, config: Config, settings: Settings) -> None:
+    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+        config = checkpoint.config
         self.labels = config.labels()
         scoring = config.choice("problem_type", _SCORINGS, "single_label_classification")
         self._score = sigmoid if scoring is softmax and len(self.labels) == 1 else scoring
-        self._load(folder, config, record(folder), settings)
+        self._load(checkpoint, record(checkpoint), settings)
 
     def classify(self, inputs: Inputs, *, truncate: object = None) -> Work[list[list[Label]]]:
         sequences, cuts = self._reader.read(inputs, check_flag("truncate", truncate, False))

@@ -2,12 +2,11 @@
 
 from functools import partial
 from numbers import Integral
-from pathlib import Path
 
 import numpy as np
 
 from inferry.core.checks import check_number
-from inferry.engine.config import Config
+from inferry.engine.checkpoint import Checkpoint
 from inferry.engine.executors.base import Floats
 from inferry.engine.loading import Settings, record
 from inferry.tasks.encoding import EngineTask, Work, check_flag
@@ -18,11 +17,11 @@ from inferry.tasks.sentence_modules import add_modules
 class Embedding(EngineTask):
     action = "embed text"
 
-    def __init__(self, folder: Path, config: Config, settings: Settings) -> None:
-        graph = record(folder)
-        self._recipe = add_modules(folder, graph)
+    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+        graph = record(checkpoint)
+        self._recipe = add_modules(checkpoint.path, graph)
         self.dimensions = graph.output.width
-        self._load(folder, config, graph, settings, self._recipe.max_tokens)
+        self._load(checkpoint, graph, settings, self._recipe.max_tokens)
 
     def describe(self) -> dict[str, str | int]:
         return {**super().describe(), "dimensions": self.dimensions}

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, overload
 from inferry.core.errors import LoadError, quote
 from inferry.engine.config import Config
 from inferry.engine.executors.base import Floats
-from inferry.engine.hub import locate
-from inferry.engine.loading import Settings, read_config
+from inferry.engine.hub import find_checkpoint
+from inferry.engine.loading import Settings
 from inferry.engine.models.outputs import Output
 from inferry.tasks.classification import Classification, Reranking
 from inferry.tasks.embedding import Embedding
@@ -62,7 +62,7 @@ class _Encoder(Front[Task], ABC):
 
     Args:
         model: A name on the Hugging Face hub, or a folder.
-        precision: "bf16", "int8" or "fp32". On a GPU, "bf16", "fp16" or "fp32".
+        precision: "bf16", "int8", "int4" or "fp32". On a GPU, "bf16", "fp16" or "fp32".
         threads: The most threads for a step. By default, and at most, all that the process may use.
         device: "cpu", "cuda" or "cuda:N".
         max_batch_size: How many sequences may run together.
@@ -106,8 +106,7 @@ class Embedder(_Encoder[Embedding]):
         return vectors.reshape(-1) if inputs.is_lone else vectors
 
     def _load(self, model: Source, settings: Settings) -> Embedding:
-        folder = locate(model, vet=lambda folder: read_config(folder, Output.STATES))
-        return Embedding(folder, read_config(folder, Output.STATES), settings)
+        return Embedding(find_checkpoint(model, Output.STATES), settings)
 
 
 class Classifier(_Encoder[Classification]):
@@ -193,12 +192,10 @@ _Classifying = TypeVar("_Classifying", bound=Classification)
 def _load_classifier(
     model: Source, settings: Settings, kind: type[_Classifying], needs: str
 ) -> _Classifying:
-    def vet(folder: Path) -> tuple[Config, type[_Classifying]]:
-        config = read_config(folder, Output.CLASSES)
+    def own_kind(config: Config) -> type[_Classifying]:
         if not issubclass(own := classifier_kind(config), kind):
             raise LoadError(f"{model} has the labels {quote(config.labels())}. {needs}")
-        return config, own
+        return own
 
-    folder = locate(model, vet)
-    config, own = vet(folder)
-    return own(folder, config, settings)
+    checkpoint = find_checkpoint(model, Output.CLASSES, own_kind)
+    return own_kind(checkpoint.config)(checkpoint, settings)

@@ -14,7 +14,8 @@ from inferry.batching.capability import ItemBatching
 from inferry.batching.decorator import batched, batcher_of
 from inferry.core.errors import InferryError, InvalidRequestError, quote
 from inferry.core.model import Capability, Reading, State
-from inferry.engine.config import Config, read_json
+from inferry.engine.checkpoint import Checkpoint
+from inferry.engine.config import read_json
 from inferry.engine.direct import Encoder
 from inferry.engine.executors.base import Floats
 from inferry.engine.graph import Graph
@@ -118,15 +119,16 @@ class EngineTask(QueuedTask):
 
     def _load(
         self,
-        folder: Path,
-        config: Config,
+        checkpoint: Checkpoint,
         graph: Graph,
         settings: Settings,
         limit: int | None = None,
     ) -> None:
         """`limit` is in tokens. By default it is what the tokenizer's settings say."""
-        tokenizer = read_tokenizer(folder, config.get("model_type", str))
+        folder, tokenizer = checkpoint.path, read_tokenizer(checkpoint)
         graph.context = min(graph.context, limit or stated_length(folder) or graph.context)
+        if settings.precision == "int4":
+            graph.sample = tokenizer.sample()
         sizes = graph.table_size("token"), graph.table_size("type"), graph.context
         self._reader = Reader(tokenizer, *sizes)
         self._encoder = Encoder(folder, graph, settings)

@@ -1,8 +1,6 @@
 """A language model with its tokenizer: what `Generator` and the protocols both call."""
 
-import os
 from collections.abc import Mapping, Sequence
-from functools import partial
 
 import numpy as np
 
@@ -11,11 +9,10 @@ from inferry.core.errors import ContextLengthError, InvalidRequestError, quote
 from inferry.core.generation import Sampling
 from inferry.core.model import Capability, Reading, State
 from inferry.engine._native import PAGE_TOKENS
+from inferry.engine.checkpoint import Checkpoint
 from inferry.engine.executors.base import Floats
-from inferry.engine.hub import locate
-from inferry.engine.loading import Settings, load, pages_for, read_config, record
+from inferry.engine.loading import Settings, load, pages_for, record
 from inferry.engine.loop import Request
-from inferry.engine.models.outputs import Output
 from inferry.engine.sampling import Bounds
 from inferry.tasks.chat_template import ChatTemplate, Message
 from inferry.tasks.generation_config import read_suggestions
@@ -31,20 +28,19 @@ class TextGeneration(Capability):
 
     action = "generate text"
 
-    def __init__(self, model: str | os.PathLike[str], settings: Settings) -> None:
-        vet = partial(read_config, output=Output.TOKENS)
-        folder = locate(model, vet)
-        config = vet(folder)
-        self.tokenizer = read_tokenizer(folder, config.get("model_type", str))
-        self._template = ChatTemplate.load(folder, self.tokenizer.specials)
-        graph = record(folder)
+    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+        graph = record(checkpoint)
+        self.tokenizer = read_tokenizer(checkpoint)
+        self._template = ChatTemplate.load(checkpoint, self.tokenizer.specials)
         self.has_encoder = graph.encoder is not None
         self._vocabulary = graph.output.width
         start = graph.start_token if self.has_encoder else None
-        self._suggested = read_suggestions(folder, config, self._vocabulary, start)
+        self._suggested = read_suggestions(checkpoint, self._vocabulary, start)
         ends = (*self._suggested.end_tokens, self.tokenizer.id_of("eos_token"))
         self._end_tokens = frozenset(t for t in ends if t is not None and 0 <= t < self._vocabulary)
-        self._loaded = load(folder, graph, settings)
+        if settings.precision == "int4":
+            graph.sample = self.tokenizer.sample()
+        self._loaded = load(checkpoint.path, graph, settings)
         self._engine = self._loaded.engine
         self.context = self._loaded.context
         self.capacity = self._engine.capacity  # the most choices that can be in flight

@@ -2,12 +2,12 @@
 
 import logging
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from inferry.core.errors import InvalidRequestError, LoadError, quote
 from inferry.core.generation import Sampling
-from inferry.engine.config import Config, read_json
+from inferry.engine.checkpoint import Checkpoint
+from inferry.engine.config import Config
 
 log = logging.getLogger("inferry")
 
@@ -49,12 +49,10 @@ class Suggestions:
     max_tokens: int | None = None
 
 
-def read_suggestions(
-    folder: Path, config: Config, vocabulary: int, start: int | None
-) -> Suggestions:
+def read_suggestions(checkpoint: Checkpoint, vocabulary: int, start: int | None) -> Suggestions:
     """`start` is the token that the model's decoder starts from, if it has an encoder."""
-    own = read_json(folder / "generation_config.json", optional=True)
-    merged = [*config.fields.items(), *own.items()]
+    folder, own = checkpoint.path, checkpoint.settings("generation_config.json")
+    merged = [*checkpoint.config.fields.items(), *own.items()]
     fields = Config(
         {k: v for k, v in merged if v is not None}, f"The generation config of {folder}"
     )

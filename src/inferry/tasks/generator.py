@@ -16,7 +16,9 @@ import numpy as np
 from inferry.core.errors import InvalidRequestError, QueueFullError, quote
 from inferry.core.generation import Completion, Options, Sampling
 from inferry.engine.executors.base import Floats
+from inferry.engine.hub import find_checkpoint
 from inferry.engine.loading import Settings
+from inferry.engine.models.outputs import Output
 from inferry.tasks.chat_template import Message
 from inferry.tasks.front import Front
 from inferry.tasks.generation import TextGeneration
@@ -37,8 +39,9 @@ class Generator(Front[TextGeneration]):
     Any number of threads and event loops may call it at once, and their requests are batched.
 
     Args:
-        model: A name on the Hugging Face hub, or a folder.
-        precision: "bf16", "int8" or "fp32". On a GPU, "bf16", "fp16" or "fp32".
+        model: A folder, a GGUF file, or a name on the Hugging Face hub: `org/name`,
+            `org/name@revision`, or `org/name:Q4_K_M` for one of its GGUF files.
+        precision: "bf16", "int8", "int4" or "fp32". On a GPU, "bf16", "fp16" or "fp32".
         threads: The most threads for a step. By default, and at most, all that the process may use.
         device: "cpu", "cuda" or "cuda:N".
         cache_tokens: The size of the key-value cache. By default it suits the model and the memory.
@@ -62,7 +65,8 @@ class Generator(Front[TextGeneration]):
         settings = Settings(
             precision, threads, device, cache_tokens, max_batch_size, max_queue, step_tokens
         )
-        super().__init__(os.fspath(model), TextGeneration(model, settings))
+        checkpoint = find_checkpoint(model, Output.TOKENS)
+        super().__init__(os.fspath(model), TextGeneration(checkpoint, settings))
         self._slice = max_batch_size
 
     @overload

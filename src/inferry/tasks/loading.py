@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from inferry.core.model import Capability
-from inferry.engine.hub import locate
-from inferry.engine.loading import Settings, read_config
+from inferry.engine.hub import find_checkpoint
+from inferry.engine.loading import Settings
 from inferry.engine.models import architecture_of
 from inferry.engine.models.outputs import Output
 from inferry.tasks.embedding import Embedding
@@ -15,16 +15,16 @@ from inferry.tasks.utc import Utc, find_export
 
 
 def load_task(source: str, settings: Settings) -> Capability:
-    """`source` is a folder, or a name on the hub. Its files say what the task is."""
+    """`source` is a folder, a GGUF file, or a name on the hub. Its files say what the task is."""
     if graph := find_export(Path(source).expanduser()):
         return Utc(graph, settings)
-    folder = locate(source, vet=read_config)
-    config = read_config(folder)
+    checkpoint = find_checkpoint(source)
+    config = checkpoint.config
     _, output = architecture_of(config)
     if output is Output.TOKENS:
-        return TextGeneration(folder, settings)
+        return TextGeneration(checkpoint, settings)
     kind = Embedding if output is Output.STATES else classifier_kind(config)
-    return kind(folder, config, settings)
+    return kind(checkpoint, settings)
 
 
 def capability_of(task: object) -> Capability | None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from inferry.core.errors import LoadError, quote
+from inferry.engine.checkpoint import FolderCheckpoint
 from inferry.engine.config import Config, read_json, read_json_list
 from inferry.engine.graph import Activation, Graph, Pooling
 from inferry.engine.models.outputs import WAYS_ROUND
@@ -97,7 +98,7 @@ def _poolings(config: Config) -> list[Pooling]:
 
 
 def _add_dense(folder: Path, graph: Graph) -> None:
-    config, weights = Config.read(folder / "config.json"), Weights(folder)
+    config, weights = Config.read(folder / "config.json"), Weights(FolderCheckpoint(folder))
     config.expect(use_residual=False, module_input_name="sentence_embedding")
     activation = config.choice("activation_function", _ACTIVATIONS, next(iter(_ACTIVATIONS)))
     shape = config.size("out_features"), graph.output.width

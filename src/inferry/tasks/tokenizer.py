@@ -9,6 +9,7 @@ import numpy as np
 import tokenizers
 
 from inferry.core.errors import InvalidRequestError, quote
+from inferry.tasks.sample_text import SAMPLE_TEXT
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -68,6 +69,11 @@ class Tokenizer:
                     places.append((token if text is None else ~text, kind))
             self._frames[num_texts] = Frame(places, len(places) - num_texts)
         return self._frames[num_texts]
+
+    def sample(self) -> list[int]:
+        """The tokens of some ordinary text."""
+        ids: list[int] = self._inner.encode(SAMPLE_TEXT).ids
+        return ids
 
     def decode(self, tokens: list[int]) -> str:
         text: str = self._inner.decode(tokens, skip_special_tokens=False)

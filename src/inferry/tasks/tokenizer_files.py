@@ -1,4 +1,4 @@
-"""Reading a folder's tokenizer, so that it gives the ids that transformers gives."""
+"""Reading a checkpoint's tokenizer, so that it gives the ids that transformers gives."""
 
 from pathlib import Path
 from typing import Any
@@ -7,7 +7,9 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers, processors
 
 from inferry.core.errors import LoadError, quote
+from inferry.engine.checkpoint import Checkpoint
 from inferry.engine.config import read_json
+from inferry.engine.gguf.vocabulary import word_pattern
 from inferry.tasks.tokenizer import NumberTokenizer, Tokenizer
 
 _SPECIAL_NAMES = (
@@ -34,23 +36,19 @@ _ROBERTA_SPECIALS = {
 _USUAL_CLASSES = {"qwen2": "Qwen2", "qwen3": "Qwen2", "roberta": "Roberta", "bart": "Bart"}
 _SENTENCEPIECE = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
 _TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
-_QWEN_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 
 
-def read_tokenizer(folder: Path, model_type: str) -> Tokenizer:
-    settings = read_json(folder / "special_tokens_map.json", optional=True)
-    settings |= read_json(folder / "tokenizer_config.json", optional=True)
+def read_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
+    folder, settings = checkpoint.path, checkpoint.settings("special_tokens_map.json")
+    settings |= checkpoint.settings("tokenizer_config.json")
     try:
         specials = {name: _text(settings[name]) for name in _SPECIAL_NAMES if settings.get(name)}
-        if (file := folder / "tokenizer.json").exists():
-            inner = tokenizers.Tokenizer.from_str(file.read_text("utf-8-sig"))
+        if (inner := checkpoint.tokenizer()) is not None:
             _set_spacing(inner, settings)
             _set_casing(inner, settings)
             _add_tokens(inner, folder, settings, specials)
         elif (folder / "vocab.json").exists() or (folder / "merges.txt").exists():
+            model_type = checkpoint.config.get("model_type", str)
             inner = _from_vocabulary(folder, model_type, settings, specials)
         elif (folder / "vocab.txt").exists():
             inner = _from_word_pieces(folder, settings, specials)
@@ -138,7 +136,7 @@ def _from_vocabulary(
     is_roberta = kind.startswith(("Roberta", "Bart"))
     if kind.startswith("Qwen2"):
         inner.normalizer = normalizers.NFC()
-        words = pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated")
+        words = pre_tokenizers.Split(Regex(word_pattern(digits="")), "isolated")
         letters = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space, use_regex=False)
         inner.pre_tokenizer = pre_tokenizers.Sequence([words, letters])
     else:

@@ -10,7 +10,7 @@ from inferry.core.errors import ContextLengthError, InvalidRequestError, LoadErr
 from inferry.engine.config import read_json
 from inferry.engine.executors.base import Floats
 from inferry.engine.loading import Settings
-from inferry.engine.weights import WEIGHT_FILES
+from inferry.engine.tensor_files import WEIGHT_FILES
 from inferry.tasks.encoding import Work, stated_length
 from inferry.tasks.inputs import Inputs, Reader
 from inferry.tasks.scores import Scores, sigmoid, softmax

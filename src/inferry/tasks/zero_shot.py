@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 from numbers import Integral, Real
-from pathlib import Path
 
 import numpy as np
 
 from inferry.core import limits
 from inferry.core.checks import check_number
 from inferry.core.errors import ContextLengthError, InvalidRequestError, quote
-from inferry.engine.config import Config
+from inferry.engine.checkpoint import Checkpoint
 from inferry.engine.executors.base import Floats
 from inferry.engine.loading import Settings
 from inferry.tasks.classification import Classification
@@ -73,8 +72,8 @@ class ZeroShotTask(QueuedTask):
 class Entailment(Classification, ZeroShotTask):
     """An NLI model, asked whether each text entails a sentence about each label."""
 
-    def __init__(self, folder: Path, config: Config, settings: Settings) -> None:
-        super().__init__(folder, config, settings)
+    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+        super().__init__(checkpoint, settings)
         self.usual_length = self.longest = self._reader.limit
         names = [label.lower() for label in self.labels]
         self._yes = next(i for i, name in enumerate(names) if name.startswith("entail"))

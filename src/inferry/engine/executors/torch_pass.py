@@ -13,7 +13,8 @@ from torch.nn import functional
 
 from inferry.engine import graph
 from inferry.engine.executors.torch_layout import Batch, Layout, Places
-from inferry.engine.tensor_files import Stored, widen
+from inferry.engine.floats import widen
+from inferry.engine.stored import Stored
 from inferry.engine.weights import Affine
 
 _ACTIVATIONS: dict[graph.Activation, Callable[[Tensor], Tensor]] = {
@@ -48,6 +49,8 @@ _Compiled = Callable[[_Run], Tensor]
 
 class Pass:
     def __init__(self, model: graph.Graph, device: torch.device, dtype: torch.dtype) -> None:
+        # From Hopper on, SDPA prefers cuDNN, which builds a plan for each new shape.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         self._device, self._dtype = device, dtype
         self.weight_bytes = 0
         self._own_width = self._source_width = 0  # of a token in the cache, in either use

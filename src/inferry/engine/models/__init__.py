@@ -6,6 +6,7 @@ from inferry.engine.config import Config
 from inferry.engine.graph import Graph
 from inferry.engine.models import bart, bert, gpt2, gptj, llama, t5
 from inferry.engine.models.outputs import WAYS_ROUND, Output, output_of
+from inferry.engine.quantized_tensors import check_quantization
 from inferry.engine.weights import Weights
 
 Architecture = Callable[[Config, Weights], Graph]
@@ -33,7 +34,6 @@ def architecture_of(config: Config) -> tuple[Architecture, Output]:
     kind = config.get("model_type", str)
     if kind not in _ARCHITECTURES:
         config.refuse("model_type", f"It implements {', '.join(_ARCHITECTURES)}. {WAYS_ROUND}")
-    if config.fields.get("quantization_config"):
-        config.refuse("quantization_config", "Load the unquantized model with precision int8.")
+    check_quantization(config)
     architecture, outputs = _ARCHITECTURES[kind]
     return architecture, output_of(config, outputs)

@@ -5,7 +5,7 @@ from functools import partial
 from inferry.engine.config import Config
 from inferry.engine.graph import ACTIVATIONS, Graph, Value
 from inferry.engine.models.outputs import Output, output_of
-from inferry.engine.tensor_files import Stored
+from inferry.engine.stored import Stored
 from inferry.engine.weights import Affine, Weights
 
 OUTPUTS = {

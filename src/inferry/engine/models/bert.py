@@ -4,9 +4,9 @@ from functools import partial
 from typing import NamedTuple
 
 from inferry.engine.config import Config
+from inferry.engine.floats import widen
 from inferry.engine.graph import ACTIVATIONS, Activation, Graph, Value
 from inferry.engine.models.outputs import Output, output_of
-from inferry.engine.tensor_files import widen
 from inferry.engine.weights import Weights
 
 OUTPUTS = {

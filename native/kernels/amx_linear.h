@@ -1,0 +1,63 @@
+// Linear layers on AMX.
+#pragma once
+
+// Adds the products of some rows with one group's bytes, which have `scales` if kScaled. The sums
+// are those of Int8Dot, and are scaled just as its tiles' are, so the two give the same bits.
+template <class Dot, bool kScaled, class Inputs>
+NOINLINE void add_group_on_amx(const Inputs& inputs, Index rows, Index count, const Byte* weights,
+                               const Floats* scales, Lookahead& ahead, Products* products) {
+  Products factors{};
+  if (kScaled) __builtin_memcpy(factors, scales, sizeof factors);
+  // While AMX multiplies a tile, the vector units scale the sums of the one before.
+  alignas(kLineBytes) Ints sums[kAmxRows][kPanelVectors];
+  Range unscaled{0, 0};
+  const auto scale_rows = [&](Index most) {
+    const Index end = min(unscaled.end, unscaled.begin + most);
+    for (Index& row = unscaled.begin; row < end; ++row) {
+      const Floats scale = splat(inputs.header(row).scale);
+      UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        const Floats sum = to_floats(sums[std::size_t(row) % kAmxRows][v]);
+        products[row][v] = fma(kScaled ? sum * factors[v] : sum, scale, products[row][v]);
+      }
+    }
+  };
+
+  ahead.divide(ceil_div(rows, kAmxRows));
+  for_each_amx_tile({0, rows}, [&](Index row, Index height, auto tall) {
+    AmxTile<Dot, tall> tile;
+    ahead.next_share();
+    for (Index i = 0; i < count; i += 4 * kAmxSteps) {
+      tile.add(inputs.inputs + row * inputs.stride + i, inputs.stride, weights + i * kPanelWidth);
+      ahead.fetch(i / kCodeBlock), ahead.fetch(i / kCodeBlock + 1);
+      scale_rows(kAmxRows * 4 * kAmxSteps / kGroup);
+    }
+    scale_rows(kAmxRows);
+    tile.store(sums);
+    unscaled = {row, row + height};
+  });
+  scale_rows(kAmxRows);
+}
+
+// Floating-point sums need no scaling on the way, so they stay in AMX's registers to the end.
+template <class Dot>
+void multiply_bf16_on_amx(const Linear& linear, Range rows, Index panel, const Byte* weights) {
+  using Inputs = Prepared<WideInputs<Dot>>;
+  constexpr Index kBytes = kAmxSteps * kStepBytes;
+  const Index input_bytes = Inputs::input_bytes(linear.matrix.inputs);
+  TileUnit<Dot>::configure();
+  // A lone tile streams its panel from memory. Several share the work of fetching the next.
+  const Index tiles = ceil_div(rows.end - rows.begin, kAmxRows);
+  const Index share = round_up(ceil_div(kBytes, tiles), kLineBytes);
+  const Byte* ahead = weights + (tiles == 1 ? Lookahead::kBytes : input_bytes * kPanelWidth);
+  for_each_amx_tile(rows, [&](Index row, Index height, auto tall) {
+    const Inputs inputs(linear, row);
+    AmxTile<Dot, tall> tile;
+    for (Index i = 0; i < input_bytes; i += 4 * kAmxSteps, ahead += share) {
+      for (Index j = 0; j < share; j += kLineBytes) __builtin_prefetch(ahead + j, 0, 2);
+      tile.add(inputs.inputs + i, inputs.stride, weights + i * kPanelWidth);
+    }
+    alignas(kLineBytes) Products products[kAmxRows];
+    tile.store(products);
+    finish<false, WideInputs<Dot>>(linear, {row, row + height}, panel, products);
+  });
+}

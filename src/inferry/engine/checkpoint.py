@@ -1,0 +1,55 @@
+"""A model's config, tokenizer and tensors, whichever way they were saved."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from inferry.engine.config import Config, read_json
+from inferry.engine.quantized_tensors import join_quantized
+from inferry.engine.stored import Stored
+from inferry.engine.tensor_files import read_tensors, weight_files
+
+
+class Checkpoint(ABC):
+    """Everything goes by the name that transformers gives it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @property
+    @abstractmethod
+    def config(self) -> Config: ...
+
+    @abstractmethod
+    def tensors(self) -> dict[str, Stored]: ...
+
+    @abstractmethod
+    def settings(self, name: str) -> dict[str, Any]:
+        """What a file such as `generation_config.json` holds. Empty if there is none."""
+
+    @abstractmethod
+    def tokenizer(self) -> tokenizers.Tokenizer | None:
+        """The tokenizer, if the checkpoint describes one whole."""
+
+
+class FolderCheckpoint(Checkpoint):
+    """What transformers' `save_pretrained` writes."""
+
+    @cached_property
+    def config(self) -> Config:
+        return Config(read_json(self.path / "config.json"))
+
+    def tensors(self) -> dict[str, Stored]:
+        files = weight_files(self.path)
+        tensors = {name: each for file in files for name, each in read_tensors(file).items()}
+        return join_quantized(tensors, self.config)
+
+    def settings(self, name: str) -> dict[str, Any]:
+        return read_json(self.path / name, optional=True)
+
+    def tokenizer(self) -> tokenizers.Tokenizer | None:
+        file = self.path / "tokenizer.json"
+        return tokenizers.Tokenizer.from_str(file.read_text("utf-8-sig")) if file.exists() else None

@@ -1,0 +1,87 @@
+"""Finds out how large each linear layer's inputs are, by running a sample of text.
+
+Each operation is built, run and dropped in turn, so no more than one layer is ever in memory.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from inferry.engine import _native, graph
+from inferry.engine.executors.base import Feed, Floats
+from inferry.engine.executors.native_pass import NativePass
+from inferry.engine.executors.packing import Packer, Spread, plan_parts
+from inferry.engine.floats import widen
+from inferry.engine.stored import Stored
+
+_TOKENS_WITHOUT_TEXT = 256
+
+
+def measure_inputs(model: graph.Graph, isa: str, threads: int) -> dict[graph.Linear, Spread]:
+    passes = [each for each in (model.encoder, model) if each]
+    vocabulary = min(each.table_size("token") for each in passes)
+    # With no tokenizer, the low ids are the best guess at common tokens.
+    tokens = model.sample or [i * i % vocabulary for i in range(_TOKENS_WITHOUT_TEXT)]
+    tokens = [token for token in tokens if token < vocabulary] or [0]
+    trial = _Trial(isa, threads, tokens[: min(each.context for each in passes)])
+    for each in passes:
+        trial.run(each)
+    return trial.inputs
+
+
+class _Trial:
+    def __init__(self, isa: str, threads: int, tokens: list[int]) -> None:
+        self._isa, self._threads, self._tokens = isa, threads, tokens
+        self._remembered: list[tuple[Floats, Floats]] = []  # an encoder's keys and values
+        self.inputs: dict[graph.Linear, Spread] = {}
+
+    def run(self, model: graph.Graph) -> None:
+        results: dict[int, Floats] = {}
+        for op, spent in zip(model.operations, model.spent_results(), strict=True):
+            operands = {
+                name: results[x.result][:, x.offset : x.offset + x.width]
+                for name, x in op.operands().items()
+            }
+            if isinstance(op, graph.Linear):
+                self.inputs[op] = Spread.of(operands["x"])
+            if op is not model.operations[-1] or isinstance(op, graph.Remember):
+                results[op.out.result] = self._result_of(op, operands)
+            for result in spent:
+                del results[result]
+
+    def _result_of(self, op: graph.Operation, operands: dict[str, Floats]) -> Floats:
+        count = len(self._tokens)
+        match op:
+            case graph.Embed():
+                ids = {"token": self._tokens, "position": range(count), "type": [0] * count}[op.by]
+                read_rows = op.table.row_reader()
+                rows = widen(np.concatenate([read_rows(i, i + 1) for i in ids]))
+                return rows + operands["added"] if op.added else rows
+            case graph.Select() | graph.Pool():  # every row is kept, as a sample of those that are
+                return np.tile(operands["x"], op.out.width // op.x.width)
+            case graph.Remember():
+                self._remembered.append((operands["keys"], operands["values"]))
+                return operands["keys"]
+            case graph.CrossAttention():  # the source is the same text, so it is as long
+                keys, values = self._remembered.pop(0)
+                x = op.queries
+                full = graph.Attention(op.out, x, x, x, op.head_width, op.scale, False, None, None)
+                return self._run_alone(full, {**operands, "keys": keys, "values": values})
+            case _:
+                return self._run_alone(op, operands)
+
+    def _run_alone(self, op: graph.Operation, operands: dict[str, Floats]) -> Floats:
+        """Token i of a small model has row i of each operand as its embedding."""
+        count = len(self._tokens)
+        model = graph.Graph(context=count)
+        embedded = {name: model.embed(Stored.of(rows)) for name, rows in operands.items()}
+        out = graph.Value(len(embedded), op.out.width)
+        model.operations.append(replace(op, out=out, **embedded))
+        packer = Packer(self._isa, self._threads, plan_parts(model, "int8"), {})
+        built = NativePass(model, packer, _native.Width.fp32, count)
+        pages = math.ceil(count / _native.PAGE_TOKENS)
+        built.program.finish(built.output, _native.Cache(pages, built.program.page_bytes))
+        output = built.program.run([Feed(list(range(count)), 0, range(pages), count)])
+        assert output is not None
+        return output.copy()

@@ -1,0 +1,89 @@
+"""A tensor that stays in its file until it is read."""
+
+import math
+import mmap
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from inferry.core.errors import LoadError
+from inferry.engine.floats import widen
+from inferry.engine.quantized import Quantized
+
+FLOAT_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+SCALED_FP8 = "FP8"  # the type of a tensor that is read as floats, but was kept in 8 bits
+_PIECE_VALUES = 1 << 22
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    shape: tuple[int, ...]
+    dtype: str
+    read: Callable[[], NDArray[Any]]
+    # From one row, up to another, if that costs less than reading them all.
+    read_rows: Callable[[int, int], NDArray[Any]] | None = None
+    quantized: Quantized | None = None  # the same matrix, of which the above make floats
+    transpose: "Stored | None" = None  # the tensor that this one is the transpose of
+
+    @classmethod
+    def by_rows(
+        cls,
+        shape: tuple[int, ...],
+        dtype: str,
+        read_rows: Callable[[int, int], NDArray[Any]],
+        quantized: Quantized | None = None,
+    ) -> "Stored":
+        return cls(shape, dtype, partial(read_rows, 0, shape[0]), read_rows, quantized)
+
+    @classmethod
+    def of(cls, array: NDArray[np.float32]) -> "Stored":
+        return cls(array.shape, "F32", lambda: array)
+
+    @property
+    def is_float(self) -> bool:
+        """Whether `read` gives floats."""
+        return self.dtype in (*FLOAT_TYPES, SCALED_FP8) or self.quantized is not None
+
+    def transposed(self) -> "Stored":
+        return self.transpose or Stored(
+            self.shape[::-1], self.dtype, lambda: self.read().T, transpose=self
+        )
+
+    def derived(
+        self, convert: Callable[[NDArray[np.float32]], NDArray[Any]], *shape: int
+    ) -> "Stored":
+        """A tensor that is computed from this one when it is read. The shape may be another."""
+        return Stored(shape or self.shape, "F32", lambda: convert(widen(self.read())))
+
+    def row_reader(self) -> Callable[[int, int], NDArray[Any]]:
+        if self.read_rows:
+            return self.read_rows
+        whole = self.read()
+        return lambda begin, end: whole[begin:end]
+
+    def pieces(self) -> Iterator[tuple[int, int]]:
+        """Cuts a matrix's rows into ranges that take little memory."""
+        rows, columns = self.shape
+        step = 64 * math.ceil(_PIECE_VALUES / columns / 64)
+        return ((begin, min(begin + step, rows)) for begin in range(0, rows, step))
+
+
+def map_rows(
+    file: Path, offset: int, row_shape: tuple[int, ...], dtype: DTypeLike, begin: int, end: int
+) -> NDArray[Any]:
+    """Some rows of an array in a file. They stay mapped for as long as the result lives."""
+    row_bytes = math.prod(row_shape) * np.dtype(dtype).itemsize
+    first, last = offset + begin * row_bytes, offset + end * row_bytes
+    start = first - first % mmap.ALLOCATIONGRANULARITY
+    flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+    try:
+        with file.open("rb") as stream:
+            mapping = mmap.mmap(stream.fileno(), last - start, flags, mmap.PROT_READ, offset=start)
+    except (FileNotFoundError, ValueError) as error:
+        raise LoadError(f"{file} was changed while it was being loaded.") from error
+    return np.frombuffer(mapping, dtype, offset=first - start).reshape(end - begin, *row_shape)
