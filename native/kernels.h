@@ -97,9 +97,9 @@ struct Matrix {
   float *scales, *biases;  // of each output
   Coding coding;
   // Optional, `inputs` long each, and undone on the inputs, so that the product stays the same. The
-  // weights are packed as (W - center) / spread, for inputs less their `mean`: all round far better
+  // weights are packed as (W - center) / spread, which round far better
   // without a large common part, and when no column stands out.
-  const float *center, *spread, *mean;
+  const float *center, *spread;
   const std::int32_t* order;  // optional: the input that each column is for
 };
 

@@ -98,14 +98,14 @@ void bind_matrices(nb::module_& m) {
           "__init__",
           [](PackedMatrix* self, const std::string& isa, std::shared_ptr<Arena> memory,
              Format format, Index outputs, Index inputs, bool gated, OptionalVector center,
-             OptionalVector spread, OptionalVector mean, Ids order, std::optional<Coding> coding) {
-            new (self) PackedMatrix(kernels_named(isa), memory, format, {outputs, inputs, gated},
-                                    {copy_of(center), copy_of(spread), copy_of(mean), order},
-                                    coding.value_or(Coding{}));
+             OptionalVector spread, Ids order, std::optional<Coding> coding) {
+            new (self)
+                PackedMatrix(kernels_named(isa), memory, format, {outputs, inputs, gated},
+                             {copy_of(center), copy_of(spread), order}, coding.value_or(Coding{}));
           },
           "isa"_a, "memory"_a, "format"_a, "outputs"_a, "inputs"_a, "gated"_a = false,
-          "center"_a = nb::none(), "spread"_a = nb::none(), "mean"_a = nb::none(),
-          "order"_a = Ids{}, "coding"_a = nb::none())
+          "center"_a = nb::none(), "spread"_a = nb::none(), "order"_a = Ids{},
+          "coding"_a = nb::none())
       .def(
           "pack",
           [](PackedMatrix& self, Index first_row, Index threads, const Table& rows) {
@@ -124,8 +124,8 @@ void bind_matrices(nb::module_& m) {
           },
           "first_row"_a, "threads"_a, "codes"_a, "scales"_a, "offsets"_a.none(),
           "outer_scales"_a.none(), "outer_minimums"_a.none(), WithoutGil())
-      .def("add_bias", [](PackedMatrix& self, Index first_row, const Vector& bias) {
-        self.add_bias(first_row, copy_of(bias));
+      .def("set_bias", [](PackedMatrix& self, Index first_row, const Vector& bias) {
+        self.set_bias(first_row, copy_of(bias));
       });
 }
 

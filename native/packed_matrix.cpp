@@ -1,7 +1,6 @@
 #include "packed_matrix.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "pool.h"
 #include "require.h"
@@ -20,15 +19,6 @@ void share_rows(Index rows, Index threads, const Body& body) {
     const Index end = std::min(rows, (task + 1) * kRowsPerTask);
     for (Index row = task * kRowsPerTask; row < end; ++row) body(row, thread);
   });
-}
-
-// In several sums, which the compiler may keep in one vector.
-float dot(const float* a, const float* b, Index padded) {
-  float sums[16] = {};
-  for (Index i = 0; i < padded; i += 16) {
-    for (Index j = 0; j < 16; ++j) sums[j] += a[i + j] * b[i + j];
-  }
-  return std::accumulate(sums, sums + 16, 0.f);
 }
 
 template <class T = void>
@@ -60,12 +50,12 @@ PackedMatrix::PackedMatrix(const Kernels& kernels, std::shared_ptr<Arena> memory
       format(kernels.formats[int(format)]),
       shape(shape),
       memory_(std::move(memory)) {
-  const auto& [center, spread, mean, order] = adjustments;
+  const auto& [center, spread, order] = adjustments;
   const Index inputs = shape.inputs;
   const auto fits = [&](const auto& v) { return v.empty() || Index(v.size()) == inputs; };
   require(std::min(inputs, shape.outputs) >= 1 && std::max(inputs, shape.outputs) <= kMaxWidth,
           "a matrix has 1 to 2^24 rows and columns");
-  require(fits(center) && fits(spread) && fits(order) && mean.size() == spread.size(),
+  require(fits(center) && fits(spread) && fits(order),
           "a matrix and its adjustments differ in width");
   require(std::all_of(order.begin(), order.end(), [&](Index i) { return i >= 0 && i < inputs; }),
           "a column is for an input that isn't there");
@@ -81,7 +71,7 @@ PackedMatrix::PackedMatrix(const Kernels& kernels, std::shared_ptr<Arena> memory
 
   const Index panels = ceil_div(shape.outputs * (1 + shape.gated), kernels.panel_width);
   matrix_ = {nullptr, inputs,       panels,       nullptr,    nullptr,
-             coding,  keep(center), keep(spread), keep(mean), keep(order)};
+             coding,  keep(center), keep(spread), keep(order)};
   matrix_.scales = memory_->allocate<float>(panels * kernels.panel_width);
   matrix_.biases = memory_->allocate<float>(panels * kernels.panel_width);
   matrix_.data = memory_->allocate(this->format.matrix_bytes(matrix_));
@@ -114,10 +104,7 @@ void PackedMatrix::pack(Index first_row, const Source& rows, Index threads) {
   for_each_row(kernels, rows, threads, [&](Index row, float* values) {
     const Index slot = slot_of(first_row + row), count = m.inputs;
     if (m.center) std::transform(values, values + count, m.center, values, std::minus<>());
-    if (m.spread) {
-      m.biases[slot] += dot(values, m.mean, round_up(count, kBlock));
-      std::transform(values, values + count, m.spread, values, std::divides<>());
-    }
+    if (m.spread)       std::transform(values, values + count, m.spread, values, std::divides<>());
     format.pack(m, slot, values);
   });
 }
@@ -149,9 +136,9 @@ void PackedMatrix::pack(Index first_row, const CodedRows& rows, Index threads) {
   });
 }
 
-void PackedMatrix::add_bias(Index first_row, const std::vector<float>& bias) {
+void PackedMatrix::set_bias(Index first_row, const std::vector<float>& bias) {
   check_rows(first_row, bias.size());
-  for (float value : bias) matrix_.biases[slot_of(first_row++)] += value;
+  for (float value : bias) matrix_.biases[slot_of(first_row++)] = value;
 }
 
 void PackedMatrix::unpack(Index row, float* out) const {

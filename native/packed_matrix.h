@@ -32,7 +32,7 @@ class PackedMatrix {
   };
   // See `Matrix`. Each may be empty.
   struct Adjustments {
-    std::vector<float> center, spread, mean;
+    std::vector<float> center, spread;
     std::vector<std::int32_t> order;
   };
 
@@ -42,7 +42,7 @@ class PackedMatrix {
   // Each row is to be packed once.
   void pack(Index first_row, const Source& rows, Index threads);
   void pack(Index first_row, const CodedRows& rows, Index threads);
-  void add_bias(Index first_row, const std::vector<float>& bias);
+  void set_bias(Index first_row, const std::vector<float>& bias);
 
   // Writes the weights of one output of a matrix that is not gated, as they were rounded.
   void unpack(Index row, float* out) const;

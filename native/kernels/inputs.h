@@ -116,8 +116,8 @@ struct Prepared {
         for (Index j = 0; j < min<Index>(kLanes, inputs - i); ++j) x[j] = row[order[i + j]];
         return x;
       });
-    } else if (const float* spread = matrix.spread, *mean = matrix.mean; spread) {
-      round([&](Index i) { return (padded(i) - load(mean + i)) * load(spread + i); });
+    } else if (const float* spread = matrix.spread) {
+      round([&](Index i) { return padded(i) * load(spread + i); });
     } else if (inputs % kBlock) {
       round(padded);
     } else {

@@ -70,12 +70,12 @@ class RandomProgram {
     const auto numbers = [&] { return random_vector(size_near(in.width)); };
     PackedMatrix::Adjustments adjustments;
     if (below(2)) adjustments.center = numbers();
-    if (below(2)) adjustments.spread = numbers(), adjustments.mean = numbers();
+    if (below(2)) adjustments.spread = numbers();
     const auto matrix =
         target_.matrix({near(outputs), near(in.width), rows > outputs}, adjustments);
     matrix->pack(near(0), table(rows / 2, in.width), 1);
     matrix->pack(near(rows / 2), table(rows - rows / 2, in.width), 1);
-    if (below(2)) matrix->add_bias(near(0), random_vector(size_near(rows)));
+    if (below(2)) matrix->set_bias(near(0), random_vector(size_near(rows)));
     if (!below(4)) return program_.add_embed(made(in.width), matrix, Lookup::token, std::nullopt);
     const auto residual = below(2) ? std::optional(made(outputs)) : std::nullopt;
     const View out = made(outputs + below(2) * below(40));

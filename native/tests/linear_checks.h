@@ -60,22 +60,20 @@ void check_linear(Target target) {
     const Index all = outputs * (1 + gated), cut = all / 3;
     const float scale = std::exp2(-std::round(std::log2(inputs) / 2));  // outputs near 1 in size
     const Table x = random_table(rows, inputs), added = random_table(rows + 1, outputs);
-    const Table w = random_table(all, inputs, scale),
-                mean = random_table(1, inputs, adjusted / 4.f);
+    const Table w = random_table(all, inputs, scale);
     const std::vector<float> bias = random_table(1, all, biased).values;
 
     PackedMatrix::Adjustments adjustments;
     if (adjusted) {
       if (variant % 4) adjustments.center = random_table(1, inputs, scale / 4).values;
       for (float value : random_vector(inputs)) adjustments.spread.push_back(1 + value / 8);
-      adjustments.mean = mean.values;
     }
     const auto matrix = target.matrix({outputs, inputs, gated}, adjustments);
     const auto ungated = target.matrix({all, inputs, false}, adjustments);
     Source first = w.source(), second = w.source();
     first.rows = cut, second.rows -= cut, second.data = &w.values[cut * inputs];
     matrix->pack(cut, second, 2), matrix->pack(0, first, 1), ungated->pack(0, w.source(), 1);
-    matrix->add_bias(0, bias);
+    matrix->set_bias(0, bias);
     const Table rounded = unpacked(*ungated);
     if (all * inputs > 1000) check_rounding(target, w, rounded);
 
@@ -87,8 +85,8 @@ void check_linear(Target target) {
       return out;
     };
     const auto expected = [&](Index row, Index column) {
-      const auto affine = [&](Index i) {  // the mean meets the exact weights
-        return dot(x, row, rounded, i) - dot(mean, 0, rounded, i) + dot(mean, 0, w, i) + bias[i];
+      const auto affine = [&](Index i) {
+        return dot(x, row, rounded, i) + bias[i];
       };
       return activate(activation, affine(column)) * (gated ? affine(outputs + column) : 1) +
              (residual ? added.at(row, column) : 0);

@@ -90,7 +90,6 @@ class PackedMatrix:
         gated: bool = False,
         center: _Floats | None = None,
         spread: _Floats | None = None,
-        mean: _Floats | None = None,
         order: _Ids = (),
         coding: Coding | None = None,
     ) -> None: ...
@@ -105,7 +104,7 @@ class PackedMatrix:
         outer_scales: NDArray[np.float16] | None,
         outer_minimums: NDArray[np.float16] | None,
     ) -> None: ...
-    def add_bias(self, first_row: int, bias: _Floats, /) -> None: ...
+    def set_bias(self, first_row: int, bias: _Floats, /) -> None: ...
 
 class Cache:
     def __init__(self, pages: int, page_bytes: int, /) -> None: ...

@@ -11,14 +11,15 @@ import numpy as np
 from inferry.engine import _native, graph
 from inferry.engine.executors.base import Feed, Floats
 from inferry.engine.executors.native_pass import NativePass
-from inferry.engine.executors.packing import Packer, Spread, plan_parts
+from inferry.engine.executors.packing import Packer, mean_squares, plan_parts
 from inferry.engine.floats import widen
 from inferry.engine.stored import Stored
 
 _TOKENS_WITHOUT_TEXT = 256
 
 
-def measure_inputs(model: graph.Graph, isa: str, threads: int) -> dict[graph.Linear, Spread]:
+def measure_inputs(model: graph.Graph, isa: str, threads: int) -> dict[graph.Linear, Floats]:
+    """The mean square of each input. The first token counts too: its inputs can be huge."""
     passes = [each for each in (model.encoder, model) if each]
     vocabulary = min(each.table_size("token") for each in passes)
     # With no tokenizer, the low ids are the best guess at common tokens.
@@ -34,7 +35,7 @@ class _Trial:
     def __init__(self, isa: str, threads: int, tokens: list[int]) -> None:
         self._isa, self._threads, self._tokens = isa, threads, tokens
         self._remembered: list[tuple[Floats, Floats]] = []  # an encoder's keys and values
-        self.inputs: dict[graph.Linear, Spread] = {}
+        self.inputs: dict[graph.Linear, Floats] = {}
 
     def run(self, model: graph.Graph) -> None:
         results: dict[int, Floats] = {}
@@ -44,7 +45,7 @@ class _Trial:
                 for name, x in op.operands().items()
             }
             if isinstance(op, graph.Linear):
-                self.inputs[op] = Spread.of(operands["x"])
+                self.inputs[op] = mean_squares(operands["x"])
             if op is not model.operations[-1] or isinstance(op, graph.Remember):
                 results[op.out.result] = self._result_of(op, operands)
             for result in spent:

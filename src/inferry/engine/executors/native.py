@@ -42,7 +42,7 @@ class NativeExecutor(Executor):
         super().__init__(precision, threads, instruction_set())
         plans = plan_parts(model, precision)
         forms = {part.form for parts in plans.values() for part in parts}
-        needs_balance = forms & {_native.Format.int4, _native.Format.int6} or os.environ.get("XB")
+        needs_balance = forms & {_native.Format.int4, _native.Format.int6}
         inputs = measure_inputs(model, self.isa, self.threads) if needs_balance else {}
         packer = Packer(self.isa, self.threads, plans, inputs)
         width = _native.Width.fp32 if precision == "fp32" else _native.Width.bf16

@@ -1,7 +1,7 @@
 """Chooses a format for each matrix, and packs it for the C++ kernels."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import groupby
 from typing import NamedTuple
 
@@ -26,19 +26,6 @@ _BLOCK_FORMATS = {
 }
 
 
-class Spread(NamedTuple):
-    """Of each column of some rows."""
-
-    mean: Floats
-    variance: Floats
-
-    @classmethod
-    def of(cls, rows: Floats) -> "Spread":
-        finite = rows[np.isfinite(rows).all(axis=1)]
-        finite = finite if len(finite) else np.zeros_like(rows)
-        return cls(finite.mean(axis=0), finite.var(axis=0))
-
-
 class Kept(NamedTuple):
     """The form of weights that stay as someone else quantized them."""
 
@@ -55,7 +42,7 @@ class Part(NamedTuple):
 
     @property
     def width(self) -> int:
-        return sum(layer.weight.shape[0] for layer in self.layers)
+        return sum(_widths(self.layers))
 
     @property
     def rows(self) -> tuple[Affine, ...]:
@@ -92,20 +79,20 @@ def plan_parts(model: graph.Graph, precision: str) -> dict[graph.Linear, list[Pa
 
 
 def _delicate_weights(model: graph.Graph) -> set[Stored]:
-    linears = [op for op in model.operations if isinstance(op, graph.Linear)]
-    X = os.environ.get("X", "h")
-    found = {op.parts[0].weight for op in linears if op.is_head and "h" in X}
-    body = linears[:-1]
-    lo, hi = map(int, os.environ.get("XL", "0,999").split(","))
-    for i, op in enumerate(body):
-        kind = i % 4
-        if not lo <= i // 4 < hi:
-            continue
-        if kind == 0:
-            found |= {p.weight for p, c in zip(op.parts, "qkv") if c in X}
-        elif "_oud"[kind] in X:
-            found |= {p.weight for p in (*op.parts, op.gate) if p}
-    return found
+    """Those that gain most from two more bits: the last layer's, and attention's values'."""
+    takes_values = (graph.Attention, graph.Remember)
+    values = {op.values for op in model.operations if isinstance(op, takes_values)}
+    return {
+        layer.weight
+        for op in model.operations
+        if isinstance(op, graph.Linear)
+        for layer, out in zip(op.parts, op.out.split(*_widths(op.parts)), strict=True)
+        if (out in values and not os.environ.get("XV")) or op is model.operations[-1]
+    }
+
+
+def _widths(layers: Iterable[Affine]) -> list[int]:
+    return [layer.weight.shape[0] for layer in layers]
 
 
 def packed_bytes(model: graph.Graph, precision: str) -> int:
@@ -127,8 +114,9 @@ class Packer:
         isa: str,
         threads: int,
         plans: Mapping[graph.Linear, list[Part]],
-        inputs: Mapping[graph.Linear, Spread],
+        inputs: Mapping[graph.Linear, Floats],
     ) -> None:
+        """`inputs` has the mean square of each input of the layers that are to be balanced."""
         self.isa, self.threads = isa, threads
         self.memory = _native.Arena()
         self._plans, self._inputs = plans, inputs
@@ -173,7 +161,7 @@ class Packer:
                 else:
                     matrix.pack(first + begin, self.threads, read_rows(begin, end))
             if layer.bias:
-                matrix.add_bias(first, widen(layer.bias.read()))
+                matrix.set_bias(first, widen(layer.bias.read()))
             first += weight.shape[0]
         return matrix
 
@@ -184,38 +172,36 @@ def _native_coding(coding: Coding) -> _native.Coding:
 
 
 def _adjustments(
-    part: Part, is_head: bool, inputs: Spread | None
-) -> tuple[Floats | None, Floats | None, Floats | None]:
-    """The center, spread and mean that `Matrix` in kernels.h describes.
+    part: Part, is_head: bool, inputs: Floats | None
+) -> tuple[Floats | None, Floats | None]:
+    """The center and the spread that `Matrix` in kernels.h describes.
 
     Any values give the same product but for rounding, so a sample of the weights will do.
     """
-    if part.form is Format.fp32 or not (is_head or inputs):
-        return None, None, None
-    weights = Spread.of(np.concatenate([_sample(layer.weight) for layer in part.rows]))
+    if part.form is Format.fp32 or (not is_head and inputs is None):
+        return None, None
+    sample = np.concatenate([_sample(layer.weight) for layer in part.rows])
+    sample = np.nan_to_num(sample, copy=False, posinf=0, neginf=0)
     # The rows of an output layer have much in common, which adds the same to every logit but uses
     # up the precision.
-    center = weights.mean if is_head else None
-    squares = weights.variance if is_head else weights.variance + weights.mean**2
+    center = sample.mean(axis=0) if is_head else None
+    squares = sample.var(axis=0) if is_head else mean_squares(sample)
     if inputs is None:
         spread = np.sqrt(squares)
-        return center, np.maximum(spread, 0.1 * spread.mean() or 1), np.zeros_like(spread)
+        return center, np.maximum(spread, 0.1 * spread.mean() or 1)
     # The Hadamard transform shares a group's error evenly among its columns. The error of the
-    # product is least when each column's weights vary as much as its inputs do.
-    mean, variance = inputs
-    if os.environ.get("XM") == "0":
-        mean, variance = np.zeros_like(mean), variance + mean**2
-    spread = (_raised(squares) / _raised(variance)) ** float(os.environ.get("XP", 0.25))
-    if os.environ.get("XS"):
-        spread *= np.random.default_rng(int(os.environ["XS"])).choice(
-            np.float32([-1, 1]), len(spread)
-        )
-    return center, spread, mean
+    # product is least when each column's weights are as large as its inputs.
+    return center, (_raised(squares) / _raised(inputs)) ** np.float32(0.25)
+
+
+def mean_squares(rows: Floats) -> Floats:
+    """Of each column. One that holds what isn't a number counts as small."""
+    return np.nan_to_num(np.einsum("ij,ij->j", rows, rows) / np.float32(len(rows)), posinf=0)
 
 
 def _raised(squares: Floats) -> Floats:
     """A column that was small in a sample may not always be."""
-    return squares + (float(os.environ.get("XF", 0.1)) * np.median(squares) or squares.mean() or 1)
+    return squares + np.float32(0.1 * np.median(squares) or squares.mean() or 1)
 
 
 def _sample(weight: Stored, runs: int = 32, run: int = 16) -> Floats:
