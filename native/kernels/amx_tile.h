@@ -15,19 +15,19 @@ struct AmxTile {
   using Unit = TileUnit<Dot>;
   static constexpr bool kBytes = Dot::kWeights == 4;
   static constexpr Index kRows = kTall ? kAmxRows : kAmxRows / 2;
-  static_assert(!kOnAmx<Dot> || (kPanelWidth == 32 && kStreams == 1 && kRows <= kMostTileRows));
+  static_assert(!kOnAmx<Dot> || (kPanelWidth == 32 && kRows <= kMostTileRows));
 
   INLINE AmxTile() {
     Unit::template zero<0>(), Unit::template zero<1>();
     if (kTall) Unit::template zero<2>(), Unit::template zero<3>();
   }
 
-  // Adds kAmxSteps steps.
-  INLINE void add(const Byte* inputs, Index stride, const Byte* lanes) {
+  // Adds kAmxSteps steps, which lie `apart` bytes from each other.
+  INLINE void add(const Byte* inputs, Index stride, const Byte* lanes, Index apart = kStepBytes) {
     Unit::template stream<4>(inputs, stride);
-    Unit::template load<6>(lanes, kStepBytes);
+    Unit::template load<6>(lanes, apart);
     Unit::template add<kBytes, 0, 4, 6>();
-    Unit::template load<7>(lanes + kStepBytes / 2, kStepBytes);
+    Unit::template load<7>(lanes + kStepBytes / 2, apart);
     Unit::template add<kBytes, 1, 4, 7>();
     if (!kTall) return;
     Unit::template stream<5>(inputs + 16 * stride, stride);

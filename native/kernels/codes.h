@@ -49,24 +49,18 @@ struct Codes {
   }
 };
 
-// The blocks of the group that a thread will come to soon. All who work on the present group take a
-// share in fetching them, so that the wait for memory overlaps all of that work.
+// The blocks of the group that a thread will come to soon. Each tile that works on the present group
+// takes a share in fetching them, so that the wait for memory overlaps all of that work.
 struct Lookahead {
-  static constexpr Index kBytes = 8192;  // how far on, over all planes
-
   const Byte* blocks[kGroupBlocks];
-  Index block_bytes, begin = 0, end = 0, share = 0;
+  Index steps, apart;  // how many a block takes up, and the bytes from one to the next
+  Index begin = 0, end = 0, share = 0;
 
-  static INLINE Lookahead after(const Byte* group, Index block_bytes) {
-    Lookahead ahead{{}, block_bytes};
-    UNROLL for (int b = 0; b < kGroupBlocks; ++b) ahead.blocks[b] =
-        group + kBytes + b * block_bytes;
-    return ahead;
-  }
-  INLINE void divide(Index shares) { share = round_up(ceil_div(block_bytes, shares), kLineBytes); }
-  INLINE void next_share() { begin = end, end = min(end + share, block_bytes); }
+  INLINE void divide(Index tiles) { share = ceil_div(steps, tiles); }
+  INLINE void next_share() { begin = end, end = min(end + share, steps); }
   INLINE void fetch(Index block) const {
-    for (Index i = begin; i < end; i += kLineBytes) __builtin_prefetch(blocks[block] + i, 0, HINT);
+    const Byte* step = blocks[block] + begin * apart;
+    for (Index i = begin; i < end; ++i, step += apart) Prefetcher{step, 0}.fetch<HINT>(0);
   }
 };
 
@@ -150,16 +144,16 @@ void multiply_coded(const Linear& linear, Range rows, Index index, Panel) {
       const auto source = [&](Index b) {
         const Byte* block = panel.block(first + b);
         UNROLL for (Index i = 0; i < Code::kBlockBytes; i += kLineBytes) {
-          __builtin_prefetch(block + LONE / kStreams + i, 0, LHINT);
+          __builtin_prefetch(block + LONE + i, 0, LHINT);
         }
         return decoded(block);
       };
       return Format::template add<1>(prepared, blocks, source, factors, products);
     }
-    Lookahead ahead{{}, Code::kBlockBytes};
+    Lookahead ahead{{}, Format::kBits, kStepBytes};
     alignas(kLineBytes) Byte expanded[kGroup * kPanelWidth];
     for (Index b = 0; b < blocks; ++b) {
-      ahead.blocks[b] = panel.block(first + b) + Lookahead::kBytes / kStreams;
+      ahead.blocks[b] = panel.block(first + b) + kGroupBlocks / kStreams * Code::kBlockBytes * FAR;
       const auto bytes = decoded(panel.block(first + b));
       UNROLL for (int step = 0; step < kCodeSteps; ++step) {
         UNROLL for (int v = 0; v < kPanelVectors; ++v) {

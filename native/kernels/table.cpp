@@ -28,7 +28,16 @@
 #define AHINT 3
 #endif
 #ifndef LONE
-#define LONE 4096
+#define LONE 1024
+#endif
+#ifndef FAR
+#define FAR 2
+#endif
+#ifndef BFAR
+#define BFAR 4
+#endif
+#ifndef PLA
+#define PLA 512
 #endif
 #ifndef MOST
 #define MOST 128

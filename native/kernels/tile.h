@@ -52,9 +52,10 @@ struct Prefetcher {
   const Byte* next;
   Index bytes_per_step;  // at most kStepBytes
 
+  template <int kLocality = 3>  // 2 leaves L1 alone
   INLINE void fetch(Index offset) const {
-    __builtin_prefetch(next + offset);
-    if constexpr (kStepBytes > kLineBytes) __builtin_prefetch(next + offset + kLineBytes);
+    __builtin_prefetch(next + offset, 0, kLocality);
+    if (kStepBytes > kLineBytes) __builtin_prefetch(next + offset + kLineBytes, 0, kLocality);
   }
   INLINE void step() { fetch(0), next += bytes_per_step; }
 };

@@ -34,7 +34,7 @@ struct ScaledGroups {
                                   Products* products) {
     if constexpr (kOnAmx<Dot>) {
       if (rows >= kLeastAmxRows) {
-        return add_group_on_amx<Dot, true>(inputs, rows, blocks * kCodeBlock, expanded,
+        return add_group_on_amx<Dot, true>(inputs, rows, blocks * kCodeBlock, {expanded, kStepBytes, kAmxSteps * kStepBytes},
                                            factors.scales, ahead, products);
       }
     }

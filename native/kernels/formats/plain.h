@@ -1,6 +1,6 @@
 // fp32, bf16 and int8: weights that a dot multiplies just as they are stored.
 //
-// A matrix is kStreams planes, each with every kStreams-th step (see tile.h) of each panel. So a
+// A matrix is kPlanes planes, each with every kPlanes-th step (see tile.h) of each panel. So a
 // tile reads from several places in turn, and goes on from each of them in the next panel. Memory's
 // latency limits one such stream, and a core fetches several side by side.
 //
@@ -14,8 +14,10 @@ struct Plain {
   using Rounding = std::conditional_t<kBytes, ByteInputs<WithinBlocks>, WideInputs<Dot>>;
   using Inputs = Prepared<Rounding>;
 
+  // One of AMX's registers then takes a step from each plane.
+  static constexpr int kPlanes = kOnAmx<Dot> ? kAmxSteps : kStreams;
   // How far ahead a lone tile prefetches in each plane.
-  static constexpr Index kLookahead = kStreams > 1 ? 512 : 4096;
+  static constexpr Index kLookahead = kPlanes > 1 ? PLA : 4096;
 
   struct Steps {
     Index count, plane_bytes;
@@ -23,16 +25,16 @@ struct Plain {
 
     Steps(const Matrix& matrix, Index panel)
         : count(round_up(matrix.inputs, kBlock) / Dot::kWeights),
-          plane_bytes(padded_plane(matrix.panels * count / kStreams * kStepBytes)),
-          start(matrix.data + panel * count / kStreams * kStepBytes) {}
+          plane_bytes(padded_plane(matrix.panels * count / kPlanes * kStepBytes)),
+          start(matrix.data + panel * count / kPlanes * kStepBytes) {}
 
     Byte* operator[](Index i) const {
-      return start + i % kStreams * plane_bytes + i / kStreams * kStepBytes;
+      return start + i % kPlanes * plane_bytes + i / kPlanes * kStepBytes;
     }
   };
 
   static Index matrix_bytes(const Matrix& matrix) {
-    return kStreams * Steps(matrix, 0).plane_bytes;
+    return kPlanes * Steps(matrix, 0).plane_bytes;
   }
 
   static void pack(const Matrix& matrix, Index slot, float* row) {
@@ -98,8 +100,8 @@ struct Plain {
     // Calls add(first, plane, lanes) for each of the next steps, which is `first + plane`.
     template <class Add>
     INLINE void take(Index steps, Add add) {
-      for (Index first = 0; first < steps; first += kStreams) {
-        UNROLL for (int plane = 0; plane < kStreams; ++plane) {
+      for (Index first = 0; first < steps; first += kPlanes) {
+        UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
           prefetcher.fetch(plane * prefetched_plane_bytes);
           add(first, plane, [step = lanes + plane * plane_bytes](int v) {
             return load<Bits>(step + v * sizeof(Bits));
@@ -129,7 +131,7 @@ struct Plain {
         });
       };
       if constexpr (kBytes) {
-        static_assert(Dot::kRunSteps == kStreams || Dot::kRunSteps == kGroup / 4);
+        static_assert(Dot::kRunSteps == kPlanes || Dot::kRunSteps == kGroup / 4);
         GroupSums<WithinBlocks, kRows> sums(rows);
         walk.take(steps,
                   [&](Index first, int plane, auto lanes) { sums.add(first, plane, lanes); });
@@ -157,7 +159,7 @@ struct Plain {
       Products products[height];
       multiply<height>(linear, row, walk, products);
       finish<kBytes, Rounding>(linear, {row, row + height}, panel, products);
-      walk.prefetcher.next += steps.count / kStreams * share.bytes_per_step;
+      walk.prefetcher.next += steps.count / kPlanes * share.bytes_per_step;
     });
   }
 
@@ -166,16 +168,20 @@ struct Plain {
     if constexpr (!kOnAmx<Dot>) {
       multiply_on_vectors(linear, rows, panel, upcoming);
     } else if constexpr (!kBytes) {
-      multiply_bf16_on_amx<Dot>(linear, rows, panel, Steps(linear.matrix, panel).start);
+      const Steps steps(linear.matrix, panel);
+      multiply_bf16_on_amx<Dot>(linear, rows, panel, {steps.start, steps.plane_bytes, kStepBytes});
     } else if (rows.end - rows.begin < kLeastAmxRows) {
       multiply_on_vectors(linear, rows, panel, upcoming);
     } else {
       const Steps steps(linear.matrix, panel);
       by_groups<Rounding>(linear, rows, panel, [&](Range some, Range inputs, Products* products) {
         const Byte* group = steps[inputs.begin / 4];
-        Lookahead ahead = Lookahead::after(group, kCodeSteps * kStepBytes);
+        Lookahead ahead{{}, kCodeSteps, steps.plane_bytes};
+        UNROLL for (int b = 0; b < kGroupBlocks; ++b) {
+          ahead.blocks[b] = group + (steps[FAR * kGroup / 4 + b * kCodeSteps] - steps.start);
+        }
         add_group_on_amx<Dot, false>(Inputs(linear, some.begin).from_input(inputs.begin),
-                                     some.end - some.begin, inputs.end - inputs.begin, group,
+                                     some.end - some.begin, inputs.end - inputs.begin, {group, steps.plane_bytes, kStepBytes},
                                      nullptr, ahead, products);
       });
     }
