@@ -45,7 +45,7 @@ if(INFERRY_CHECKS)
 else()
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native NOMINSIZE NOSTRIP native/module.cpp)
+  nanobind_add_module(_native NOMINSIZE native/module.cpp)
   target_link_libraries(_native PRIVATE engine)
   install(TARGETS _native LIBRARY DESTINATION inferry/engine)
 

@@ -1,4 +1,5 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+MODELS ?= HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolLM2-1.7B-Instruct
 PYTHON ?= python3
 VENV ?= .venv
 PEERS ?= $(HOME)/.cache/inferry-peers
@@ -11,10 +12,10 @@ export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
 
 .PHONY: serve test lint format bench bench-serving bench-large bench-batching bench-tensors
 .PHONY: bench-encoders bench-gpu bench-runtimes bench-spool bench-redis bench-ray bench-limits
-.PHONY: chart soak fuzz sanitize wheel check-wheel
+.PHONY: bench-accuracy peers chart soak fuzz sanitize wheel check-wheel
 
 serve: $(VENV)/built
-	exec $(BIN)/inferry serve $(MODEL) $(ARGS)
+	exec $(BIN)/inferry serve $(MODEL) --precision int8 $(ARGS)
 
 test: lint $(VENV)/triton $(VENV)/lite
 	$(BIN)/pytest $(ARGS)
@@ -56,10 +57,14 @@ soak: $(VENV)/built $(VENV)/tools
 fuzz: $(VENV)/built $(VENV)/tools
 	FUZZ_EXAMPLES=5000 $(BIN)/pytest tests/fuzz $(ARGS)
 
-bench: $(VENV)/built
-	benchmarks/peers/install.sh $(PEERS) HuggingFaceTB/SmolLM2-135M-Instruct \
-	    HuggingFaceTB/SmolLM2-360M-Instruct openai-community/gpt2
-	$(BIN)/python benchmarks/generation.py $(PEERS) $(ARGS)
+bench: $(VENV)/built peers
+	$(BIN)/python benchmarks/generation.py $(PEERS) $(MODELS) $(ARGS)
+
+bench-accuracy: $(VENV)/built $(VENV)/tools peers
+	$(BIN)/python benchmarks/accuracy.py $(PEERS) $(MODELS)
+
+peers:
+	benchmarks/peers/install.sh $(PEERS) $(MODELS)
 
 bench-encoders: $(VENV)/built $(VENV)/tools
 	benchmarks/peers/install_encoders.sh $(PEERS)

@@ -1,22 +1,19 @@
-"""Inferry in int8 beside the 8-bit peers, which `peers/install.sh` sets up."""
+"""Inferry beside the peers in 4 and 8 bits, which `peers/install.sh` sets up."""
 
 import argparse
 import math
-import os
 import subprocess
+import timeit
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from unittest.mock import patch
 
+import numpy as np
 from workloads import (
-    GPT2,
     LONG_CONTEXT,
     ONE_STREAM,
     PREFILL,
     SIXTEEN_STREAMS,
-    SMOLLM,
-    SMOLLM_360,
     Contender,
     Workload,
     in_process,
@@ -25,25 +22,25 @@ from workloads import (
 )
 
 import inferry
-from inferry.engine import _native
-from inferry.engine.graph import Attention, Linear
+from inferry.engine.executors.instruction_sets import instruction_set
+from inferry.engine.executors.packing import packed_bytes
 from inferry.engine.hub import find_checkpoint
 from inferry.engine.loading import record
+from inferry.tasks.loading import capability_of
+
+PRECISIONS, FILE_TYPES = ("int4", "int8", "bf16"), ("Q4_0", "Q4_K_M", "Q8_0")
+WORKLOADS = (ONE_STREAM, SIXTEEN_STREAMS, PREFILL, LONG_CONTEXT)
+# For a model of over a billion weights, with which the slowest peers would take hours.
+SHORT_WORKLOADS = (Workload("one stream", 1, 16, 32), Workload("16 streams", 16, 16, 16), PREFILL)
 
 
-def ours(stack: ExitStack, model: str, threads: int) -> Contender:
-    generator = stack.enter_context(inferry.Generator(model, precision="int8", threads=threads))
-    print(f"\n{generator}")
-    return in_process(generator)
-
-
-def llama_cpp(home: Path, model: str, threads: int, flash_attention: str) -> Contender:
+def llama_cpp(home: Path, file: Path, threads: int, flash_attention: str) -> Contender:
     """Its own benchmark, which makes its own random prompts and does no sampling."""
 
     def run(prompts: list[list[int]], new_tokens: int) -> float:
         streams, length = len(prompts), len(prompts[0])
         flags = {
-            "-m": home / "models" / model / "q8_0.gguf",
+            "-m": file,
             "-t": threads,
             "-fa": flash_attention,
             "-c": streams * 256 * math.ceil((length + new_tokens) / 256),
@@ -61,56 +58,74 @@ def llama_cpp(home: Path, model: str, threads: int, flash_attention: str) -> Con
     return run
 
 
-def work_done(model: str, workload: Workload) -> tuple[int, int]:
-    """The int8 weights read, and the operations done, by one pass for each new token."""
-    operations = record(find_checkpoint(model)).operations
-    layers = [op for op in operations if isinstance(op, Linear)]
-    head = sum(op.num_weights for op in layers if op.is_head)
-    body = sum(op.num_weights for op in layers) - head
-    attended = sum(op.queries.width for op in operations if isinstance(op, Attention))
-    length = workload.prompt_tokens + workload.new_tokens - 1
-    products = body * length + head * workload.new_tokens + attended * length * (length + 1)
-    return (body + head) * workload.new_tokens, 2 * products * workload.streams
+def peers(stack: ExitStack, home: Path, folder: Path, threads: int) -> dict[str, Contender]:
+    """Each in each of its formats and modes."""
+    names = [f"openvino:{bits}:{mode}" for bits in ("int4", "int8") for mode in ("SDPA", "PA")]
+    python = home / "env/bin/python"
+    return {
+        name: worker(stack, python, name, folder, threads) for name in (*names, "ctranslate2")
+    } | {
+        f"llama.cpp:{kind}:flash-{mode}": llama_cpp(home, folder / f"{kind}.gguf", threads, mode)
+        for kind in FILE_TYPES
+        for mode in ("on", "off")
+    }
 
 
-def report(model: str, workload: Workload, rates: dict[str, float]) -> None:
-    weights, operations = work_done(model, workload)
-    print(f"\n{model}, {workload.name}")
-    print(f"  {'':24}{'tokens/s':>9}{'GB/s':>7}{'Gop/s':>7}  Inferry's ratio")
-    best = max(rate for name, rate in rates.items() if not name.startswith("inferry"))
+def memory_rate() -> float:
+    """In bytes/s. BLAS's product of a matrix and a vector does little but read the matrix."""
+    matrix = np.ones((2**12, 2**16), np.float32)
+    return matrix.nbytes / min(timeit.repeat(lambda: matrix @ matrix[0], number=1, repeat=9))
+
+
+def report(workload: Workload, rates: dict[str, float], weight_bytes: dict[str, int]) -> None:
+    """`weight_bytes` has Inferry's contenders. GB/s counts the weights once for each new token."""
+
+    def fastest(prefix: str) -> float:
+        theirs = (name for name in rates if name not in weight_bytes and name.startswith(prefix))
+        return max(map(rates.__getitem__, theirs))
+
+    print(f"  {'':28}{'tokens/s':>9}{'GB/s':>7}  Over the fastest peer, and llama.cpp on that file")
     for name, rate in rates.items():
-        per_second = rate / workload.counted_tokens / 1e9
-        figures = f"{rate:9.0f}{weights * per_second:7.1f}{operations * per_second:7.0f}"
-        ratio = "" if name == "inferry" else f"{rates['inferry'] / rate:.2f}x"
-        print(f"  {name:24}{figures}  {ratio}{' (fastest peer)' * (rate == best)}", flush=True)
+        line = f"  {name:28}{rate:9.1f}"
+        if name in weight_bytes:
+            passes_per_second = rate / workload.counted_tokens * workload.new_tokens
+            line += f"{weight_bytes[name] * passes_per_second / 1e9:7.1f}"
+            line += f"  {rate / fastest(''):.2f}x"
+            if (kind := name.removeprefix("inferry:")) in FILE_TYPES:
+                line += f"  {rate / fastest(f'llama.cpp:{kind}'):.2f}x"
+        print(line, flush=True)
+
+
+def compare(stack: ExitStack, model: str, args: argparse.Namespace) -> None:
+    folder, graph = args.peers / "models" / model, record(find_checkpoint(model))
+    sources = {precision: (model, precision) for precision in PRECISIONS}
+    sources |= {kind: (folder / f"{kind}.gguf", "bf16") for kind in FILE_TYPES}
+    contenders, weight_bytes = {}, {}
+    for kind, (source, precision) in sources.items():
+        generator = inferry.Generator(source, precision=precision, threads=args.threads)
+        contenders[f"inferry:{kind}"] = in_process(stack.enter_context(generator))
+        weight_bytes[f"inferry:{kind}"] = capability_of(generator).describe()["weight_bytes"]
+    contenders |= peers(stack, args.peers, folder, args.threads)
+    for workload in SHORT_WORKLOADS if packed_bytes(graph, "int8") > 1e9 else WORKLOADS:
+        fits = workload.prompt_tokens + workload.new_tokens <= graph.context
+        if fits and args.only in (None, workload.name):
+            print(f"\n{model}, {workload.name}")
+            warm_up = replace(workload, new_tokens=min(workload.new_tokens, 8))
+            report(workload, race(contenders, workload, args.rounds, warm_up), weight_bytes)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peers", type=Path, help="the folder that the peers were installed in")
-    parser.add_argument("models", nargs="*", default=[SMOLLM, SMOLLM_360, GPT2])
+    parser.add_argument("models", nargs="+")
+    parser.add_argument("--only", choices=[each.name for each in WORKLOADS])
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-
+    print(f"Kernels: {instruction_set()}. Memory reads at {memory_rate() / 1e9:.1f} GB/s.")
     for model in args.models:
         with ExitStack() as stack:
-            contenders = {"inferry": ours(stack, model, args.threads)}
-            if "avx2" in _native.instruction_sets()[1:]:
-                with patch.dict(os.environ, INFERRY_ISA="avx2"):
-                    contenders["inferry, AVX2"] = ours(stack, model, args.threads)
-            for peer in ("openvino-sdpa", "openvino-pa", "ctranslate2"):
-                python, folder = args.peers / "env/bin/python", args.peers / "models" / model
-                contenders[peer] = worker(stack, python, peer, folder, args.threads)
-            for mode in ("on", "off"):
-                contenders[f"llama.cpp, flash {mode}"] = llama_cpp(
-                    args.peers, model, args.threads, mode
-                )
-            context = record(find_checkpoint(model)).context
-            for workload in (ONE_STREAM, SIXTEEN_STREAMS, PREFILL, LONG_CONTEXT):
-                if workload.prompt_tokens + workload.new_tokens <= context:
-                    warm_up = replace(workload, new_tokens=min(workload.new_tokens, 8))
-                    report(model, workload, race(contenders, workload, args.rounds, warm_up))
+            compare(stack, model, args)
 
 
 if __name__ == "__main__":

@@ -18,8 +18,6 @@ import inferry
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SMOLLM_360 = "HuggingFaceTB/SmolLM2-360M-Instruct"
-GPT2 = "openai-community/gpt2"
 
 # Generates greedily from the prompts with no early stop, and returns the seconds taken.
 Contender = Callable[[list[list[int]], int], float]

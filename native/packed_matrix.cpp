@@ -104,7 +104,7 @@ void PackedMatrix::pack(Index first_row, const Source& rows, Index threads) {
   for_each_row(kernels, rows, threads, [&](Index row, float* values) {
     const Index slot = slot_of(first_row + row), count = m.inputs;
     if (m.center) std::transform(values, values + count, m.center, values, std::minus<>());
-    if (m.spread)       std::transform(values, values + count, m.spread, values, std::divides<>());
+    if (m.spread) std::transform(values, values + count, m.spread, values, std::divides<>());
     format.pack(m, slot, values);
   });
 }

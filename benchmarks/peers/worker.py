@@ -11,7 +11,6 @@ import re
 import sys
 import time
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +22,16 @@ for switch in ("OPENVINO_TELEMETRY_OPTOUT", "ORT_DISABLE_TELEMETRY", "HF_HUB_DIS
 Generate = Callable[[list[list[int]], int], list[int]]
 
 
-def openvino(attention: str, folder: str, threads: int) -> Generate:
+def openvino(bits: str, attention: str, folder: str, threads: int) -> Generate:
     import numpy as np
     import openvino as ov
     import openvino_genai as genai
 
     pipeline = genai.LLMPipeline(
-        f"{folder}/openvino", "CPU", ATTENTION_BACKEND=attention, INFERENCE_NUM_THREADS=threads
+        f"{folder}/openvino-{bits}",
+        "CPU",
+        ATTENTION_BACKEND=attention,
+        INFERENCE_NUM_THREADS=threads,
     )
 
     def generate(prompts: list[list[int]], new_tokens: int) -> list[int]:
@@ -178,8 +180,7 @@ def transformers_stepping(dtype: str, device: str, name: str, threads: int) -> G
 
 
 PEERS = {
-    "openvino-sdpa": partial(openvino, "SDPA"),
-    "openvino-pa": partial(openvino, "PA"),
+    "openvino": openvino,
     "ctranslate2": ctranslate2,
     "ctranslate2-translator": ctranslate2_translator,
     "onnxruntime-embedding": onnxruntime_embedding,

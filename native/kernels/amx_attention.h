@@ -30,8 +30,7 @@ class AmxAttention : public AttentionRows<Dot, kAmxRows> {
   // A tall tile is part of a prompt, whose keys and values are in the cache already.
   template <bool kTall>
   static INLINE void prefetch(const Byte* steps) {
-    for (Index i = 0; !kTall && i < kBytes; i += kLineBytes)
-      __builtin_prefetch(steps + i, 0, AHINT);
+    for (Index i = 0; !kTall && i < kBytes; i += kLineBytes) __builtin_prefetch(steps + i);
   }
 
   template <bool kTall>

@@ -33,7 +33,8 @@ NOINLINE void add_group_on_amx(const Inputs& inputs, Index rows, Index count, Am
     AmxTile<Dot, tall> tile;
     ahead.next_share();
     for (Index i = 0; i < count; i += 4 * kAmxSteps) {
-      tile.add(inputs.inputs + row * inputs.stride + i, inputs.stride, weights.start + i / (4 * kAmxSteps) * weights.onward, weights.apart);
+      tile.add(inputs.inputs + row * inputs.stride + i, inputs.stride,
+               weights.start + i / (4 * kAmxSteps) * weights.onward, weights.apart);
       ahead.fetch(i / kCodeBlock), ahead.fetch(i / kCodeBlock + 1);
       scale_rows(kAmxRows * 4 * kAmxSteps / kGroup);
     }
@@ -48,11 +49,12 @@ NOINLINE void add_group_on_amx(const Inputs& inputs, Index rows, Index count, Am
 template <class Dot>
 void multiply_bf16_on_amx(const Linear& linear, Range rows, Index panel, AmxWeights weights) {
   using Inputs = Prepared<WideInputs<Dot>>;
+  constexpr Index kTurnsAhead = 4;
   const Index turns = Inputs::input_bytes(linear.matrix.inputs) / (4 * kAmxSteps);
   TileUnit<Dot>::configure();
   // A lone tile streams its panel from memory. Several share the planes of the next between them.
   const Index tiles = ceil_div(rows.end - rows.begin, kAmxRows), share = ceil_div(kAmxSteps, tiles);
-  const Index lead = (tiles == 1 ? BFAR : turns) * weights.onward;
+  const Index lead = (tiles == 1 ? kTurnsAhead : turns) * weights.onward;
   for_each_amx_tile(rows, [&](Index row, Index height, auto tall) {
     const Inputs inputs(linear, row);
     const Index first = (row - rows.begin) / kAmxRows * share, end = min(first + share, kAmxSteps);

@@ -7,7 +7,7 @@
 
 constexpr Index kAmxRows = 32, kAmxSteps = 16;
 // Fewer rows of bytes are quicker on vectors. In bfloat16 those would round differently.
-constexpr Index kLeastAmxRows = LEAST;
+constexpr Index kLeastAmxRows = 5;
 
 // Registers 0 to 3 hold sums, 4 and 5 inputs, and 6 and 7 weights.
 template <class Dot, bool kTall>

@@ -8,6 +8,8 @@
 
 constexpr int kCodeSteps = 8;
 constexpr Index kCodeBlock = 4 * kCodeSteps, kGroupBlocks = kGroup / kCodeBlock;
+// How far ahead weights are fetched: in bytes of each plane for a lone row, and in groups for more.
+constexpr Index kLoneLookahead = 1024, kGroupsAhead = 2;
 
 // The 17 lines keep the planes in different sets of the cache.
 INLINE Index padded_plane(Index bytes) { return round_up(bytes, 4096) + 17 * kLineBytes; }
@@ -49,8 +51,8 @@ struct Codes {
   }
 };
 
-// The blocks of the group that a thread will come to soon. Each tile that works on the present group
-// takes a share in fetching them, so that the wait for memory overlaps all of that work.
+// The blocks of the group that a thread will come to soon. Each tile that works on the present
+// group takes a share in fetching them, so that the wait for memory overlaps all of that work.
 struct Lookahead {
   const Byte* blocks[kGroupBlocks];
   Index steps, apart;  // how many a block takes up, and the bytes from one to the next
@@ -60,7 +62,7 @@ struct Lookahead {
   INLINE void next_share() { begin = end, end = min(end + share, steps); }
   INLINE void fetch(Index block) const {
     const Byte* step = blocks[block] + begin * apart;
-    for (Index i = begin; i < end; ++i, step += apart) Prefetcher{step, 0}.fetch<HINT>(0);
+    for (Index i = begin; i < end; ++i, step += apart) Prefetcher{step, 0}.fetch<2>(0);
   }
 };
 
@@ -102,7 +104,7 @@ struct ExpandedGroup {
 // Taking a group with all the rows, and not a tile with all the groups, keeps its weights in L1.
 template <class Rounding, class Add>
 INLINE void by_groups(const Linear& linear, Range rows, Index panel, Add add) {
-  constexpr Index kMostRows = MOST;
+  constexpr Index kMostRows = 128;
   const Index all = round_up(linear.matrix.inputs, kBlock);
   Products products[kMostRows];
   configure_amx_for(rows.end - rows.begin);
@@ -144,7 +146,7 @@ void multiply_coded(const Linear& linear, Range rows, Index index, Panel) {
       const auto source = [&](Index b) {
         const Byte* block = panel.block(first + b);
         UNROLL for (Index i = 0; i < Code::kBlockBytes; i += kLineBytes) {
-          __builtin_prefetch(block + LONE + i, 0, LHINT);
+          __builtin_prefetch(block + kLoneLookahead + i);
         }
         return decoded(block);
       };
@@ -153,7 +155,8 @@ void multiply_coded(const Linear& linear, Range rows, Index index, Panel) {
     Lookahead ahead{{}, Format::kBits, kStepBytes};
     alignas(kLineBytes) Byte expanded[kGroup * kPanelWidth];
     for (Index b = 0; b < blocks; ++b) {
-      ahead.blocks[b] = panel.block(first + b) + kGroupBlocks / kStreams * Code::kBlockBytes * FAR;
+      ahead.blocks[b] =
+          panel.block(first + b) + kGroupBlocks / kStreams * Code::kBlockBytes * kGroupsAhead;
       const auto bytes = decoded(panel.block(first + b));
       UNROLL for (int step = 0; step < kCodeSteps; ++step) {
         UNROLL for (int v = 0; v < kPanelVectors; ++v) {

@@ -17,41 +17,6 @@
 #define INLINE inline __attribute__((always_inline))
 #define NOINLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
-// TUNE
-#ifndef HINT
-#define HINT 2
-#endif
-#ifndef LHINT
-#define LHINT 3
-#endif
-#ifndef AHINT
-#define AHINT 3
-#endif
-#ifndef LONE
-#define LONE 1024
-#endif
-#ifndef FAR
-#define FAR 2
-#endif
-#ifndef BFAR
-#define BFAR 4
-#endif
-#ifndef PLA
-#define PLA 512
-#endif
-#ifndef MOST
-#define MOST 128
-#endif
-#ifndef LEAST
-#define LEAST 5
-#endif
-#ifndef STREAM
-#define STREAM "tileloaddt1"
-#endif
-#ifndef UNBIASED
-#define UNBIASED 1
-#endif
-// END
 #define QUOTE(name) #name
 #define NAME_OF(name) QUOTE(name)
 

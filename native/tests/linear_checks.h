@@ -85,9 +85,7 @@ void check_linear(Target target) {
       return out;
     };
     const auto expected = [&](Index row, Index column) {
-      const auto affine = [&](Index i) {
-        return dot(x, row, rounded, i) + bias[i];
-      };
+      const auto affine = [&](Index i) { return dot(x, row, rounded, i) + bias[i]; };
       return activate(activation, affine(column)) * (gated ? affine(outputs + column) : 1) +
              (residual ? added.at(row, column) : 0);
     };

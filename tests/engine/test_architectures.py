@@ -7,19 +7,11 @@ import pytest
 import tiny
 import torch
 import transformers
+from tiny import LLAMA3, YARN
 
 import inferry
 from inferry.engine import _native
 
-LLAMA3 = {
-    "rope_type": "llama3",
-    "rope_theta": 5e5,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 YARN_TUNED = {**YARN, "beta_fast": 4.0, "mscale": 1.0, "mscale_all_dim": 0.5, "truncate": False}
 VARIANTS = {
     "llama": {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 0},
@@ -53,8 +45,9 @@ def test_random_weights(variant, tmp_path, monkeypatch):
         exact = inferry.Generator(tmp_path, precision="fp32", step_tokens=47)
         assert isa in repr(exact)
         np.testing.assert_allclose(exact.logits(ids), expected, atol=2e-4)
-        for precision, limit in (("bf16", 1e-3), ("int8", int8_limit)):
+        for precision, limit in (("bf16", 1e-3), ("int8", int8_limit), ("int4", 1)):
             rounded = inferry.Generator(tmp_path, precision=precision)
+            print("BOUND", variant, precision, isa, tiny.mean_kl(expected, rounded.logits(ids)))
             assert tiny.mean_kl(expected, rounded.logits(ids)) < limit
 
     answer = exact.generate(ids[:30], max_tokens=60, temperature=0, ignore_eos=True).token_ids
@@ -79,7 +72,7 @@ def test_real_weights_on_prose(name):
     ids = transformers.AutoTokenizer.from_pretrained(name)(tiny.PROSE).input_ids
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     expected = tiny.logits(model, ids)
-    for precision, limit in (("fp32", 1e-5), ("bf16", 1e-3), ("int8", 1e-2)):
+    for precision, limit in (("fp32", 1e-5), ("bf16", 1e-3), ("int8", 1e-2), ("int4", 1)):
         actual = inferry.Generator(name, precision=precision).logits(tiny.PROSE)
         print(f"{name} {precision}: KL {(kl := tiny.mean_kl(expected, actual)):.1e}")
         assert kl < limit

@@ -43,7 +43,7 @@ def random_requests(rng):
     ]
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "int8"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "int8", "int4"])
 @pytest.mark.parametrize("isa", _native.instruction_sets())
 @pytest.mark.parametrize("seed", range(3))
 def test_logprobs_ignore_batches_chunks_threads_hits_and_preemption(

@@ -56,7 +56,7 @@ def test_random_weights(variant, exact, tmp_path):
     assert (answer.prompt_tokens, answer.cached_tokens) == (171, 171)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "int8"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "int8", "int4"])
 @pytest.mark.parametrize("isa", _native.instruction_sets())
 def test_answers_are_the_same_in_any_company(folder, isa, precision, monkeypatch):
     monkeypatch.setenv("INFERRY_ISA", isa)
@@ -146,7 +146,7 @@ def test_real_weights_write_what_transformers_writes(name, prompt):
     source = tokenizer(tiny.PROSE[:900]).input_ids
     ids = [expected[0], *source]
     reference = tiny.logits(model, ids, source)
-    for precision, limit in (("bf16", 1e-3), ("int8", 1e-2)):
+    for precision, limit in (("bf16", 1e-3), ("int8", 1e-2), ("int4", 1)):
         actual = inferry.Generator(name, precision=precision).logits(ids, source=source)
         print(f"{name} {precision}: KL {(kl := tiny.mean_kl(reference, actual)):.1e}")
         assert kl < limit

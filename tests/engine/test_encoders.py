@@ -78,7 +78,7 @@ def test_a_pretraining_head_and_old_names_are_taken(kind, tmp_path):
     np.testing.assert_allclose(actual, expected, atol=2e-5)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "int8"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "int8", "int4"])
 @pytest.mark.parametrize("isa", _native.instruction_sets())
 def test_a_vector_is_the_same_in_any_company(isa, precision, tmp_path, monkeypatch):
     monkeypatch.setenv("INFERRY_ISA", isa)
@@ -88,7 +88,9 @@ def test_a_vector_is_the_same_in_any_company(isa, precision, tmp_path, monkeypat
     alone = inferry.Embedder(tmp_path, precision=precision, threads=1)
     expected = np.array([alone.embed(ids) for ids in SEQUENCES])
     reference = [states.mean(0) for states in outputs(model, "last_hidden_state")]
-    np.testing.assert_allclose(expected, reference, atol=0.15 if precision == "int8" else 0.05)
+    bound = {"fp32": 2e-5, "bf16": 0.05, "int8": 0.15, "int4": 1}[precision]
+    print("BOUND", precision, np.abs(expected - reference).max())
+    np.testing.assert_allclose(expected, reference, atol=bound)
 
     crowded = inferry.Embedder(tmp_path, precision=precision, threads=7, step_tokens=300)
     rng = random.Random(0)

@@ -8,6 +8,7 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import gguf_files
 import pytest
 import tiny
 
@@ -25,10 +26,12 @@ class Hub(BaseHTTPRequestHandler):
         path, folder = self.path.partition("?")[0], self.server.folder
         self.server.asked.append(path)
         content = b""
-        commit = COMMIT if COMMIT in path else self.server.latest
+        commit = COMMIT if COMMIT in path or "/v1.0" in path else self.server.latest
+        if path.endswith("config.json") and self.server.next_latest:
+            self.server.latest = self.server.next_latest
         if self.server.is_down:
             pass
-        elif path.removesuffix(f"/revision/{COMMIT}") == "/api/models/org/tiny":
+        elif path.partition("/revision/")[0] == "/api/models/org/tiny":
             files = [{"rfilename": str(file.relative_to(folder))} for file in folder.rglob("*.*")]
             content = json.dumps({"id": "org/tiny", "sha": commit, "siblings": files}).encode()
         elif path.startswith("/org/tiny/resolve/"):
@@ -49,7 +52,7 @@ def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder = tiny.save(tiny.model(), tmp_path / "model", max_shard_size="200KB")
         server.cache, server.asked = tmp_path / "cache", []
-        server.latest, server.is_down = COMMIT, False
+        server.latest, server.next_latest, server.is_down = COMMIT, None, False
         env = {**os.environ, "HF_HOME": str(server.cache), "HF_HUB_CACHE": str(server.cache)}
         env |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0"}
         server.load = lambda name, code=LOAD: subprocess.run(
@@ -125,3 +128,34 @@ def test_an_unknown_architecture_is_refused_before_its_weights_are_fetched(hub):
 
 def test_an_unknown_name(hub):
     assert "LoadError: 'org/typo' is not a folder, and can't be" in hub.load("org/typo").stderr
+
+
+def snapshots(hub):
+    return {file.parent.name for file in hub.cache.glob("*/snapshots/*/*.safetensors")}
+
+
+def test_a_revision_is_named_after_an_at_sign(hub):
+    hub.latest = "b" * 40
+    assert hub.load("org/tiny@v1.0").stdout == "length\n"
+    assert snapshots(hub) == {COMMIT}
+
+
+def test_a_branch_that_moves_during_a_download_gives_one_revision(hub):
+    hub.next_latest = "b" * 40
+    assert hub.load("org/tiny").stdout == "length\n"
+    [snapshot] = (each for each in hub.cache.glob("*/snapshots/*") if each.name == COMMIT)
+    assert {file.name for file in snapshot.iterdir()} == {x.name for x in hub.folder.iterdir()}
+
+
+def test_a_gguf_file_is_named_by_its_quantization(hub):
+    (folder := hub.folder.with_name("gguf")).mkdir()
+    hub.folder = folder
+    gguf_files.save(tiny.model(), folder / "tiny-Q4_K_M.gguf", split_max_tensors=12)
+    for other in ("tiny-Q8_0.gguf", "mmproj-tiny-Q4_K_M.gguf"):
+        (folder / other).write_text("not wanted")
+    assert "Name one of Q4_K_M, Q8_0, as in org/tiny:Q4_K_M" in hub.load("org/tiny").stderr
+    assert "org/tiny has no Q2_K. Name one of" in hub.load("org/tiny:Q2_K").stderr
+    assert hub.load("org/tiny:q4_k_m").stdout == "length\n"
+    assert len([*hub.cache.glob("*/snapshots/*/*.gguf")]) == 2
+    hub.is_down = True
+    assert hub.load("org/tiny:Q4_K_M").stdout == "length\n"

@@ -178,7 +178,7 @@ def test_the_checkpoint_suggests_defaults(folder, generator):
     assert suggesting.generate(IDS, max_tokens=9, top_k=0, seed=0).token_ids != greedy
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "int8"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "int8", "int4"])
 def test_a_nan_fails_only_the_request_that_meets_it(folder, precision):
     tensors = load_file(folder / "model.safetensors")
     tensors["model.embed_tokens.weight"][0] = torch.nan

@@ -217,7 +217,7 @@ def test_a_tokenizer_from_its_vocabulary_alone(name, tmp_path):
 def test_real_weights():
     texts = [*tiny.PROSE.split(". "), *TEXTS, tiny.PROSE[:900], tiny.PROSE]
     expected = SentenceTransformer(tiny.MINILM, device="cpu").encode(texts)
-    for precision, least in (("fp32", 0.999999), ("bf16", 0.9999), ("int8", 0.998)):
+    for precision, least in (("fp32", 0.999999), ("bf16", 0.9999), ("int8", 0.998), ("int4", 0.5)):
         with pytest.warns(UserWarning, match=rf"truncated: texts\[{len(texts) - 1}\]"):
             cosines = (
                 inferry.Embedder(tiny.MINILM, precision=precision).embed(texts) * expected

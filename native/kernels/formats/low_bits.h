@@ -34,7 +34,8 @@ struct ScaledGroups {
                                   Products* products) {
     if constexpr (kOnAmx<Dot>) {
       if (rows >= kLeastAmxRows) {
-        return add_group_on_amx<Dot, true>(inputs, rows, blocks * kCodeBlock, {expanded, kStepBytes, kAmxSteps * kStepBytes},
+        return add_group_on_amx<Dot, true>(inputs, rows, blocks * kCodeBlock,
+                                           {expanded, kStepBytes, kAmxSteps * kStepBytes},
                                            factors.scales, ahead, products);
       }
     }
@@ -161,9 +162,7 @@ class LowBits : public ScaledGroups, public Levels {
       }
       const float dot = sum_of(along), fit = dot * dot / sum_of(own);
       // The scale of least error would shrink every product a little. This one does not.
-      if (fit > best_fit)
-        best_fit = fit, best_factor = usual * stretch,
-        scale = UNBIASED ? length / dot : dot / sum_of(own);
+      if (fit > best_fit) best_fit = fit, best_factor = usual * stretch, scale = length / dot;
     }
     for (Index i = 0; i < count; i += kLanes) {
       Levels::nearest(load(values + i) * best_factor, rounded);

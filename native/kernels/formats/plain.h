@@ -17,7 +17,7 @@ struct Plain {
   // One of AMX's registers then takes a step from each plane.
   static constexpr int kPlanes = kOnAmx<Dot> ? kAmxSteps : kStreams;
   // How far ahead a lone tile prefetches in each plane.
-  static constexpr Index kLookahead = kPlanes > 1 ? PLA : 4096;
+  static constexpr Index kLookahead = kPlanes > 1 ? 512 : 4096;
 
   struct Steps {
     Index count, plane_bytes;
@@ -33,9 +33,7 @@ struct Plain {
     }
   };
 
-  static Index matrix_bytes(const Matrix& matrix) {
-    return kPlanes * Steps(matrix, 0).plane_bytes;
-  }
+  static Index matrix_bytes(const Matrix& matrix) { return kPlanes * Steps(matrix, 0).plane_bytes; }
 
   static void pack(const Matrix& matrix, Index slot, float* row) {
     const Index padded = round_up(matrix.inputs, kBlock), lane = slot % kPanelWidth * 4;
@@ -178,11 +176,13 @@ struct Plain {
         const Byte* group = steps[inputs.begin / 4];
         Lookahead ahead{{}, kCodeSteps, steps.plane_bytes};
         UNROLL for (int b = 0; b < kGroupBlocks; ++b) {
-          ahead.blocks[b] = group + (steps[FAR * kGroup / 4 + b * kCodeSteps] - steps.start);
+          ahead.blocks[b] =
+              group + (steps[kGroupsAhead * kGroup / 4 + b * kCodeSteps] - steps.start);
         }
         add_group_on_amx<Dot, false>(Inputs(linear, some.begin).from_input(inputs.begin),
-                                     some.end - some.begin, inputs.end - inputs.begin, {group, steps.plane_bytes, kStepBytes},
-                                     nullptr, ahead, products);
+                                     some.end - some.begin, inputs.end - inputs.begin,
+                                     {group, steps.plane_bytes, kStepBytes}, nullptr, ahead,
+                                     products);
       });
     }
   }

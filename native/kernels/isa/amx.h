@@ -42,7 +42,7 @@ struct Amx {
   // The same for what will not be read again soon, and so should push nothing out of L1.
   template <int kTile>
   static INLINE void stream(const void* from, Index stride) {
-    asm volatile(STREAM " (%0,%1), %%tmm%c2" : : "r"(from), "r"(stride), "i"(kTile) : "memory");
+    asm volatile("tileloaddt1 (%0,%1), %%tmm%c2" : : "r"(from), "r"(stride), "i"(kTile) : "memory");
   }
   template <int kTile>
   static INLINE void store(void* to, Index stride) {

@@ -152,12 +152,6 @@ class Graph:
     def output(self) -> Value:
         return self.operations[-1].out
 
-    @property
-    def num_weights(self) -> int:
-        """Of the linear layers, the encoder's too."""
-        own = sum(op.num_weights for op in self.operations if isinstance(op, Linear))
-        return own + (self.encoder.num_weights if self.encoder else 0)
-
     def table_size(self, by: Lookup) -> int:
         """How many tokens, positions or types have an embedding. 0 if none is looked up."""
         tables = (op.table for op in self.operations if isinstance(op, Embed) and op.by == by)

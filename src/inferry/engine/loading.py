@@ -80,7 +80,7 @@ class Loaded:
 
 
 def open_checkpoint(path: Path, output: Output | None = None) -> Checkpoint:
-    """A folder or a GGUF file, if the engine implements its model, and that has the output asked."""
+    """A folder or a GGUF file, if the engine implements its model and that has `output`."""
     checkpoint = GgufCheckpoint(path) if is_gguf(path) else FolderCheckpoint(path)
     _, own = architecture_of(checkpoint.config)
     if output and output is not own:

@@ -140,9 +140,8 @@ def _awq(layer: _Layer, settings: Config) -> Stored | None:
         return nibbles[..., _AWQ_NIBBLES].reshape(len(words), -1).T
 
     def read_codes(begin: int, end: int) -> _Bytes:
-        return by_output(words.read()[:, begin // 8 : math.ceil(end / 8)])[begin % 8 :][
-            : end - begin
-        ]
+        codes = by_output(words.read()[:, begin // 8 : math.ceil(end / 8)])
+        return codes[begin % 8 :][: end - begin]
 
     groups = layer.groups("g_idx", inputs, scales.shape[0], settings.get("group_size", int, 0))
     return _grouped(layer, 4, read_codes, scales.transposed(), by_output(zero_words.read()), groups)

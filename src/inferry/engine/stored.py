@@ -1,8 +1,9 @@
 """A tensor that stays in its file until it is read."""
 
 import math
-import mmap
+import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -47,7 +48,8 @@ class Stored:
     @property
     def is_float(self) -> bool:
         """Whether `read` gives floats."""
-        return self.dtype in (*FLOAT_TYPES, SCALED_FP8) or self.quantized is not None
+        own = self.transpose or self
+        return own.dtype in (*FLOAT_TYPES, SCALED_FP8) or own.quantized is not None
 
     def transposed(self) -> "Stored":
         return self.transpose or Stored(
@@ -73,17 +75,28 @@ class Stored:
         return ((begin, min(begin + step, rows)) for begin in range(0, rows, step))
 
 
-def map_rows(
-    file: Path, offset: int, row_shape: tuple[int, ...], dtype: DTypeLike, begin: int, end: int
-) -> NDArray[Any]:
-    """Some rows of an array in a file. They stay mapped for as long as the result lives."""
-    row_bytes = math.prod(row_shape) * np.dtype(dtype).itemsize
-    first, last = offset + begin * row_bytes, offset + end * row_bytes
-    start = first - first % mmap.ALLOCATIONGRANULARITY
-    flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
-    try:
-        with file.open("rb") as stream:
-            mapping = mmap.mmap(stream.fileno(), last - start, flags, mmap.PROT_READ, offset=start)
-    except (FileNotFoundError, ValueError) as error:
-        raise LoadError(f"{file} was changed while it was being loaded.") from error
-    return np.frombuffer(mapping, dtype, offset=first - start).reshape(end - begin, *row_shape)
+class TensorFile:
+    """A file as it was when its header was read.
+
+    It is read and never mapped: a mapped file that someone cuts short ends the process.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path, status = path, path.stat()
+        self.size, self._identity = status.st_size, _identity(status)
+
+    def read_rows(
+        self, offset: int, row_shape: tuple[int, ...], dtype: DTypeLike, begin: int, end: int
+    ) -> NDArray[Any]:
+        """Some rows of the array that begins at `offset`."""
+        rows = np.empty((end - begin, *row_shape), dtype)
+        with suppress(FileNotFoundError), self.path.open("rb") as stream:
+            stream.seek(offset + begin * math.prod(row_shape) * rows.itemsize)
+            stream.readinto(rows.reshape(-1).view(np.uint8).data)
+            if _identity(os.fstat(stream.fileno())) == self._identity:
+                return rows
+        raise LoadError(f"{self.path} was changed while it was being loaded.")
+
+
+def _identity(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from inferry.core.errors import LoadError, quote
 from inferry.engine.config import read_json
-from inferry.engine.stored import FLOAT_TYPES, Stored, map_rows
+from inferry.engine.stored import FLOAT_TYPES, Stored, TensorFile
 
 # In order of preference.
 WEIGHT_FILES = (
@@ -65,8 +65,9 @@ class _Entry(msgspec.Struct):
 
 def _read_safetensors(file: Path) -> dict[str, Stored]:
     # The safetensors library can't give NumPy bfloat16, and it keeps the whole file mapped, which
-    # doubles the peak memory of a load. Here a tensor is mapped for as long as its array lives.
-    size = file.stat().st_size
+    # doubles the peak memory of a load. Here a tensor is in memory for as long as its array lives.
+    source = TensorFile(file)
+    size = source.size
     with file.open("rb") as stream:
         header_bytes = int.from_bytes(stream.read(8), "little")
         if header_bytes > min(size - 8, _MAX_HEADER_BYTES):
@@ -84,17 +85,17 @@ def _read_safetensors(file: Path) -> dict[str, Stored]:
         if end > size:
             raise LoadError(f"{file} is cut off: it has {size} bytes, and {name} ends at {end}.")
         dtype = _DTYPES.get(entry.dtype)
-        if entry.data_offsets[0] < 0 or (
+        if min(entry.data_offsets[0], *entry.shape, 0) < 0 or (
             dtype is not None and end - begin != math.prod(entry.shape) * np.dtype(dtype).itemsize
         ):
             raise LoadError(f"{file} has a damaged header: the size of {name} isn't its shape's.")
-        tensors[name] = _stored(file, begin, entry)
+        tensors[name] = _stored(source, begin, entry)
     return tensors
 
 
-def _stored(file: Path, offset: int, entry: _Entry) -> Stored:
+def _stored(file: TensorFile, offset: int, entry: _Entry) -> Stored:
     shape = entry.shape or (1,)  # a scalar is read as one row
-    rows = partial(map_rows, file, offset, shape[1:], _DTYPES.get(entry.dtype, "u1"))
+    rows = partial(file.read_rows, offset, shape[1:], _DTYPES.get(entry.dtype, "u1"))
     return Stored.by_rows(shape, entry.dtype, rows)
 
 

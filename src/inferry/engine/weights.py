@@ -65,7 +65,8 @@ class Weights:
             raise LoadError(f"The checkpoint lacks {name}, which its {self._config} calls for.")
         if tensor.shape != shape:
             raise LoadError(
-                f"{name} has the shape {list(tensor.shape)}, but {self._config} implies {list(shape)}."
+                f"{name} has the shape {list(tensor.shape)}, "
+                f"but {self._config} implies {list(shape)}."
             )
         if not tensor.is_float:
             raise LoadError(

@@ -13,6 +13,7 @@ from inferry.core.child import in_thread
 from inferry.core.errors import InferryError, quote
 from inferry.core.model import Capability, Control, Model, Registry
 from inferry.core.statistics import Statistics
+from inferry.engine.gguf.container import is_gguf
 from inferry.engine.loading import Settings
 from inferry.repository import runtimes
 from inferry.repository.cache import ResponseCache
@@ -125,7 +126,9 @@ class Builder:
         given = {k: v for k, v in schema.parameters(config).items() if k in names}
         typed = {name: int(text) if text.isdecimal() else text for name, text in given.items()}
         settings = replace(self._around.options.settings, **typed)  # type: ignore[arg-type]
-        task = await in_thread(partial(load_task, str(file.parent), settings))
+        task = await in_thread(
+            partial(load_task, str(file if is_gguf(file) else file.parent), settings)
+        )
         return text_capabilities(task, config, self._folder.name, self._statistics, self._report)
 
     async def _runtime(self, file: Path) -> list[Capability]:

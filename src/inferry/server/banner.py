@@ -6,12 +6,15 @@ import urllib.parse
 
 from inferry.core.errors import printable
 from inferry.core.model import Model, Registry
+from inferry.engine import _native
 from inferry.protocols.kserve.routes import KServeProtocol
 from inferry.protocols.openai.routes import OpenAIProtocol
 
 
 def banner(models: Registry, urls: dict[str, str], *, has_key: bool) -> str:
     lines = [f"{model.name}: {_summary(model)}" for model in models]
+    if any(map(_could_be_faster, models)):
+        lines.append("For more speed, add --precision int8. For one stream, int4 is faster still.")
     lines += [f"{name} at {url}" for name, url in urls.items() if name != "HTTP"]
     if "HTTP" in urls:
         lines.append(f"Console at {urls['HTTP']}/")
@@ -26,11 +29,18 @@ def banner(models: Registry, urls: dict[str, str], *, has_key: bool) -> str:
 def _summary(model: Model) -> str:
     facts = model.describe()
     if "cache_tokens" in facts and "instruction_set" in facts:
+        facts["precision"] = facts.get("quantization", facts["precision"])
         return (
             "{precision} on {instruction_set}, {threads} thread(s), "
             "context of {context_tokens} tokens, cache of {cache_tokens}"
         ).format_map(facts)
     return ", ".join(f"{name} {value}" for name, value in facts.items()) or model.state.value
+
+
+def _could_be_faster(model: Model) -> bool:
+    facts = model.describe()
+    is_on_cpu = facts.get("instruction_set") in _native.instruction_sets()
+    return is_on_cpu and facts["precision"] in ("bf16", "fp32") and "quantization" not in facts
 
 
 def _curl(url: str, model: Model | None) -> str:

@@ -3,15 +3,14 @@
 Each operation is built, run and dropped in turn, so no more than one layer is ever in memory.
 """
 
-import math
 from dataclasses import replace
 
 import numpy as np
 
 from inferry.engine import _native, graph
-from inferry.engine.executors.base import Feed, Floats
-from inferry.engine.executors.native_pass import NativePass
-from inferry.engine.executors.packing import Packer, mean_squares, plan_parts
+from inferry.engine.executors.base import Floats
+from inferry.engine.executors.native_pass import run_once
+from inferry.engine.executors.packing import mean_squares
 from inferry.engine.floats import widen
 from inferry.engine.stored import Stored
 
@@ -79,10 +78,4 @@ class _Trial:
         embedded = {name: model.embed(Stored.of(rows)) for name, rows in operands.items()}
         out = graph.Value(len(embedded), op.out.width)
         model.operations.append(replace(op, out=out, **embedded))
-        packer = Packer(self._isa, self._threads, plan_parts(model, "int8"), {})
-        built = NativePass(model, packer, _native.Width.fp32, count)
-        pages = math.ceil(count / _native.PAGE_TOKENS)
-        built.program.finish(built.output, _native.Cache(pages, built.program.page_bytes))
-        output = built.program.run([Feed(list(range(count)), 0, range(pages), count)])
-        assert output is not None
-        return output.copy()
+        return run_once(model, self._isa, self._threads, "int8", _native.Width.fp32, count)

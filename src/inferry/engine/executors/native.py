@@ -1,47 +1,24 @@
 """Runs a graph on the C++ kernels, in one call a step."""
 
-import logging
-import os
-from functools import cache
+from collections import Counter
 
-from inferry.core.errors import LoadError, quote
 from inferry.core.machine import memory_budget
 from inferry.engine import _native, graph
 from inferry.engine.executors.base import Executor, Floats, Step
 from inferry.engine.executors.calibration import measure_inputs
+from inferry.engine.executors.instruction_sets import instruction_set
 from inferry.engine.executors.native_pass import NativePass
-from inferry.engine.executors.packing import Packer, plan_parts
-
-log = logging.getLogger("inferry")
-
-
-def instruction_set() -> str:
-    """The best one that this CPU has, unless INFERRY_ISA names another."""
-    runnable = _native.instruction_sets()
-    name = os.environ.get("INFERRY_ISA") or _best_of(*runnable)
-    if name not in runnable:
-        raise LoadError(f"INFERRY_ISA is {quote(name)}, but this CPU runs: {', '.join(runnable)}.")
-    return name
-
-
-@cache
-def _best_of(best: str, *others: str) -> str:
-    if errno := _native.amx_refusal():
-        log.warning(
-            "This CPU has AMX, but the system refuses it to this process (%s), so Inferry uses %s, "
-            "which is slower with prompts and batches. AMX needs Linux 5.16, and no thread with a "
-            "small signal stack.",
-            os.strerror(errno),
-            best,
-        )
-    return best
+from inferry.engine.executors.packing import Kept, Packer, plan_parts
 
 
 class NativeExecutor(Executor):
     def __init__(self, model: graph.Graph, precision: str, threads: int, step_tokens: int) -> None:
         super().__init__(precision, threads, instruction_set())
         plans = plan_parts(model, precision)
-        forms = {part.form for parts in plans.values() for part in parts}
+        parts = [part for own in plans.values() for part in own]
+        forms = {part.form for part in parts}
+        kept = (x.weight.dtype for part in parts if isinstance(part.form, Kept) for x in part.rows)
+        self._kept_types = ", ".join(name for name, _ in Counter(kept).most_common())
         needs_balance = forms & {_native.Format.int4, _native.Format.int6}
         inputs = measure_inputs(model, self.isa, self.threads) if needs_balance else {}
         packer = Packer(self.isa, self.threads, plans, inputs)
@@ -53,6 +30,10 @@ class NativeExecutor(Executor):
         self._passes = [each for each in (self._encoder, self._main) if each]
         self.weight_bytes = packer.memory.used_bytes
         self.page_bytes = self._main.program.page_bytes
+
+    def describe(self) -> dict[str, str | int]:
+        quantization = {"quantization": self._kept_types} if self._kept_types else {}
+        return {**super().describe(), **quantization}
 
     def spare_bytes(self) -> int:
         return memory_budget() - self.weight_bytes

@@ -1,10 +1,12 @@
 """Builds a graph into a program for the C++ kernels."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 
 from inferry.engine import _native, graph
-from inferry.engine.executors.packing import Packer
+from inferry.engine.executors.base import Feed, Floats
+from inferry.engine.executors.packing import Packer, plan_parts
 from inferry.engine.floats import widen
 
 
@@ -88,3 +90,15 @@ class NativePass:
                 _native.Activation[op.activation],
                 self._view(residual) if residual else None,
             )
+
+
+def run_once(
+    model: graph.Graph, isa: str, threads: int, precision: str, width: _native.Width, count: int
+) -> Floats:
+    """Builds a small graph, and gives its output for the tokens 0 to `count` - 1."""
+    built = NativePass(model, Packer(isa, threads, plan_parts(model, precision), {}), width, count)
+    pages = math.ceil(count / _native.PAGE_TOKENS)
+    built.program.finish(built.output, _native.Cache(pages, built.program.page_bytes))
+    output = built.program.run([Feed(list(range(count)), 0, range(pages), count)])
+    assert output is not None
+    return output.copy()

@@ -1,6 +1,5 @@
 """Chooses a format for each matrix, and packs it for the C++ kernels."""
 
-import os
 from collections.abc import Iterable, Mapping
 from itertools import groupby
 from typing import NamedTuple
@@ -87,7 +86,7 @@ def _delicate_weights(model: graph.Graph) -> set[Stored]:
         for op in model.operations
         if isinstance(op, graph.Linear)
         for layer, out in zip(op.parts, op.out.split(*_widths(op.parts)), strict=True)
-        if (out in values and not os.environ.get("XV")) or op is model.operations[-1]
+        if out in values or op is model.operations[-1]
     }
 
 

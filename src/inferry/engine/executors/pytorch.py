@@ -12,7 +12,7 @@ from inferry.core.errors import LoadError
 from inferry.core.machine import memory_budget
 from inferry.engine._native import PAGE_TOKENS
 from inferry.engine.executors.base import Executor, Feed, Floats, Step
-from inferry.engine.executors.native import instruction_set
+from inferry.engine.executors.instruction_sets import instruction_set
 from inferry.engine.executors.torch_layout import Layout
 from inferry.engine.executors.torch_pass import Pass
 from inferry.engine.graph import Graph

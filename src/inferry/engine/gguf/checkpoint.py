@@ -17,7 +17,7 @@ from inferry.engine.floats import widen
 from inferry.engine.gguf import vocabulary
 from inferry.engine.gguf.container import Tensor, read_model
 from inferry.engine.quantized import Quantized
-from inferry.engine.stored import Stored, map_rows
+from inferry.engine.stored import Stored
 
 
 class _Family(NamedTuple):
@@ -163,10 +163,8 @@ class GgufCheckpoint(Checkpoint):
         stored = _stored(tensor, self.config.size("head_dim") if is_rotated else 0)
         if family is _GPT2 and layer and len(tensor.shape) == 2:
             stored = stored.transposed()
-        return (
-            f"{f'{family.layer}.{layer}.' if layer else ''}{family.modules[module]}.{part}",
-            stored,
-        )
+        prefix = f"{family.layer}.{layer}." if layer else ""
+        return f"{prefix}{family.modules[module]}.{part}", stored
 
     def settings(self, name: str) -> dict[str, Any]:
         if name == "tokenizer_config.json":
@@ -195,7 +193,7 @@ def _stored(tensor: Tensor, head_width: int = 0) -> Stored:
         return Stored(shape, kind.name, partial(np.empty, 0))  # refused by its type, if it is used
     row = (*shape[1:-1], shape[-1] // kind.weights) if shape[1:] else ()
     read: Callable[[int, int], NDArray[Any]] = partial(
-        map_rows, tensor.file, tensor.offset, row, kind.layout
+        tensor.file.read_rows, tensor.offset, row, kind.layout
     )
     if head_width:
         read = partial(_in_halves, read, head_width)

@@ -1,17 +1,17 @@
 """The header of a GGUF file: its settings, and where each tensor lies."""
 
 import math
-import mmap
 import re
 import struct
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, BinaryIO, NoReturn
 
 import numpy as np
 
 from inferry.core.errors import LoadError, quote
 from inferry.engine.gguf.blocks import BLOCK_TYPES, UNREAD_TYPES, BlockType
+from inferry.engine.stored import TensorFile
 from inferry.engine.tensor_files import refuse_lfs_pointer
 
 MAX_HEADER_BYTES = 1 << 27
@@ -27,7 +27,7 @@ _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Tensor:
-    file: Path
+    file: TensorFile
     shape: tuple[int, ...]  # outermost first
     type: BlockType
     offset: int
@@ -83,19 +83,18 @@ def read_model(file: Path) -> Header:
 def read_header(file: Path) -> Header:
     try:
         refuse_lfs_pointer(file)
+        source = TensorFile(file)
         with file.open("rb") as stream:
             if stream.read(4) != b"GGUF":
                 raise LoadError(f"{file} is not a GGUF file: it doesn't begin with GGUF.")
-            with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
-                return _Reader(file, content).header()
+            return _Reader(source, stream).header()
     except OSError as error:
         raise LoadError(f"Can't read {file}: {error.strerror}.") from error
 
 
 class _Reader:
-    def __init__(self, file: Path, content: mmap.mmap) -> None:
-        self._file, self._content, self._at = file, content, 4
-        self._limit = min(len(content), MAX_HEADER_BYTES)
+    def __init__(self, source: TensorFile, stream: BinaryIO) -> None:
+        self._source, self._file, self._stream, self._at = source, source.path, stream, 4
 
     def header(self) -> Header:
         if (version := self._number(_U32)) not in (2, 3):
@@ -110,7 +109,7 @@ class _Reader:
             self._damaged(f"its alignment is {quote(alignment)}, not a power of two")
         start = self._at + -self._at % alignment
         tensors = {
-            name: Tensor(self._file, shape, kind, start + offset)
+            name: Tensor(self._source, shape, kind, start + offset)
             for name, shape, kind, offset in records
         }
         if (len(settings), len(tensors)) != (num_settings, num_tensors):
@@ -120,7 +119,7 @@ class _Reader:
 
     def _check_places(self, tensors: dict[str, Tensor]) -> None:
         """Each tensor has bytes of its own, so a model is never much larger than its file."""
-        free, size = 0, len(self._content)
+        free, size = 0, self._source.size
         for name, tensor in sorted(tensors.items(), key=lambda item: item[1].offset):
             if tensor.offset < free:
                 self._damaged(f"{quote(name)} overlaps another tensor")
@@ -137,8 +136,9 @@ class _Reader:
         shape = tuple(self._number(_U64) for _ in range(rank))[::-1]
         number, offset = self._number(_U32), self._number(_U64)
         if not (kind := BLOCK_TYPES.get(number)):
+            unread = UNREAD_TYPES.get(number, f"type {number}")
             raise LoadError(
-                f"{self._file} keeps {quote(name)} as {UNREAD_TYPES.get(number, f'type {number}')}. "
+                f"{self._file} keeps {quote(name)} as {unread}. "
                 f"Inferry reads {', '.join(each.name for each in BLOCK_TYPES.values())}. "
                 "Choose another of the model's files, such as its Q4_K_M."
             )
@@ -173,12 +173,12 @@ class _Reader:
         return number
 
     def _take(self, size: int) -> bytes:
-        begin, self._at = self._at, self._at + size
-        if self._at > self._limit:
-            if self._at > len(self._content):
-                raise LoadError(f"{self._file} is cut off or damaged: it ends within its header.")
+        self._at += size
+        if self._at <= MAX_HEADER_BYTES and len(content := self._stream.read(size)) == size:
+            return content
+        if MAX_HEADER_BYTES < self._at <= self._source.size:
             self._damaged(f"its header is over the limit of {MAX_HEADER_BYTES} bytes")
-        return self._content[begin : self._at]
+        raise LoadError(f"{self._file} is cut off or damaged: it ends within its header.")
 
     def _damaged(self, how: str) -> NoReturn:
         raise LoadError(f"{self._file} is damaged: {how}.")

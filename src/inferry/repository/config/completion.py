@@ -28,6 +28,7 @@ FORMATS = (
     Format("pytorch", "torch_aoti", "model.pt2"),
     Format("python", "", "model.py"),
     Format("inferry", "", "config.json"),
+    Format("inferry", "", "model.gguf"),
     Format("paddle", "", "model.pdmodel"),
     Format("paddle", "", "model.json"),
     Format("paddle_lite", "", "model.nb"),
