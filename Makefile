@@ -1,6 +1,8 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 MODELS ?= HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolLM2-1.7B-Instruct
 PYTHON ?= python3
+DEVICE ?= cuda
+WHEELS ?= build/gpu-wheels
 VENV ?= .venv
 PEERS ?= $(HOME)/.cache/inferry-peers
 
@@ -12,13 +14,14 @@ export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
 
 .PHONY: serve test lint format bench bench-serving bench-large bench-batching bench-tensors
 .PHONY: bench-encoders bench-gpu bench-runtimes bench-spool bench-redis bench-ray bench-limits
-.PHONY: bench-accuracy peers chart soak fuzz sanitize wheel check-wheel
+.PHONY: bench-accuracy peers gpu-wheels gpu-check chart soak fuzz sanitize wheel check-wheel
 
 serve: $(VENV)/built
 	exec $(BIN)/inferry serve $(MODEL) --precision int8 $(ARGS)
 
+# Three at a time, since tests spend much of their time waiting. A file's tests share their servers.
 test: lint $(VENV)/triton $(VENV)/lite
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder --cov $(ARGS)
 
 lint: $(VENV)/built $(VENV)/tools
 	$(BIN)/ruff check
@@ -80,6 +83,13 @@ chart: $(VENV)/pip
 bench-gpu: $(VENV)/built $(VENV)/tools
 	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
+# On a machine with a network: what `gpu-check` needs, besides PyTorch, transformers and a compiler.
+gpu-wheels: $(VENV)/pip
+	scripts/gpu_check.sh fetch $(WHEELS) $(BIN)/python
+
+gpu-check:
+	scripts/gpu_check.sh run $(WHEELS) $(PYTHON) $(DEVICE)
+
 bench-serving: $(VENV)/built $(VENV)/tools
 	$(BIN)/python benchmarks/serving.py $(ARGS)
 
@@ -122,15 +132,15 @@ $(VENV)/built: pyproject.toml CMakeLists.txt scripts/triton_schema.py $(NATIVE) 
 # A real Triton, to compare with. It exists only for Linux, and needs a numpy of its own.
 $(VENV)/triton: | $(VENV)/pip
 	$(BIN)/python -m venv --without-pip $@
-	$(BIN)/python -m pip --python $@/bin/python install --quiet --no-deps --only-binary :all: \
+	$(BIN)/python -m pip --python $@/bin/python install --quiet --no-compile --no-deps --only-binary :all: \
 	    nvidia-pytriton==0.7.0 'numpy<2' || echo "The tests that need Triton will be skipped."
 
 # Paddle Lite has a wheel only for x86-64, and for no Python after 3.10.
 $(VENV)/lite: | $(VENV)/pip
-	PYENV_VERSION=3.10 python3.10 -m venv $@ && $@/bin/python -m pip install --quiet \
+	PYENV_VERSION=3.10 python3.10 -m venv $@ && $@/bin/python -m pip install --quiet --no-compile \
 	    paddlelite==2.13rc0 'numpy<2' cloudpickle ml_dtypes msgspec protobuf pytest pytest-timeout \
 	    || { rm -rf $@; echo "The tests that need Paddle Lite will be skipped."; }
 
 $(VENV)/tools: pyproject.toml | $(VENV)/pip
-	$(BIN)/python -m pip install --quiet --group dev
+	$(BIN)/python -m pip install --quiet --no-compile --group dev
 	touch $@

@@ -1,6 +1,7 @@
 import os
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["OMP_WAIT_POLICY"] = "passive"  # or PyTorch's idle threads starve the tests beside it
 for name in [name for name in os.environ if name.startswith("INFERRY_")]:
     del os.environ[name]
 

@@ -1,11 +1,14 @@
 """Helpers for tests that wait, or that start a server."""
 
+import os
 import re
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
+import coverage
 import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
@@ -13,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from inferry.tasks.loading import capability_of
 
 INFERRY = [sys.executable, "-m", "inferry"]
+SETTINGS = str(Path(__file__).parents[1] / "pyproject.toml")
 
 
 def wait_until(condition, seconds=30):
@@ -56,6 +60,9 @@ class Served:
 def serving(*arguments, ready=True, env=None, stderr=None):
     command = [*INFERRY, "serve", *map(str, arguments), "--http-port", "0"]
     pipes = {"stdout": subprocess.PIPE, "stderr": stderr}
+    if is_covered := bool(coverage.Coverage.current()):
+        data = coverage.Coverage.current().get_option("run:data_file")
+        env = {**(env or os.environ), "COVERAGE_PROCESS_START": SETTINGS, "COVERAGE_FILE": data}
     with subprocess.Popen(command, text=True, env=env, **pipes) as process:
         try:
             served = Served(process)
@@ -64,4 +71,8 @@ def serving(*arguments, ready=True, env=None, stderr=None):
                     served.wait_until_ready()
                 yield served
         finally:
+            if is_covered:  # it writes what it has run only if it ends by itself
+                process.terminate()
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(3)
             process.kill()

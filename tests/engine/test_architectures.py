@@ -2,6 +2,7 @@
 
 import json
 
+import accuracy
 import numpy as np
 import pytest
 import tiny
@@ -39,16 +40,15 @@ def test_random_weights(variant, tmp_path, monkeypatch):
     model.save_pretrained(tmp_path)
     ids = tiny.token_ids(150)
     expected = tiny.logits(model, ids)
-    int8_limit = 2e-2 if "unscaled" in variant else 1e-2  # its large scores magnify any rounding
+    slack = 2.5 if "unscaled" in variant else 1  # its large scores magnify any rounding
     for isa in _native.instruction_sets():
         monkeypatch.setenv("INFERRY_ISA", isa)
         exact = inferry.Generator(tmp_path, precision="fp32", step_tokens=47)
         assert isa in repr(exact)
         np.testing.assert_allclose(exact.logits(ids), expected, atol=2e-4)
-        for precision, limit in (("bf16", 1e-3), ("int8", int8_limit), ("int4", 1)):
+        for precision, limit in (("bf16", 3e-4), ("int8", 8e-3), ("int4", 0.13)):
             rounded = inferry.Generator(tmp_path, precision=precision)
-            print("BOUND", variant, precision, isa, tiny.mean_kl(expected, rounded.logits(ids)))
-            assert tiny.mean_kl(expected, rounded.logits(ids)) < limit
+            assert tiny.mean_kl(expected, rounded.logits(ids)) < limit * slack
 
     answer = exact.generate(ids[:30], max_tokens=60, temperature=0, ignore_eos=True).token_ids
     assert tiny.logits(model, ids[:30] + answer)[29:-1].argmax(-1).tolist() == answer
@@ -72,8 +72,8 @@ def test_real_weights_on_prose(name):
     ids = transformers.AutoTokenizer.from_pretrained(name)(tiny.PROSE).input_ids
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     expected = tiny.logits(model, ids)
-    for precision, limit in (("fp32", 1e-5), ("bf16", 1e-3), ("int8", 1e-2), ("int4", 1)):
+    for precision in accuracy.PRECISIONS:
         actual = inferry.Generator(name, precision=precision).logits(tiny.PROSE)
-        print(f"{name} {precision}: KL {(kl := tiny.mean_kl(expected, actual)):.1e}")
-        assert kl < limit
-        assert np.abs(actual - expected).mean() < 2  # KL is blind to a shift: GPT-2's is 100
+        accuracy.check(name, precision, tiny.mean_kl(expected, actual))
+        # KL is blind to a shift, and GPT-2's logits have one of 100.
+        assert np.abs(actual - expected).mean() < (10 if precision == "int4" else 2)

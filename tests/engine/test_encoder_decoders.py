@@ -4,6 +4,7 @@ import asyncio
 import random
 from copy import deepcopy
 
+import accuracy
 import numpy as np
 import pytest
 import tiny
@@ -146,7 +147,6 @@ def test_real_weights_write_what_transformers_writes(name, prompt):
     source = tokenizer(tiny.PROSE[:900]).input_ids
     ids = [expected[0], *source]
     reference = tiny.logits(model, ids, source)
-    for precision, limit in (("bf16", 1e-3), ("int8", 1e-2), ("int4", 1)):
+    for precision in accuracy.PRECISIONS:
         actual = inferry.Generator(name, precision=precision).logits(ids, source=source)
-        print(f"{name} {precision}: KL {(kl := tiny.mean_kl(reference, actual)):.1e}")
-        assert kl < limit
+        accuracy.check(name, precision, tiny.mean_kl(reference, actual))

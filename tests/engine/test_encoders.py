@@ -88,8 +88,7 @@ def test_a_vector_is_the_same_in_any_company(isa, precision, tmp_path, monkeypat
     alone = inferry.Embedder(tmp_path, precision=precision, threads=1)
     expected = np.array([alone.embed(ids) for ids in SEQUENCES])
     reference = [states.mean(0) for states in outputs(model, "last_hidden_state")]
-    bound = {"fp32": 2e-5, "bf16": 0.05, "int8": 0.15, "int4": 1}[precision]
-    print("BOUND", precision, np.abs(expected - reference).max())
+    bound = {"fp32": 5e-6, "bf16": 0.03, "int8": 0.15, "int4": 0.7}[precision]
     np.testing.assert_allclose(expected, reference, atol=bound)
 
     crowded = inferry.Embedder(tmp_path, precision=precision, threads=7, step_tokens=300)
