@@ -151,6 +151,15 @@ EXTREMES: dict[str, Callable[[], Send]] = {
     "The same, sent back": lambda: infer("m", tensor(listed(b"0.12345", MOST // 8), 1, MOST // 8)),
     "64 MiB of zeros": lambda: infer("sum", tensor(listed(b"0", MOST // 2), 1, MOST // 2)),
     "16 MiB of empty lists": lambda: post("/predict/size", listed(b"[]", 5_500_000)),
+    "A million empty lists": lambda: post("/predict/size", listed(b"[]", 1_000_000)),
+    "A gRPC tensor of 250 MB": lambda: over_grpc("sum", "FP32", 62_500_000, bytes(4)),
+    "15 texts of 1 MB to embed": lambda: post(
+        "/v1/embeddings", {"model": "bert", "input": ["1,2," * 250_000] * 15, "truncate": True}
+    ),
+    "A chat of 200,000 messages": lambda: post(
+        "/v1/chat/completions",
+        {"model": "llama", "messages": [{"role": "user", "content": "a"}] * 200_000},
+    ),
     "A body of 65 MiB": lambda: infer("m", bytes(65 << 20)),
     "One that inflates to 512 MiB": lambda: infer(
         "m", gzip.compress(bytes(512 << 20), 1), "content-encoding: gzip\r\n"

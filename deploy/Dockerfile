@@ -9,9 +9,10 @@ RUN python -m venv /opt/inferry \
     && /opt/inferry/bin/pip install --no-cache-dir ".${EXTRAS:+[$EXTRAS]}"
 
 FROM python:3.11-slim-bookworm
-# KubeRay's probes call wget.
+# KubeRay's probes call wget. ONNX Runtime's StringNormalizer, in text models, needs the locale.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends wget \
+    && apt-get install --yes --no-install-recommends locales wget \
+    && localedef --inputfile en_US --charmap UTF-8 en_US.UTF-8 \
     && rm -rf /var/lib/apt/lists/* \
     && groupadd --gid 10001 inferry \
     && useradd --uid 10001 --gid 10001 --create-home inferry

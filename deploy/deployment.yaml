@@ -1,4 +1,5 @@
 # First:  kubectl create secret generic inferry --from-literal=api-key="$(openssl rand -hex 16)"
+# /metrics needs the key too. Give Prometheus that secret, as its `authorization` credentials.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import pickle
 import shutil
 import signal
 import subprocess
@@ -328,3 +329,25 @@ def test_a_description_that_the_file_overrules_is_warned_of(changed, caplog):
         given[changed] = {"name": "other", "datatype": "INT8", "shape": [1] * 5}[changed]
     assert inferry.Runtime(ONNX, inputs=[tuple(given.values())]).inputs[0] == own
     assert ("describes its own tensors" in caplog.text) == bool(changed)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("xgboost.json", b'{"learner":{"attributes":{}}}', "an XGBoost model, which no backend"),
+        ("model.txt", b"tree\nversion=v4\n", "a LightGBM model"),
+        ("model.joblib", pickle.dumps({"a": 1}, 4), "a pickle, such as joblib"),
+    ],
+)
+def test_a_sound_file_of_another_library_is_called_what_it_is(name, content, words, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(inferry.LoadError, match=words):
+        inferry.Runtime(tmp_path / name)
+
+
+def test_a_pickled_module_is_told_from_its_state(tmp_path):
+    module = torch.nn.Linear(2, 2)
+    for saved, words in ((module, "a whole module"), (module.state_dict(), "a state_dict")):
+        torch.save(saved, tmp_path / "model.pt")
+        with pytest.raises(inferry.LoadError, match=words):
+            inferry.Runtime(tmp_path / "model.pt")

@@ -129,3 +129,12 @@ def test_what_a_config_asks_of_a_runtime(config, wanted, notes):
         Parse(config, ModelConfig()), FOLDER, "cuda:0", None, report
     ).keywords
     assert ({name: arguments[name] for name in wanted}, len(report.findings)) == (wanted, notes)
+
+
+def test_tf_servings_clients_may_name_the_signature_that_was_loaded(tmp_path):
+    zoo.python(tmp_path, "m", "scale", zoo.XY, TF_SIGNATURE_DEF="score")
+    with serving("--model-repository", tmp_path) as served:
+        for name, status in (("score", 200), ("serving_default", 200), ("other", 400)):
+            body = {"signature_name": name, "inputs": [1]}
+            assert served.http.post("/v1/models/m:predict", json=body).status_code == status
+        assert '"score":{"inputs"' in served.http.get("/v1/models/m/metadata").text

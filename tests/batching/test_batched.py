@@ -282,6 +282,7 @@ def test_a_callback_that_would_stop_the_clock_is_refused():
     model.release()
 
 
+@pytest.mark.no_cover  # Python 3.11 spins for ever if another thread is traced meanwhile
 def test_a_thread_that_is_interrupted_strands_no_other():
     model, ids = Gated(), {}
 
@@ -434,3 +435,17 @@ def test_an_editor_knows_the_types():
     command = [sys.executable, "-m", "mypy", "--strict", Path(__file__).parent / "typed_usage.py"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
+
+
+def test_a_pair_of_columns_is_no_list_of_answers(caplog):
+    columns = inferry.batched(lambda batch: (["a"] * len(batch), [0.5] * len(batch)), max_delay=0.1)
+    with pytest.raises(inferry.InferryError, match=r"2 results for 1 items.*zip\(\*columns\)"):
+        columns(1)
+    columns.map([1, 2])
+    assert "If the tuple holds columns" in caplog.text
+
+
+def test_a_timeout_gives_its_value():
+    slow = inferry.batched(lambda batch: time.sleep(0.3) or batch, timeout=0.05)
+    with pytest.raises(inferry.DeadlineError, match=r"within the timeout of 0\.05 s"):
+        slow(1)

@@ -258,3 +258,19 @@ def test_any_extension_is_a_plain_array_or_a_refusal(code, content):
     except inferry.InvalidRequestError as error:
         found = error
     assert "malformed" in str(found) or (found.nbytes <= 8 and not found.dtype.hasobject)
+
+
+def test_callers_and_workers_leave_a_primary_that_has_been_demoted(rig):
+    def connections():
+        return {each["id"] for each in rig.redis.client_list()} - {str(rig.redis.client_id())}
+
+    rig.worker()
+    wait_until(lambda: rig.redis.ttl("inferry:1:{predict}:items") > 0)  # even an idle one expires
+    predict = rig.caller()
+    assert predict("before")[0] == "before"
+    old = connections()
+    rig.redis.replicaof("127.0.0.1", free_ports(1)[0])
+    assert predict.submit("meanwhile").exception(30).status == 503
+    wait_until(lambda: not old & connections())
+    rig.redis.replicaof("no", "one")
+    wait_until(lambda: not predict.submit("after").exception(30))

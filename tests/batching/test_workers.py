@@ -1,4 +1,5 @@
 import contextlib
+import importlib
 import importlib.util
 import multiprocessing
 import os
@@ -260,3 +261,16 @@ def test_a_module_whose_package_has_an_installed_namesake(tmp_path, monkeypatch)
     spec.loader.exec_module(module)
     with contextlib.closing(inferry.batched(module.double, workers=1)) as double:
         assert double(2) == 4
+
+
+def test_a_replacement_runs_the_code_that_was_loaded_or_none(tmp_path, monkeypatch):
+    code = "import os\ndef tell(items): return [({}, os.getpid())] * len(items)\n"
+    (file := tmp_path / "edited_later.py").write_text(code.format(2))
+    monkeypatch.syspath_prepend(tmp_path)
+    function = inferry.batched(importlib.import_module("edited_later").tell, workers=1)
+    _, first = function(0)
+    file.write_text(code.format(33))
+    os.kill(first, signal.SIGKILL)
+    with pytest.raises(inferry.LoadError, match=r"edited_later\.py has changed since"):
+        function(0)
+    function.close()

@@ -20,8 +20,21 @@ PROMPTS = [
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
-def test_prompts_need_no_mark(encoding):
-    assert [decode(each.encode(encoding)) for each in PROMPTS] == PROMPTS
+def test_a_prompt_that_begins_with_a_latin_letter_needs_no_mark(encoding):
+    prompts = [f"Q{each}" for each in PROMPTS] + ["a"]
+    assert [decode(each.encode(encoding)) for each in prompts] == prompts
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "gb18030"])
+def test_any_prompt_is_read_once_its_encoding_is_named(encoding):
+    assert [decode(each.encode(encoding), encoding) for each in PROMPTS] == PROMPTS
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("prompt", PROMPTS[3:])
+def test_a_line_of_another_script_with_no_mark_is_refused_rather_than_misread(prompt, encoding):
+    with pytest.raises(EncodingError):
+        decode(f"{prompt}\n".encode(encoding))
 
 
 @given(

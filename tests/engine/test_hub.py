@@ -79,8 +79,11 @@ def test_a_model_is_fetched_once_and_a_gap_is_mended(hub):
     assert hub.load("org/tiny").stdout == "length\n"
     assert hub.asked == []
 
-    next(hub.cache.rglob("model-00002*.safetensors")).unlink()
+    link = next(hub.cache.rglob("model-00002*.safetensors"))
+    link.resolve().rename(f"{link.resolve()}.1a2b3c4d.incomplete")  # as a killed download leaves it
+    link.unlink()
     assert hub.load("org/tiny").stdout == "length\n"
+    assert not [*hub.cache.rglob("*.incomplete")]
 
 
 @pytest.mark.parametrize("has_modules", [False, True])

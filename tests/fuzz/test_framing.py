@@ -106,7 +106,8 @@ def test_any_frames_are_served_or_end_in_a_goaway(window, noise, data):
             assert not ends[found.stream_id]
             fields = dict(decoder.decode(found.data)) if found.type else {}
             ends[found.stream_id] += "END_STREAM" in found.flags
-            assert ("grpc-status" in fields) == ("END_STREAM" in found.flags)
+            has_status = "grpc-status" in fields or fields.get(":status") == "415"
+            assert has_status == ("END_STREAM" in found.flags)
             assert fields.get("grpc-status") not in ("2", "13")
     assert was_closed == (frames[-1].type == 7)
 

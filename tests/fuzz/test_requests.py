@@ -54,8 +54,8 @@ OPENAI = [
         {"model": "tiny", "messages": MESSAGES, "max_completion_tokens": 2, "top_logprobs": 1}
         | {"logprobs": True, "stream": True, "stream_options": {"include_usage": True}},
     ),
-    ("embeddings", {"model": "embed", "input": ["a", [1]], "dimensions": 2, "truncate": True}),
-    ("embeddings", {"model": "embed", "input": [1, 2], "encoding_format": "base64"}),
+    ("embeddings", {"model": "embed", "input": ["a", [2, 3]], "dimensions": 2, "truncate": True}),
+    ("embeddings", {"model": "embed", "input": [2, 1, 3], "encoding_format": "base64"}),
     (
         "rerank",
         {"model": "rerank", "query": "a", "documents": ["b", {"text": "c"}], "top_n": 1}

@@ -137,7 +137,7 @@ def test_what_a_lone_config_lacks_is_only_noted(tmp_path):
     ("shape", "config", "batch_size", "dims", "reshape"),
     [
         ("N, 4", None, 4, [4], None),
-        ("N, 4", "max_batch_size: 0", 4, [4], None),
+        ("N, 4", "max_batch_size: 0", 0, [-1, 4], None),
         ("N, T", "max_batch_size: 16", 16, [-1], None),
         ("N", None, 4, [1], []),
         ("1, 4", None, 0, [1, 4], None),

@@ -142,7 +142,7 @@ def test_an_http_client_on_the_grpc_port_is_told_so(server):
         (1, 4, 3, b"", "PROTOCOL_ERROR"),  # trailers that don't end their stream
         (1, 0x24, 5, b"\0", "FRAME_SIZE_ERROR"),
         (1, 4, 5, b"\xff\x7f", "COMPRESSION_ERROR"),
-        (1, 0, 5, bytes(65537), "ENHANCE_YOUR_CALM"),
+        (1, 0, 5, bytes(262145), "ENHANCE_YOUR_CALM"),
         (2, 0, 0, bytes(5), "PROTOCOL_ERROR"),
         (2, 0, 3, bytes(4), "FRAME_SIZE_ERROR"),
         (3, 0, 2, bytes(4), "PROTOCOL_ERROR"),

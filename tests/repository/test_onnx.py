@@ -9,7 +9,6 @@ import tritonclient.http
 import zoo
 from clients import floats, inferry_serving, inputs_of
 from support import serving
-from tritonclient.utils import InferenceServerException
 
 import inferry
 
@@ -78,8 +77,7 @@ def test_a_ragged_batch(server):
 
 def test_scalars_and_first_dimensions_that_are_no_batch(server):
     assert server.y("scalar", floats(2)[0]) == [-2]
-    with pytest.raises(InferenceServerException, match="max_batch_size: 0"):
-        server.y("no_batch", floats(2))
+    assert server.y("no_batch", floats(2)) == [[2], [2]]
 
 
 def test_a_file_is_served_under_its_stem(tmp_path):

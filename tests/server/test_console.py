@@ -94,7 +94,7 @@ def test_a_chat_streams_and_remembers(page, generator):
         messages.append({"role": "assistant", "content": reply})
     assert page.locator(".turn").all_text_contents() == [each["content"] for each in messages]
     send(page, content="Too much", max_tokens="999")
-    expect(page.get_by_role("alert")).to_contain_text("the context holds 256")
+    expect(page.get_by_role("alert")).to_contain_text("context length is 256")
     expect(page.locator("[name=content]")).to_have_value("Too much")
 
 
@@ -212,4 +212,13 @@ def test_real_answers_fit_their_descriptions(server, description):
                 )
             if not response.is_success and "sharedmemory" not in url:
                 refused.add(url.rpartition("/")[2])
-    assert refused == {"health", "ping", "ready", "load", "unload", "double"}
+    assert refused == {
+        "health",
+        "ping",
+        "ready",
+        "load",
+        "unload",
+        "double",
+        "invoke",
+        "invocations",
+    }

@@ -138,7 +138,7 @@ def test_an_encoder_decoder_completes_as_its_checkpoint_says(server, folders):
         ("embeddings", {"model": "embed", "input": []}, "input is empty"),
         ("embeddings", {"model": "embed", "input": ["a", ""]}, "input[1] is empty"),
         ("embeddings", {"model": "embed", "input": {"a": 1}}, "input must be text"),
-        ("embeddings", {"model": "embed", "input": [True]}, "input holds True"),
+        ("embeddings", {"model": "embed", "input": [2, True, 3]}, "input holds True"),
         ("embeddings", {"model": "embed", "input": ["a", LONG]}, "input[1] has 302 tokens"),
         ("embeddings", {"model": "embed", "input": ["a"] * 16385}, "limit is 16384"),
         ("embeddings", {"model": "embed", "input": "a", "dimensions": 73}, "from 1 to 72"),
@@ -190,3 +190,26 @@ def test_a_programs_own_models_are_served(folders):
     with TestClient(inferry.Server({"mine": embedder}).asgi) as client:
         answer = client.post("/v1/embeddings", json={"input": "a"}).json()
     assert answer["data"][0]["embedding"] == embedder.embed("a").tolist()
+
+
+def test_another_tokenizers_ids_are_refused_unless_they_are_meant(server):
+    def embed(given, **options):
+        return server.http.post(
+            "/v1/embeddings", json={"model": "embed", "input": given, **options}
+        )
+
+    ids = tiny.word_pieces()("the ferry").input_ids
+    assert embed([ids]).json()["data"] == embed("the ferry").json()["data"]
+    for foreign in ([791, 52650], ids[1:-1]):
+        assert "check_embedding_ctx_length=False" in embed([foreign]).json()["error"]["message"]
+    bare = [embed(each, add_special_tokens=False).json() for each in (ids[1:-1], "the ferry")]
+    assert bare[0] == bare[1]
+    assert bare[0]["usage"]["total_tokens"] == 2
+
+
+def test_truncation_is_counted_and_logged(folders, caplog):
+    with TestClient(inferry.Server({"m": inferry.Embedder(folders["embed"])}).asgi) as http:
+        for _ in range(2):
+            http.post("/v1/embeddings", json={"input": [LONG, "a", LONG], "truncate": True})
+        assert 'inferry_truncated_inputs_total{model="m"} 4.0' in http.get("/metrics").text
+    assert caplog.text.count("2 of 3 inputs were cut to the context of 256 tokens") == 1

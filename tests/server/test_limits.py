@@ -4,7 +4,7 @@ import json
 import socket
 import struct
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import hpack
 import numpy as np
@@ -12,17 +12,19 @@ import psutil
 import pytest
 import support
 import zoo
+from clients import inferry_serving
 from support import serving, wait_until
 from tritonclient.grpc import service_pb2
 
 from inferry.core import limits
+from inferry.protocols import guests
 
 CONNECTIONS, HELD_BYTES = 30, 40 << 20
 STINGY = f"""
 from inferry import cli
 from inferry.core import limits
 from inferry.protocols import guests
-limits.CLIENT_SECONDS, limits.IDLE_SECONDS, limits.CONNECTIONS = 1, 1, {CONNECTIONS}
+limits.CLIENT_SECONDS, limits.IDLE_SECONDS, limits.CONNECTIONS = %d, 1, {CONNECTIONS}
 guests.memory_budget = lambda: 4 * {HELD_BYTES}
 cli.main()
 """
@@ -57,16 +59,28 @@ def server(models):
         yield served
 
 
-@pytest.fixture(scope="module")
-def stingy(models, tmp_path_factory):
-    """A server with little patience, and little room."""
-    log = tmp_path_factory.mktemp("stingy") / "log"
+@contextmanager
+def with_little_room(models, log, seconds):
     with pytest.MonkeyPatch.context() as patch, log.open("w") as stream, ExitStack() as stack:
-        patch.setattr(support, "INFERRY", [sys.executable, "-c", STINGY])
+        patch.setattr(support, "INFERRY", [sys.executable, "-c", STINGY % seconds])
         served = stack.enter_context(serving(*models, stderr=stream))
+        served.log = log
         patch.undo()
         yield served
     assert "Traceback" not in log.read_text()
+
+
+@pytest.fixture(scope="module")
+def stingy(models, tmp_path_factory):
+    """A server with little patience, and little room."""
+    with with_little_room(models, tmp_path_factory.mktemp("stingy") / "log", 1) as served:
+        yield served
+
+
+@pytest.fixture(scope="module")
+def patient(models, tmp_path_factory):
+    with with_little_room(models, tmp_path_factory.mktemp("patient") / "log", 60) as served:
+        yield served
 
 
 def connect(server, port="Ready"):
@@ -104,7 +118,9 @@ def frame(kind, flags, number, payload):
 
 def call(number, method):
     path = f"/inference.GRPCInferenceService/{method}"
-    return frame(1, 4, number, hpack.Encoder().encode({":path": path}))
+    return frame(
+        1, 4, number, hpack.Encoder().encode({":path": path, "content-type": "application/grpc"})
+    )
 
 
 def fill_call(number, count):
@@ -193,15 +209,21 @@ def test_connections_are_counted_and_metrics_stay_in_reach(stingy):
         assert b"as many connections" in reply_to(stingy, b"")
         assert reply_to(stingy, PREFACE, "gRPC") == b""
         assert b" 200 " in reply_to(stingy, b"GET /health HTTP/1.0\r\n\r\n", "Metrics")
+        page = reply_to(stingy, b"GET /metrics HTTP/1.0\r\n\r\n", "Metrics")
+        assert b"inferry_connections_refused_total 2.0" in page
+        wait_until(lambda: f"refused: the limit is {CONNECTIONS}." in stingy.log.read_text())
     wait_until(lambda: b" 200 " in reply_to(stingy, b"GET /health HTTP/1.0\r\n\r\n"))
 
 
 @pytest.mark.parametrize("path", [INFER, "/v1/models/m:predict"])
-def test_unfinished_bodies_share_one_budget(stingy, path):
+def test_unfinished_bodies_share_one_budget(patient, path):
     """This one is over it alone. The next, which is not, finds that all was given back."""
-    reply = reply_to(stingy, post(path, bytes(HELD_BYTES + (1 << 20)), 60 << 20))
-    assert reply.startswith(b"HTTP/1.1 503") or LATE in reply  # on a very busy machine
-    assert reply_to(stingy, post(path, b"x" * (2 << 20))).startswith((b"HTTP/1.1 400", LATE))
+    reply = reply_to(patient, post(path, bytes(HELD_BYTES + (1 << 20)), 60 << 20))
+    assert reply.startswith(b"HTTP/1.1 503")
+    assert b"fill a quarter" in reply
+    with connect(patient) as connection:
+        connection.sendall(post(path, b"x" * (2 << 20)))
+        assert connection.recv(12) == b"HTTP/1.1 400"
 
 
 def test_so_do_messages_and_unread_responses(stingy):
@@ -317,3 +339,51 @@ def test_large_json_comes_back_the_same_by_every_route(server):
     data[1][5] = None
     reply = server.http.post(INFER, content=json.dumps({"inputs": [tensor]}))
     assert (reply.status_code, "at value 70005" in reply.text) == (400, True)
+
+
+def test_a_low_limit_on_files_leaves_half_for_connections(monkeypatch):
+    monkeypatch.setattr(guests, "_most_files", lambda: 256)
+    assert guests.House().most_guests == 128
+
+
+def test_json_of_too_many_parts_is_refused_before_it_is_built(server):
+    reply = server.http.post("/predict/same", content=b"[%b[]]" % (b"[]," * limits.JSON_PARTS))
+    assert (reply.status_code, "lists, objects and strings" in reply.text) == (413, True)
+    brackets = '\\"[{' * limits.JSON_PARTS + "\\"
+    assert server.http.post("/predict/same", json=brackets).json() == brackets
+
+
+def test_large_metadata_fails_its_own_call_alone(server):
+    headers = {":path": "/a", "content-type": "application/grpc", "big": "a" * limits.HEAD_BYTES}
+    with connect(server, "gRPC") as channel:
+        channel.sendall(PREFACE + frame(1, 5, 1, hpack.Encoder().encode(headers, huffman=False)))
+        read_until(channel, b"The metadata is over the limit")
+        channel.sendall(fill_call(3, 100))
+        read_until(channel, bytes(400))
+
+
+def test_what_is_not_grpc_gets_a_415(server):
+    with connect(server, "gRPC") as channel:
+        channel.sendall(PREFACE + frame(1, 5, 1, hpack.Encoder().encode({":path": "/"})))
+        read_until(channel, b"415")
+
+
+def test_a_call_ends_at_its_deadline(server):
+    path = "/inference.GRPCInferenceService/ModelStreamInfer"
+    headers = {":path": path, "content-type": "application/grpc", "grpc-timeout": "50m"}
+    with connect(server, "gRPC") as channel:
+        channel.sendall(PREFACE + frame(1, 4, 1, hpack.Encoder().encode(headers)))
+        read_until(channel, b"grpc-status\x014")
+
+
+def test_large_tensors_cross_grpc_whole_beside_small_ones(tmp_path):
+    graph = "(float[N] a, int8[M] b) => (int8[M] p, float[N] q, int8[M] r)"
+    zoo.onnx_model(
+        tmp_path, "m", graph + "{ p = Neg(b) q = Neg(a) r = Abs(b) }", "max_batch_size: 0"
+    )
+    inputs = {"b": np.int8([1, 2, 3]), "a": np.arange(9_000_000, dtype=np.float32)}
+    with inferry_serving(tmp_path) as clients, clients.stream() as (send, receive):
+        send("m", inputs)
+        for result in (clients.infer("m", inputs), receive()):
+            np.testing.assert_array_equal(result.as_numpy("q"), -inputs["a"])
+            assert [result.as_numpy(name).tolist() for name in "pr"] == [[-1, -2, -3], [1, 2, 3]]

@@ -198,3 +198,11 @@ def test_the_console_counts_each_request_once(served, path, body):
     before = served.http.get("/console/state").json()["totals"]["requests"]
     assert served.http.post(path, json=body).is_success
     assert served.http.get("/console/state").json()["totals"]["requests"] == before + 1
+
+
+@pytest.mark.parametrize("path", ["/models/{}/invoke", "/invocations?model_name={}"])
+def test_sagemakers_routes_are_torchserves_own(served, path):
+    reply = served.http.post(path.format("tell"), json={"a": 1})
+    assert reply.json() == {"got": {"a": 1}}
+    assert served.http.post(path.format("none"), json=1).status_code == 404
+    assert "must be one of" in served.http.post("/invocations", json=1).json()["message"]

@@ -7,8 +7,10 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import httpx
 import openai
 import pytest
 import ray_cluster
@@ -57,8 +59,8 @@ def cluster():
         yield made
 
 
-@pytest.fixture(scope="module")
-def http(cluster, endless):
+@contextmanager
+def deployed(cluster, endless):
     models = cluster.home / "models"
     zoo.onnx_model(models, "double", zoo.times(2))
     zoo.onnx_model(models, "stateful", zoo.times(2), "max_batch_size: 1 sequence_batching {}")
@@ -77,6 +79,33 @@ def http(cluster, endless):
             http.banner += (line := http.process.stdout.readline())
             assert line, log.read_text()
         yield http
+
+
+def has_route(http):
+    with suppress(httpx.TransportError):
+        return "/" in http.get("/-/routes").json()
+    return False
+
+
+@pytest.fixture(scope="module")
+def deployment(cluster, endless):
+    """Gives a client of the application, and deploys that anew if a test has ended it."""
+    with ExitStack() as stack:
+        clients = []
+
+        def current():
+            if clients and clients[-1].process.poll() is None and not has_route(clients[-1]):
+                clients[-1].process.wait(60)
+            if not clients or clients[-1].process.poll() is not None:
+                clients.append(stack.enter_context(deployed(cluster, endless)))
+            return clients[-1]
+
+        yield current
+
+
+@pytest.fixture
+def http(deployment):
+    return deployment()
 
 
 def samples(http, name):
@@ -114,7 +143,7 @@ def test_each_replica_batches_for_itself(http):
     with ThreadPoolExecutor(64) as pool:
         answers = list(pool.map(lambda n: http.post("/predict/tell", json=n).json(), range(64)))
     assert [each["item"] for each in answers] == list(range(64))
-    assert {each["node"] for each in answers} == {"a", "b"}
+    assert len({each["replica"] for each in answers}) == 2
     assert max(each["batch"] for each in answers) > 5  # where Serve would stop, left alone
 
 
@@ -171,6 +200,7 @@ def test_a_proxy_that_listens_otherwise_is_not_passed_over(http, cluster):
 
 
 def test_a_node_is_lost_under_load(http, cluster):
+    """The node is put back, and Ray leaves the replicas where they are."""
     replies, done = [], threading.Event()
 
     def call(caller):
@@ -189,6 +219,7 @@ def test_a_node_is_lost_under_load(http, cluster):
             wait_until(lambda: replicas_on("a") and replicas_on("b"))
             cluster.remove_node(cluster.workers["b"])
             wait_until(lambda: replicas_on("a") == 2, 120)
+            cluster.workers["b"] = cluster.add_node(4, env={"NODE": "b"})
         finally:
             done.set()
     for caller in callers:

@@ -1,10 +1,12 @@
 """The spool, used as a front end uses it: by files alone."""
 
+import errno
 import json
 import os
 import re
 import signal
 import subprocess
+import sys
 import time
 from contextlib import ExitStack, suppress
 from datetime import datetime, timezone
@@ -120,7 +122,7 @@ def test_a_model_answers_prompts_and_tasks_and_quits(front, llama, generator, tm
         reply = json.loads(front.read("chat.back.json"))["choices"][0]["message"]["content"]
         assert reply == generator.chat(messages, max_tokens=9, seed=3).text
         assert len(json.loads(front.read("embed.back.json"))["data"][0]["embedding"]) == 72
-        assert "the context holds 256" in front.read("endless.error")
+        assert "context length is 256" in front.read("endless.error")
         assert "Did you mean temperature?" in front.read("typo.error")
 
         status = front.status()
@@ -281,3 +283,31 @@ def test_on_a_network_drive_a_request_settles_unless_events_tell_more(front, mon
         assert take_all(waiting) == [f"{expected}.request"] * bool(expected)
     waiting.note("open.request", Change.CLOSED)
     assert take_all(waiting) == ["open.request"]
+
+
+def test_a_request_that_kills_its_servers_fails_alone(front, tmp_path):
+    fatal = "import os; from inferry.protocols.spool import answering as a; real = a.decode\n"
+    fatal += "a.decode = lambda x, *rest: os._exit(9) if x == b'fatal' else real(x, *rest)\n"
+    command = [sys.executable, "-c", f"{fatal}from inferry.cli import main; main()", "serve"]
+    command += ["--echo", "--spool", tmp_path, "--allow-http=false"]
+    for name in ("fatal", "innocent"):
+        front.send(f"{name}.request", name)
+    for _ in range(4):
+        assert subprocess.run(command, stdout=subprocess.DEVNULL, timeout=60).returncode == 9
+    with serving("--echo", "--spool", tmp_path):
+        assert front.read("fatal.error").startswith("4 servers died with this request")
+        assert front.read("innocent.back") == "debug-echo: innocent"
+    assert not [*front.requests.rglob("*.deaths")]
+
+
+def test_an_answer_that_fills_the_drive_leaves_no_draft(front, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    desk = Desk(front.requests)
+    front.send("a.request", "a")
+    desk.claim("a.request")
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        desk.finish("a.request", "back", b"too much")
+    assert [file.parent.name for file in front.requests.rglob("a.*")] == ["request"]

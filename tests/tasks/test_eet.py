@@ -1,5 +1,8 @@
 """`inferry.compat.eet`, stepped as EET's users step it, against transformers."""
 
+import subprocess
+import sys
+
 import pytest
 import tiny
 import torch
@@ -143,4 +146,10 @@ def test_real_weights_in_half_precision():
     )
     cosines = torch.cosine_similarity(torch.cat(states, 1).float(), expected[0], dim=-1)
     print(f"{name} stepped in bf16: least cosine {cosines.min():.5f}")
-    assert cosines.min() >= 0.995
+    assert cosines.min() >= 0.9997
+
+
+def test_without_torch_the_extra_is_named():
+    code = "import sys; sys.modules['torch'] = None; import inferry.compat.eet"
+    error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert error.endswith("pip install 'inferry[torch]'\n")

@@ -5,6 +5,7 @@ import json
 import shutil
 import warnings
 
+import accuracy
 import numpy as np
 import pytest
 import tiny
@@ -76,7 +77,9 @@ def test_the_files_as_older_versions_wrote_them(bert, tmp_path):
     (tmp_path / "sentence_bert_config.json").write_text('{"max_seq_length": 12}')
     with pytest.warns(UserWarning, match=r"truncated: texts\[4\]\."):
         assert_agrees(tmp_path, {"precision": "fp32"})
-    with pytest.raises(inferry.InvalidRequestError, match=r"texts\[3\] has 16 tokens.*limit is 12"):
+    with pytest.raises(
+        inferry.InvalidRequestError, match=r"texts\[3\] has 16 tokens.*length is 12"
+    ):
         inferry.Embedder(tmp_path).embed([*TEXTS[:3], "a " * 14], truncate=False)
 
 
@@ -203,7 +206,7 @@ def test_texts_are_framed_and_cut_as_transformers_does(bert, text, limit):
 @pytest.mark.parametrize("name", [tiny.MINILM, "facebook/bart-base"])
 def test_a_tokenizer_from_its_vocabulary_alone(name, tmp_path):
     folder = locate(name, bool)
-    for file in ("vocab.txt", "vocab.json", "merges.txt"):
+    for file in ("config.json", "vocab.txt", "vocab.json", "merges.txt"):
         if (folder / file).exists():
             shutil.copy(folder / file, tmp_path)
     texts = [*TEXTS, tiny.PROSE, ("A <s> pair", "[MASK] of two")]
@@ -217,10 +220,9 @@ def test_a_tokenizer_from_its_vocabulary_alone(name, tmp_path):
 def test_real_weights():
     texts = [*tiny.PROSE.split(". "), *TEXTS, tiny.PROSE[:900], tiny.PROSE]
     expected = SentenceTransformer(tiny.MINILM, device="cpu").encode(texts)
-    for precision, least in (("fp32", 0.999999), ("bf16", 0.9999), ("int8", 0.998), ("int4", 0.5)):
+    for precision in accuracy.PRECISIONS:
         with pytest.warns(UserWarning, match=rf"truncated: texts\[{len(texts) - 1}\]"):
             cosines = (
                 inferry.Embedder(tiny.MINILM, precision=precision).embed(texts) * expected
             ).sum(1)
-        print(f"{tiny.MINILM} {precision}: least cosine {cosines.min():.6f}")
-        assert least <= cosines.min() <= cosines.max() < 1.0001
+        accuracy.check(tiny.MINILM, precision, np.abs(1 - cosines).max())

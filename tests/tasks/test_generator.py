@@ -73,11 +73,11 @@ def test_endings(generator):
         (None, {}, "Expected a prompt"),
         (["a", None], {}, r"prompts\[1\] must be text"),
         ("\ud800", {}, "not valid Unicode"),
-        ([1] * 256, {}, "256 tokens, but the context holds 256"),
+        ([1] * 256, {}, "256 tokens, but .* is 256"),
         (
             [1] * 200,
             {"max_tokens": 57},
-            "200 tokens and max_tokens is 57, but the context holds 256",
+            "200 tokens and max_tokens is 57, but .* is 256",
         ),
         pytest.param("a" * 2**21, {}, "2097152 characters", id="huge"),
         ("a", {"temprature": 1}, "Did you mean temperature"),

@@ -187,3 +187,20 @@ def test_a_template_that_is_badly_listed_or_fails_in_python(tmp_path):
         ChatTemplate.load(FolderCheckpoint(tmp_path), {}).render(
             [{"role": "user", "content": "Hi"}]
         )
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{{ namespace(__html__=1) }}",
+        "{% set n = namespace() %}{% set n.__class__ = 1 %}",
+        "{{ dict.update(messages[0], role='x') }}",
+        "{{ dict.mro() }}",
+    ],
+)
+def test_a_template_gets_no_class_and_no_special_name(source):
+    messages = [{"role": "user", "content": "a"}]
+    with pytest.raises(inferry.InferryError, match="chat template failed"):
+        ChatTemplate(source, {}).render(messages)
+    usual = "{% set n = namespace(a=dict(b=1)) %}{% set n.c = 2 %}{{ n.a.b + n.c }}"
+    assert ChatTemplate(usual, {}).render(messages) == "3"

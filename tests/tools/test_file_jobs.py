@@ -23,7 +23,7 @@ from inferry.cli import app
 from inferry.core import limits
 from inferry.core.errors import InvalidRequestError
 from inferry.tools.files.job import answered
-from inferry.tools.files.row import Row
+from inferry.tools.files.row import Layout, Quoting, Row
 from inferry.tools.files.rows import Rows
 from inferry.tools.files.tasks import Task
 from inferry.tools.files.writing import writer_for
@@ -33,9 +33,9 @@ CLEAN = 'id,review\n1,"the ferry, late; again"\n2,"a ""boat""\nof 渡船"\n3,caf
 SEMICOLONS = 'id;review\n1;"the ferry, late; again"\n2;"a ""boat""\nof 渡船"\n3;café\n'
 
 
-def read(content, name="in.csv", column="review"):
+def read(content, name="in.csv", column="review", **layout):
     content = content.encode() if isinstance(content, str) else content
-    return list(Rows(io.BufferedReader(io.BytesIO(content)), name, None, column))
+    return list(Rows(io.BufferedReader(io.BytesIO(content)), name, Layout(None, column, **layout)))
 
 
 @pytest.mark.parametrize(
@@ -62,9 +62,9 @@ CELLS = st.text('ab ,;\t|"\n=船', min_size=1).map(str.strip).filter(bool)
 
 @given(st.lists(st.tuples(CELLS, CELLS), max_size=60), st.sampled_from(",;\t|"))
 def test_what_pythons_csv_writes_is_read_back(rows, delimiter):
-    saved = io.StringIO()
+    saved, quoting = io.StringIO(), Quoting.csv if delimiter == "\t" else None
     csv.writer(saved, delimiter=delimiter).writerows([("id", "review"), *rows])
-    assert [tuple(row.fields.values()) for row in read(saved.getvalue())] == rows
+    assert [tuple(row.fields.values()) for row in read(saved.getvalue(), quoting=quoting)] == rows
 
 
 @given(st.binary(), st.sampled_from(["in.csv", "in.jsonl", "in.txt"]))
@@ -100,13 +100,67 @@ def test_a_bad_row_spoils_no_other():
     [
         ("Title\nid;body\n1;a", "in.csv", "Line 2 has no column 'review'. It has 'id', 'body'"),
         ("Review,REVIEW\na,b", "in.csv", "2 columns named"),
-        ('[{"review": "a"}]', "in.json", "one JSON document"),
+        ('{\n"rows": [{"review": "a"}]}', "in.json", "one JSON object"),
+        ('[{"review": "a"}, {"rev', "in.json", "not a JSON list"),
+        ("id,body\n" + '1,"a, b\nc"\n' * 30, "in.csv", "Line 1 has no column 'review'"),
         (b"PK\3\4", "in.xlsx", "workbook"),
     ],
 )
 def test_a_file_that_cannot_be_read_is_told_why(content, name, message):
     with pytest.raises(InvalidRequestError, match=message):
         read(content, name)
+
+
+@pytest.mark.parametrize(
+    ("content", "name"),
+    [
+        ('id\treview\n1\ta\n2\t"b\n3\tc\n4\td"\n5\te\n', "in.tsv"),
+        ('id,review\n1,a\n2,"b\n3,c\n4,d"\n5,e\n', "in.csv"),
+        ('review\na\n"b\nc\nd"\ne\n', "in.tsv"),
+    ],
+)
+def test_lines_that_may_be_one_row_or_several_are_settled_by_a_flag(content, name):
+    with pytest.raises(InvalidRequestError, match=r"line 3 and closes on line 5.*--quoting none"):
+        read(content, name)
+    texts = [row.text for row in read(content, name, quoting=Quoting.none)]
+    assert texts == ["a", '"b', "c", 'd"', "e"]
+    assert len(read(content, name, quoting=Quoting.csv)) == 3
+
+
+@pytest.mark.parametrize("delimiter", "\t;")
+def test_a_cell_may_begin_with_a_quotation(delimiter):
+    said = '"Never again," she said.'
+    rows = read(f"id{delimiter}review\n1{delimiter}{said}\n2{delimiter}b\n")
+    assert [(row.text, row.fault) for row in rows] == [(said, ""), ("b", "")]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(("indent", "lines"), [(None, [1, 1, 1]), (2, [2, 5, 8])])
+def test_a_json_list_gives_a_row_for_each_element(indent, lines, encoding):
+    saved = json.dumps([{"review": text} for text in TEXTS], indent=indent, ensure_ascii=False)
+    rows = read(saved.encode(encoding), "rows.json")
+    assert [(row.line, row.text) for row in rows] == list(zip(lines, TEXTS, strict=True))
+
+
+@pytest.mark.parametrize("encoding", ["gb18030", "utf-16-le"])
+def test_another_encoding_is_read_once_it_is_named(encoding):
+    saved = CLEAN.replace("id,", "号,").encode(encoding)
+    assert [row.text for row in read(saved, encoding=encoding)] == TEXTS
+    with pytest.raises(InvalidRequestError, match="--encoding"):
+        read(saved)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--column", "subject", "--column", "body"], "--column is given 2 times"),
+        (["--input", "other.csv"], "--input is given 2 times"),
+        (["--encoding", "base64"], "no encoding 'base64'"),
+    ],
+)
+def test_flags_that_cant_be_followed_are_refused(flags, message):
+    with pytest.raises(InvalidRequestError, match=message):
+        run("model", "--input", "in.csv", *flags)
 
 
 @given(st.text('=+-@ \t\r\n;,"a(', min_size=1))

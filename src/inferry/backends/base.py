@@ -1,8 +1,9 @@
 """What every backend is given, and what it offers."""
 
+import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -111,6 +112,15 @@ def wants_tensorrt(options: Options) -> bool:
     if options.switch("tensorrt") and options.kind != "cuda":
         raise LoadError(f"TensorRT runs on cuda:N, and not on {options.device}.")
     return options.switch("tensorrt")
+
+
+def load_op_libraries(options: Options, load: Callable[[str], object]) -> None:
+    """Those of the setting `op_libraries`, which hold operators that the runtime lacks."""
+    for library in filter(None, options.settings.get("op_libraries", "").split(os.pathsep)):
+        try:
+            load(library)
+        except Exception as error:
+            raise LoadError(f"Can't load the op library {quote(library)}: {gist(error)}") from error
 
 
 def workspace_bytes(options: Options) -> int:

@@ -9,7 +9,7 @@ from importlib import import_module
 from importlib.util import find_spec
 
 from inferry.backends.base import Backend, Options
-from inferry.backends.formats import PADDLES, Format, ModelFile
+from inferry.backends.formats import PADDLES, Format, ModelFile, unknown
 from inferry.core.errors import LoadError, quote
 from inferry.core.machine import gpu_count
 
@@ -58,7 +58,7 @@ BUILT_IN = (
         {"cpu": ["bf16"], "cuda": _HALVES},
         modules=["torch"],
         requirement="inferry[torch]",
-        settings=["inference_mode", "optimized_execution"],
+        settings=["inference_mode", "optimized_execution", "op_libraries"],
     ),
     Entry(
         "tensorflow",
@@ -67,7 +67,7 @@ BUILT_IN = (
         {"cpu": (), "cuda": ()},
         modules=["tensorflow"],
         requirement="inferry[tensorflow]",
-        settings=["signature", "tag", "inter_op_thread_count"],
+        settings=["signature", "tag", "inter_op_thread_count", "op_libraries"],
         is_isolated=True,
     ),
     Entry(
@@ -106,7 +106,7 @@ BUILT_IN = (
         {"cuda": _HALVES},
         modules=["tensorrt", "cuda"],
         requirement="inferry[tensorrt]",
-        settings=["workspace_bytes"],
+        settings=["workspace_bytes", "op_libraries"],
     ),
 )
 _CONVERTING = ("onnxruntime", "tensorrt")  # they take Paddle's formats too, by way of ONNX
@@ -165,9 +165,9 @@ def choose(name: str | None, file: ModelFile, options: Options) -> Entry:
         )
     if options.kind == "cuda" and options.index >= gpu_count():
         raise LoadError(f"There is no {options.device}: {gpu_count()} GPUs are visible. Use cpu.")
-    if entry.settings is not None and (unknown := options.settings.keys() - set(entry.settings)):
+    if entry.settings is not None and (strange := options.settings.keys() - set(entry.settings)):
         raise LoadError(
-            f"The backend {entry.name} has no setting {quote(min(unknown))}. It has: "
+            f"The backend {entry.name} has no setting {quote(min(strange))}. It has: "
             f"{', '.join(entry.settings) or 'none'}."
         )
     return entry
@@ -187,8 +187,7 @@ def _default(file: ModelFile, options: Options) -> Entry:
         return min(found, key=lambda each: bool(lack(each, file.format)))
     if reader := next((each for each in entries() if file.format in formats(each)), None):
         return reader  # whose objection will be the error
-    known = ", ".join(each.value for each in Format if each is not Format.OTHER)
-    raise LoadError(f"{file.path} is in no format that is known here. Those are: {known}.")
+    raise unknown(file.path)
 
 
 def _objection(entry: Entry, file: ModelFile, options: Options) -> str | None:

@@ -1,7 +1,9 @@
 """Telling what a path holds, before a library that trusts its input is handed it."""
 
 import os
+import re
 import zipfile
+import zlib
 from enum import Enum
 from pathlib import Path
 from typing import NamedTuple
@@ -58,6 +60,15 @@ _IMPOSTORS = {
     b"\x1f\x8b\x08": "a gzip archive. Unpack it",
     b"\x89hdf": "an HDF5 file. From Keras, save it with model.export(FOLDER)",
 }
+_XGBOOST = re.compile(rb'\{\s*"(learner|Config)"|\{L\0{7}\x07learner')
+_UNRUN = {
+    _XGBOOST: "an XGBoost model",
+    re.compile(rb"tree\r?\nversion"): "a LightGBM model",
+    re.compile(rb"\x80[\3-\5]"): "a pickle, such as joblib writes for scikit-learn",
+}
+# In ONNX's protobuf: the key "location", and then the tag and the length of its value.
+_LOCATION = re.compile(rb"\n\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x1f])")
+_LONGEST_LOCATION = 4096
 _SAVE_SCRIPT = "Save it with torch.jit.save(torch.jit.trace(model, x), FILE) or torch.export.save."
 
 
@@ -75,6 +86,28 @@ def is_model_file(path: Path) -> bool:
         is_text_model = any((path / name).exists() for name in ("config.json", "vocab.txt"))
         return not is_text_model and bool(_models_in(path))
     return path.suffix in _SUFFIXES or (path.is_file() and path.suffix.lower() != ".gguf")
+
+
+def parts(file: ModelFile) -> list[Path]:
+    """All the files of a model, the main one first."""
+    if file.format is Format.SAVED_MODEL:
+        return sorted(each for each in file.path.rglob("*") if each.is_file())
+    beside = _external_data(file.path) if file.format is Format.ONNX else [file.weights]
+    # Unlike `Path.is_file`, this takes a name that is too long for one that is missing.
+    return [file.path, *(each for each in beside if each and os.path.isfile(each))]  # noqa: PTH113
+
+
+def _external_data(model: Path) -> list[Path]:
+    """The files in which an ONNX model keeps tensors. Searched for, since parsing would load it."""
+    names, content = set(), b""
+    with model.open("rb") as stream:
+        while block := stream.read(1 << 22):
+            content = content[-2 * _LONGEST_LOCATION :] + block
+            for found in _LOCATION.finditer(content) if b"\x08location" in content else ():
+                length = sum((byte & 127) << 7 * place for place, byte in enumerate(found[1]))
+                if found.end() + length <= len(content):
+                    names.add(os.fsdecode(content[found.end() : found.end() + length]))
+    return [model.parent / name for name in sorted(names)]
 
 
 def visible_files(folder: Path, pattern: str) -> list[Path]:
@@ -95,6 +128,18 @@ def check_file(path: Path) -> None:
             raise LoadError(f"{path} is {what}.")
 
 
+def unknown(path: Path) -> LoadError:
+    """For a file that no backend reads."""
+    head = _head(path)
+    if what := next((what for start, what in _UNRUN.items() if start.match(head)), None):
+        return LoadError(
+            f"{path} is {what}, which no backend here runs. Export it to ONNX, or load it in a "
+            "function under @inferry.batched."
+        )
+    known = ", ".join(each.value for each in Format if each is not Format.OTHER)
+    return LoadError(f"{path} is in no format that is known here. Those are: {known}.")
+
+
 def damaged(path: Path, kind: str) -> LoadError:
     return LoadError(
         f"{path} is cut off or damaged, or is not {kind}. It has {path.stat().st_size} bytes. "
@@ -113,6 +158,8 @@ def _identify(path: Path, weights: Path | None) -> ModelFile:
             f"{path} holds only weights. Name the .pdmodel or .json that paddle.jit.save writes."
         )
     kind = _SUFFIXES.get(path.suffix) or _sniff(path)
+    if kind is Format.PADDLE_JSON and _XGBOOST.match(_head(path)):
+        kind = Format.OTHER
     if kind in (Format.TORCHSCRIPT, Format.PT2):
         kind = _torch_format(path)
     if kind in _WEIGHTS and not weights:
@@ -145,16 +192,22 @@ def _torch_format(path: Path) -> Format:
         raise LoadError(f"{path} is a pickle, such as a state_dict, with no graph. {_SAVE_SCRIPT}")
     try:
         with zipfile.ZipFile(path) as archive:
-            names = {name.partition("/")[2] or name for name in archive.namelist()}
-    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+            names = {name.partition("/")[2] or name: name for name in archive.namelist()}
+            pickled = archive.open(names["data.pkl"]).read(1 << 20) if "data.pkl" in names else b""
+    except (zipfile.BadZipFile, NotImplementedError, ValueError, RuntimeError, zlib.error):
         raise damaged(path, "a PyTorch archive") from None
     if "constants.pkl" in names:
         return Format.TORCHSCRIPT
     if any(name.startswith("data/aotinductor/") for name in names):
         raise LoadError(f"{path} is compiled by AOTInductor. Save it with torch.export.save.")
-    if names & {"archive_format", "serialized_exported_program.json"}:
+    if names.keys() & {"archive_format", "serialized_exported_program.json"}:
         return Format.PT2
-    if "data.pkl" in names:
+    if b"_forward_hooks" in pickled:
+        raise LoadError(
+            f"{path} is a whole module that torch.save has pickled, which takes its Python code "
+            f"to load. {_SAVE_SCRIPT}"
+        )
+    if pickled:
         raise LoadError(f"{path} is a state_dict or a checkpoint, with no graph. {_SAVE_SCRIPT}")
     raise LoadError(
         f"{path} is a zip archive, and not a model that can be run. Unpack or export it."

@@ -13,13 +13,14 @@ from typing import Any, TypeVar
 
 from inferry.backends.base import Backend, Options, gist
 from inferry.backends.catalog import Entry, load
-from inferry.backends.formats import ModelFile
+from inferry.backends.formats import ModelFile, parts
 from inferry.batching.options import Options as Patience
 from inferry.batching.process import ProcessRunner
 from inferry.batching.runner import CrashError
 from inferry.batching.target import Recipe
 from inferry.core import limits
-from inferry.core.errors import InferryError, WorkerError
+from inferry.core.errors import ChangedFileError, InferryError, WorkerError
+from inferry.core.files import first_changed, stamps
 from inferry.core.tensors import Tensors, TensorSpec
 
 T = TypeVar("T")
@@ -81,11 +82,12 @@ def in_worker(function: Callable[..., T], *arguments: object) -> T:
 
 
 class Isolated(Backend):
-    """Calls take turns. A crash fails its own call, and the next loads the model anew."""
+    """Calls take turns. A crash fails its own call, and the next loads the same files anew."""
 
     def __init__(self, entry: Entry, file: ModelFile, options: Options) -> None:
         self._order = entry, file, options
         self._turn = threading.Lock()
+        self._stamps = stamps(parts(file))
         self.inputs, self.outputs, self.max_batch_size, self.signature = self._start()
 
     def run(self, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
@@ -102,10 +104,17 @@ class Isolated(Backend):
     def _start(self) -> _Description:
         self._worker = Worker()
         try:
-            return self._worker.call(_load, *self._order)
+            self._check_unchanged()
+            description = self._worker.call(_load, *self._order)
+            self._check_unchanged()
         except BaseException:
             self._worker.stop()
             raise
+        return description
+
+    def _check_unchanged(self) -> None:
+        if changed := first_changed(self._stamps):
+            raise ChangedFileError(changed)
 
 
 def _stop(runner: ProcessRunner, keeper: ThreadPoolExecutor, parent: int) -> None:

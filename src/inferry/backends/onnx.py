@@ -3,6 +3,7 @@
 import ctypes
 import os
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,13 @@ from inferry.backends.base import (
     Options,
     as_text,
     ascend_precision_mode,
+    load_op_libraries,
     wants_tensorrt,
     workspace_bytes,
 )
-from inferry.backends.formats import Format, ModelFile, damaged
+from inferry.backends.formats import Format, ModelFile, damaged, parts
 from inferry.core.errors import InvalidRequestError, LoadError, ModelError, quote
+from inferry.core.files import private_copy
 from inferry.core.tensors import DTYPES, Array, Tensors, TensorSpec
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -43,6 +46,7 @@ _OWN = (
     "enable_mem_arena",
     "enable_mem_pattern",
     "graph_level",
+    "op_libraries",
     "tensorrt",
     "workspace_bytes",
 )
@@ -67,9 +71,10 @@ class OnnxRuntime(Backend):
 
             path = as_onnx(file, options)
         try:
-            self._session = ort.InferenceSession(
-                path, session_options, list(providers.items()), enable_fallback=False
-            )
+            with _apart_from_writers(path) as source:
+                self._session = ort.InferenceSession(
+                    source, session_options, list(providers.items()), enable_fallback=False
+                )
         except InvalidProtobuf:
             raise damaged(path, "an ONNX model") from None
         except Exception as error:
@@ -105,6 +110,18 @@ class OnnxRuntime(Backend):
         except Exception as error:
             raise ModelError(f"The model failed: {_gist(error)}") from error
         return dict(zip(outputs, arrays, strict=True))
+
+
+def _apart_from_writers(model: Path) -> AbstractContextManager[Path]:
+    """ONNX Runtime maps external data. Any that lies outside the folder is left to its checks."""
+    _, *external = parts(ModelFile(Format.ONNX, model))
+    homes = model.parent.resolve(), model.resolve().parent  # the hub's cache is made of links
+    is_inside = all(
+        not os.path.relpath(each, model.parent).startswith("..")
+        and any(map(each.resolve().is_relative_to, homes))
+        for each in external
+    )
+    return private_copy(model, external) if external and is_inside else nullcontext(model)
 
 
 def provider_options(file: ModelFile, options: Options) -> dict[str, dict[str, str]]:
@@ -168,6 +185,7 @@ def _session_options(options: Options) -> Any:
     session.log_severity_level = _FATAL_ONLY
     session.intra_op_num_threads = options.num_threads
     session.add_session_config_entry("session.force_spinning_stop", "1")
+    load_op_libraries(options, session.register_custom_ops_library)
     for name, value in options.settings.items():
         try:
             if name == "inter_op_thread_count":

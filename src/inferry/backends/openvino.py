@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from inferry.backends.base import Backend, Options, unservable
+from inferry.backends.base import Backend, Options, load_op_libraries, unservable
 from inferry.backends.formats import Format, ModelFile
 from inferry.core.errors import LoadError
 from inferry.core.tensors import Tensors, TensorSpec
@@ -30,8 +30,8 @@ class OpenVino(Backend):
         if file.format is Format.TFLITE:  # whose reader follows a damaged file's offsets anywhere
             from inferry.backends.isolation import in_worker
 
-            in_worker(_try_reading, file)
-        core = ov.Core()
+            in_worker(_try_reading, file, options)
+        core = _new_core(options)
         model = _read(core, file)
         stated = _stated_names(file)
         input_names, output_names = _names(file, model, stated)
@@ -47,7 +47,7 @@ class OpenVino(Backend):
             "INFERENCE_NUM_THREADS": str(options.num_threads),
             "ENABLE_HYPER_THREADING": "YES",
             "ENABLE_CPU_PINNING": "NO",  # the cores are shared with the server
-            **options.settings,
+            **{name: x for name, x in options.settings.items() if name != "op_libraries"},
         }
         self._compiled = core.compile_model(model, "CPU", properties)
         used = self._compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
@@ -70,12 +70,19 @@ class OpenVino(Backend):
         return {name: results[self._output_ports[name]] for name in outputs}
 
 
+def _new_core(options: Options) -> Any:
+    core = ov.Core()
+    core.set_property({"ENABLE_MMAP": False})  # or a write to the weights would change the model
+    load_op_libraries(options, core.add_extension)
+    return core
+
+
 def _read(core: Any, file: ModelFile) -> Any:
     return core.read_model(*map(str, filter(None, (file.path, file.weights))))
 
 
-def _try_reading(file: ModelFile) -> None:
-    _read(ov.Core(), file)
+def _try_reading(file: ModelFile, options: Options) -> None:
+    _read(_new_core(options), file)
 
 
 def _stated_names(file: ModelFile) -> dict[str, int]:

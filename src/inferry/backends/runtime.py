@@ -13,10 +13,11 @@ import numpy.typing as npt
 
 from inferry.backends import catalog, store
 from inferry.backends.base import UNSTATED, Backend, Options, ShapeRange, gist
-from inferry.backends.formats import ModelFile, identify
+from inferry.backends.formats import ModelFile, identify, parts
 from inferry.backends.formats import is_model_file as is_model_file
 from inferry.backends.naming import by_index
 from inferry.core.errors import InferryError, InvalidRequestError, LoadError, ModelError, quote
+from inferry.core.files import first_changed, stamps
 from inferry.core.tensors import DTYPES, Array, Tensors, TensorSpec, datatype_of, tensor_error
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -76,7 +77,7 @@ class Runtime:
         self._entry = catalog.choose(None if backend == "auto" else backend, file, options)
         self._backend = _load(self._entry, file, options)
         self.backend, self.device = self._entry.name, device
-        self._name, self._precision = os.fspath(model), options.lowered or "its own precision"
+        self._name, self._options = os.fspath(model), options
         self.inputs, self.outputs = self._backend.inputs, self._backend.outputs
         self._inputs = {spec.name: spec for spec in self.inputs}
         self._required = {spec.name for spec in self.inputs if not spec.optional}
@@ -95,7 +96,8 @@ class Runtime:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<Runtime {self._name!r}: {self.backend} on {self.device}, in {self._precision}>"
+        precision = self._options.lowered or "its own precision"
+        return f"<Runtime {self._name!r}: {self.backend} on {self.device}, in {precision}>"
 
     def infer(
         self, inputs: Mapping[str, npt.ArrayLike], outputs: Sequence[str] | None = None
@@ -149,6 +151,19 @@ def largest_batch(runtime: Runtime) -> int | None:
     return min(filter(None, [runtime._backend.max_batch_size, *bounds]), default=None)
 
 
+def best_shape(runtime: Runtime, name: str) -> tuple[int, ...] | None:
+    return span.best if (span := runtime._ranges.get(name)) else None
+
+
+def is_lowered(runtime: Runtime) -> bool:
+    """Whether it may compute in less than fp32."""
+    return bool(runtime._options.lowered) or runtime._options.kind == "ascend"
+
+
+def thread_count(runtime: Runtime) -> int:
+    return runtime._options.num_threads
+
+
 def loaded_signature(runtime: Runtime) -> str | None:
     return runtime._backend.signature
 
@@ -171,7 +186,11 @@ def _load(entry: catalog.Entry, file: ModelFile, options: Options) -> Backend:
             from inferry.backends.isolation import Isolated
 
             return Isolated(entry, file, options)
-        return catalog.load(entry, file, options)
+        before = stamps(parts(file))
+        backend = catalog.load(entry, file, options)
+        if changed := first_changed(before):
+            raise LoadError(f"{changed} was changed while it was being loaded.")
+        return backend
     except LoadError:
         raise
     except Exception as error:

@@ -4,9 +4,7 @@ Each is named by a digest of all that it depends on, so nothing stale is ever fo
 """
 
 import hashlib
-import mmap
 import os
-import re
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,13 +13,11 @@ from pathlib import Path
 import msgspec
 
 from inferry.backends.base import Options
-from inferry.backends.formats import Format, ModelFile
+from inferry.backends.formats import ModelFile, parts
 from inferry.core.errors import LoadError
 from inferry.core.machine import processor, thread_budget
 
 _LAYOUT = "runtimes-1"  # the version of the names and contents below
-# In ONNX's protobuf: the key "location", and then the tag and the length of its value.
-_LOCATION = re.compile(rb"\n\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x1f])")
 
 
 class Tuning(msgspec.Struct, frozen=True):
@@ -40,7 +36,7 @@ def folder(options: Options) -> Path:
 def place(file: ModelFile, options: Options, suffix: str, *facts: object) -> Path:
     """Where to keep what is made from this model, given these facts."""
     digest = hashlib.sha256(repr(facts).encode())
-    for part in _parts(file):
+    for part in parts(file):
         with part.open("rb") as stream:
             while block := stream.read(1 << 20):
                 digest.update(block)
@@ -86,24 +82,6 @@ def recall(file: ModelFile, options: Options) -> Tuning | None:
 def _tuning_file(file: ModelFile, options: Options) -> Path:
     machine = processor()["name"], thread_budget(), options.kind, options.index
     return place(file, options, ".tuning.json", machine, options.lowered)
-
-
-def _parts(file: ModelFile) -> list[Path]:
-    if file.format is Format.SAVED_MODEL:
-        return sorted(each for each in file.path.rglob("*") if each.is_file())
-    beside = _external_data(file.path) if file.format is Format.ONNX else [file.weights]
-    # Unlike `Path.is_file`, this takes a name that is too long for one that is missing.
-    return [file.path, *(each for each in beside if each and os.path.isfile(each))]  # noqa: PTH113
-
-
-def _external_data(model: Path) -> list[Path]:
-    """The files in which an ONNX model keeps tensors. Searched for, since parsing would load it."""
-    names = set()
-    with model.open("rb") as stream, mmap.mmap(stream.fileno(), 0, prot=mmap.PROT_READ) as content:
-        for found in _LOCATION.finditer(content):
-            length = sum((byte & 127) << 7 * place for place, byte in enumerate(found[1]))
-            names.add(os.fsdecode(content[found.end() : found.end() + length]))
-    return [model.parent / name for name in sorted(names)]
 
 
 def _write(target: Path, make: Callable[[Path], object]) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from inferry.backends.base import Backend, Options, gist, unservable
+from inferry.backends.base import Backend, Options, gist, load_op_libraries, unservable
 from inferry.backends.formats import Format, ModelFile, damaged
 from inferry.core.errors import InvalidRequestError, LoadError, quote
 from inferry.core.tensors import DTYPES, Tensors, TensorSpec
@@ -21,6 +21,7 @@ _Graph = tuple[Callable[[_Named], _Named], _Named, _Named]  # a function, its in
 class TensorFlow(Backend):
     def __init__(self, file: ModelFile, options: Options) -> None:
         _configure(options)
+        load_op_libraries(options, tf.load_op_library)
         if file.format is Format.SAVED_MODEL:
             self.signature, (self._call, inputs, outputs) = _load_signature(file, options)
         else:

@@ -1,5 +1,6 @@
 """TensorRT: a plan as it is, or one that is built from ONNX and cached."""
 
+import ctypes
 import logging
 import math
 import threading
@@ -14,7 +15,15 @@ import tensorrt as trt
 from cuda.bindings import runtime as cudart
 
 from inferry.backends import store
-from inferry.backends.base import Backend, Options, ShapeRange, gist, unservable, workspace_bytes
+from inferry.backends.base import (
+    Backend,
+    Options,
+    ShapeRange,
+    gist,
+    load_op_libraries,
+    unservable,
+    workspace_bytes,
+)
 from inferry.backends.exporters import as_onnx
 from inferry.backends.formats import Format, ModelFile
 from inferry.core.errors import InvalidRequestError, LoadError, ModelError, quote
@@ -47,6 +56,7 @@ class TensorRt(Backend):
     def __init__(self, file: ModelFile, options: Options) -> None:
         self._gpu = options.index
         _checked(cudart.cudaSetDevice(self._gpu))
+        load_op_libraries(options, ctypes.CDLL)  # a plugin registers itself as it loads
         trt.init_libnvinfer_plugins(_LOGGER, "")
         plan = _plan(file, options)
         self._runtime = trt.Runtime(_LOGGER)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree
 
-from inferry.backends.base import UNSTATED, Backend, Options, as_text, unservable
+from inferry.backends.base import UNSTATED, Backend, Options, as_text, load_op_libraries, unservable
 from inferry.backends.formats import Format, ModelFile
 from inferry.backends.naming import bind
 from inferry.core.errors import LoadError, ResultError, quote
@@ -41,6 +41,7 @@ class Torch(Backend):
             torch.inference_mode if options.switch("inference_mode", True) else torch.no_grad
         )
         self._optimizes = options.switch("optimized_execution", True)
+        load_op_libraries(options, torch.ops.load_library)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that TorchScript is deprecated
             load = _load_script if file.format is Format.TORCHSCRIPT else _load_program

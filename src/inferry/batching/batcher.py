@@ -183,7 +183,7 @@ class Batcher:
     def _send(self, call: Call, item: Any, timeout: float | None, priority: int) -> Dispatcher:
         call.item = item
         if self._has_terms or timeout is not None or priority:
-            self._set_terms(call, self._deadline(timeout), priority)
+            self._set_terms(call, self._timeout(timeout), monotonic(), priority)
         dispatcher = (self._crew or self.crew()).dispatcher
         dispatcher.put(call)
         return dispatcher
@@ -193,7 +193,7 @@ class Batcher:
     ) -> Many:
         if isinstance(items, str | bytes):
             raise InvalidRequestError(f"Expected a list of items, not the text {quote(items)}.")
-        options, deadline = self.options, self._deadline(timeout)
+        options, timeout, began = self.options, self._timeout(timeout), monotonic()
         # Enough to keep every worker's batches full, even if the items have several keys.
         window = options.max_batch_size * len(self._recipes) * (16 if options.key else 4)
         window = max(window, _REMOTE_WINDOW) if options.broker else window
@@ -201,11 +201,11 @@ class Batcher:
         for item in items:
             part = many.new_part()
             part.item = item
-            self._set_terms(part, deadline, priority)
+            self._set_terms(part, timeout, began, priority)
         many.start()
         return many
 
-    def _deadline(self, timeout: float | None) -> float:
+    def _timeout(self, timeout: float | None) -> float:
         if timeout is None:
             timeout = self.options.timeout
         elif type(timeout) not in (int, float) or not timeout >= 0:
@@ -213,9 +213,9 @@ class Batcher:
         if self.options.broker:  # where no item may lie for ever
             timeout = limits.REDIS_CALL_SECONDS if timeout is None else timeout
             timeout = min(timeout, limits.REDIS_LONGEST_CALL_SECONDS)
-        return math.inf if timeout is None else monotonic() + timeout
+        return math.inf if timeout is None else timeout
 
-    def _set_terms(self, call: Call, deadline: float, priority: int) -> None:
+    def _set_terms(self, call: Call, timeout: float, began: float, priority: int) -> None:
         """The user's functions run here, on the caller's thread, so their errors stay there."""
         options = self.options
         if options.key:
@@ -225,7 +225,7 @@ class Batcher:
             call.cost = check_number("cost", options.cost(call.item), Real, 0, sys.float_info.max)
         if type(priority) is not int:
             priority = check_number("priority", priority, Integral, -(2**63), 2**63 - 1)
-        call.deadline, call.priority = deadline, priority
+        call.timeout, call.deadline, call.priority = timeout, began + timeout, priority
 
     def _after_fork(self) -> None:
         crew, self._crew, self._starting = self._crew, None, new_reentrant_lock()

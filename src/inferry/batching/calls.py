@@ -1,6 +1,7 @@
 """A call, and getting its answer to whoever waits: a thread, a task, a greenlet or a future."""
 
 import asyncio
+import math
 import sys
 from collections import deque
 from collections.abc import Callable
@@ -17,6 +18,7 @@ class Call(Ticket):
     """An item and its outcome. Whoever settles it then passes it to `deliver`, once."""
 
     item: Any = None
+    timeout = math.inf  # in seconds, from which its deadline came
     is_last_try = False
     value: Any = None
     error: BaseException | None = None

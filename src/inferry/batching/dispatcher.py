@@ -145,7 +145,8 @@ class Dispatcher:
     def _expire(self, now: float) -> list[Call]:
         calls = self._claim(self._queue.overdue(now), "timed_out")
         for call in calls:
-            call.fail(DeadlineError(f"{self.name} gave no answer within the timeout."))
+            seconds = f"{call.timeout:g} s"
+            call.fail(DeadlineError(f"{self.name} gave no answer within the timeout of {seconds}."))
         return calls
 
     def _call_clerk(self, when: float) -> None:

@@ -6,6 +6,7 @@ import select
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from time import monotonic
 from typing import Any
 
@@ -16,7 +17,8 @@ from inferry.batching.runner import CrashError
 from inferry.batching.target import Recipe
 from inferry.batching.threads import unpatched
 from inferry.core.child import describe_exit, kill_group
-from inferry.core.errors import LoadError, WorkerError
+from inferry.core.errors import ChangedFileError, LoadError, WorkerError
+from inferry.core.files import digest
 
 _posix_spawn, _wait = unpatched("os", "posix_spawn"), unpatched("os", "waitpid")
 _new_poll = unpatched("select", "poll")
@@ -35,6 +37,7 @@ class ProcessRunner:
         self._pid: int | None = None
         self._channel: Channel | None = None
         self._ending = "ended"
+        self._code: dict[str, int | None] = {}  # the user's modules, as the first worker found them
         # Pickled now, on the caller's thread. That imports the model's module, and the caller may
         # be in the middle of importing it.
         self._factory: tuple[bytes, Classes] | Exception
@@ -49,15 +52,20 @@ class ProcessRunner:
                 f"it can't be sent to a worker process ({self._factory}). Define it in a module "
                 "that can be imported, and open files, locks and connections in its __init__."
             )
+        for file, before in self._code.items():
+            if digest(Path(file)) != before:
+                raise ChangedFileError(file)
         self._spawn()
         factory, classes = self._factory
         main = sys.modules["__main__"].__file__ if self._codec.shares_main else None
         self._codec.numbers.clear()
         order = (self._name, sys.path, sys.argv, main, factory)
-        if failure := self._ask(order, "load_timeout", is_wanted)[1]:
+        modules, failure = self._ask(order, "load_timeout", is_wanted)
+        if failure:
             _, summary, traceback = failure
             raise LoadError(summary) from RemoteTraceback(traceback)
         self._codec.confirm(classes)
+        self._code = self._code or {file: digest(Path(file)) for file in modules}
 
     def is_alive(self) -> bool:
         if self._pid is not None:

@@ -2,11 +2,16 @@
 
 import asyncio
 import inspect
+import logging
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from inferry.core.errors import ResultError, quote
+
+log = logging.getLogger("inferry")
+
+_COLUMNS = " If the tuple holds columns, such as (labels, scores), return list(zip(*columns))."
 
 Factory = Callable[[], Callable[[list[Any]], Any]]
 
@@ -33,6 +38,7 @@ class Runner(Protocol):
 
 class LocalRunner:
     check_seconds = math.inf
+    _has_warned = False
 
     def __init__(self, name: str, factory: Factory) -> None:
         self._name, self._factory = name, factory
@@ -49,7 +55,18 @@ class LocalRunner:
         result = self._model(items)
         rows = result if type(result) is list else self._rows(result)
         if len(rows) != count:
-            raise ResultError(f"{self._name} returned {len(rows)} results for {count} items.")
+            advice = _COLUMNS if _are_columns(result, count) else ""
+            raise ResultError(
+                f"{self._name} returned {len(rows)} results for {count} items.{advice}"
+            )
+        if (
+            rows is not result
+            and not self._has_warned
+            and count > 1
+            and _are_columns(result, count)
+        ):
+            self._has_warned = True
+            log.warning("%s gave each item one element of a tuple.%s", self._name, _COLUMNS)
         return rows
 
     def stop(self) -> None:
@@ -73,6 +90,16 @@ class LocalRunner:
             f"{self._name} must return a list, array or tensor with a result for each item, "
             f"not {quote(result)}."
         )
+
+
+def _are_columns(result: Any, count: int) -> bool:
+    """Whether it may be a tuple of outputs, each of them for all the items."""
+
+    def is_column(value: Any) -> bool:
+        is_list = isinstance(value, list | tuple) or len(getattr(value, "shape", ())) > 0
+        return is_list and len(value) == count
+
+    return isinstance(result, tuple) and all(map(is_column, result))
 
 
 async def _awaited(awaitable: Any) -> Any:

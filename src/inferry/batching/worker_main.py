@@ -1,12 +1,15 @@
 """A worker process. `process.py` starts it, with its parent's id as the argument."""
 
 import os
+import site
 import sys
+import sysconfig
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from multiprocessing.spawn import import_main_path
+from pathlib import Path
 from typing import Any
 
 from inferry.batching import target
@@ -34,10 +37,26 @@ def main(parent: int) -> None:
             factory = codec.loads(pickled)
         return factory()
 
+    def start() -> list[str]:
+        runner.start()
+        return _users_modules()
+
     runner = LocalRunner(name, build)
-    _answer(runner.start, codec)
+    _answer(start, codec)
     while True:
         _answer(lambda: runner.run(WORKER_CHANNEL.receive(codec)), codec)
+
+
+def _users_modules() -> list[str]:
+    """The files that have been imported, but for those of Python and of installed packages."""
+    homes = (sysconfig.get_path("stdlib"), *site.getsitepackages(), Path(__file__).parents[1])
+    installed = tuple(f"{home}/" for home in homes)
+    files = (getattr(each, "__dict__", {}).get("__file__") for each in list(sys.modules.values()))
+    return [
+        file
+        for file in files
+        if isinstance(file, str) and file.endswith(".py") and not file.startswith(installed)
+    ]
 
 
 def _answer(work: Callable[[], object], codec: Codec) -> None:

@@ -15,7 +15,7 @@ from inferry.cli.flags import taking
 from inferry.cli.serve_flags import ServeFlags, SpoolFlags
 from inferry.cli.serve_recipe import read_recipe
 from inferry.cli.triton_flags import TritonCommand, is_on
-from inferry.core.errors import LoadError, quote
+from inferry.core.errors import LoadError, missing_extra, quote
 from inferry.server.ports import Wish
 from inferry.server.ray.order import Order, read_replicas
 
@@ -53,7 +53,7 @@ _NOT_IN_A_CONFIG = {
 def serve_on_ray(flags: ServeFlags) -> None:
     _refuse(flags, _NOT_ON_RAY, "with --ray")
     if not find_spec("ray"):
-        raise LoadError("--ray needs Ray, from Inferry's `ray` extra: pip install '.[ray]'")
+        raise missing_extra("--ray", "ray")
     wish = Wish(flags.http_address or flags.host, flags.http_port)
     access, tls = flags.access(is_local=wish.is_local), flags.tls()
     _move_keys_off_the_command_line(flags)
@@ -63,7 +63,7 @@ def serve_on_ray(flags: ServeFlags) -> None:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     from inferry.server.ray.driver import run_until_stopped
 
-    run_until_stopped(order, flags.ray or "", wish, tls)
+    run_until_stopped(order, flags.ray or "", wish, tls, flags.announce)
 
 
 def build(args: Mapping[str, Any]) -> "Application":

@@ -2,11 +2,11 @@
 
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, Annotated, Any
+from typing import IO, Annotated, Any, TypeVar
 
 import typer
 
@@ -14,12 +14,14 @@ from inferry.cli.flags import Device, Precision, Threads
 from inferry.cli.run_prompt import run_prompt
 from inferry.core import limits
 from inferry.core.errors import InvalidRequestError, printable
-from inferry.core.text import EncodingError, decode, with_line_feeds
+from inferry.core.text import EncodingError, check_encoding, decode, with_line_feeds
 from inferry.engine.loading import Settings
 from inferry.tasks.loading import load_task
 from inferry.tasks.tokenizer import check_unicode
-from inferry.tools.files.row import Format
+from inferry.tools.files.row import Format, Layout, Quoting
 from inferry.tools.files.tasks import Question
+
+T = TypeVar("T")
 
 
 def _files(name: str, meaning: str) -> Any:
@@ -31,7 +33,7 @@ def _encoders(name: str, meaning: str) -> Any:
 
 
 def run(
-    model: Annotated[str, typer.Argument(help="A name on the Hugging Face hub, or a folder.")],
+    model: Annotated[str, typer.Argument(help="A name on the hub, a folder, or a GGUF file.")],
     prompt: Annotated[
         str | None, typer.Argument(help="The prompt, or - to read it from standard input.")
     ] = None,
@@ -49,15 +51,26 @@ def run(
     seed: Annotated[int | None, typer.Option(help="Makes the answer repeatable.")] = None,
     stop: Annotated[list[str] | None, typer.Option(help="End at this text. Repeatable.")] = None,
     num_beams: Annotated[int | None, typer.Option(help="Search with this many beams.")] = None,
-    source: Annotated[
-        Path | None, _files("--input", "Answer each row. - is standard input.")
+    sources: Annotated[
+        list[Path] | None, _files("--input", "Answer each row. - is standard input.")
     ] = None,
     target: Annotated[
         Path | None, _files("--output", "A .csv or .tsv, or else JSON Lines.")
     ] = None,
-    column: Annotated[str | None, _files("--column", "The column or key with the text.")] = None,
+    columns: Annotated[
+        list[str] | None, _files("--column", "The column or key with the text.")
+    ] = None,
     input_format: Annotated[
         Format | None, _files("--input-format", "If the file's name doesn't tell.")
+    ] = None,
+    quoting: Annotated[
+        Quoting | None, _files("--quoting", "none: a table's quotation marks are only text.")
+    ] = None,
+    encoding: Annotated[
+        str | None,
+        typer.Option(
+            help="Of files and standard input, as in cp1252.", show_default="UTF-8 or -16"
+        ),
     ] = None,
     overwrite: Annotated[
         bool, _files("--overwrite", "Replace the output, and start anew.")
@@ -75,17 +88,20 @@ def run(
     """Answer one prompt, printing the text as it comes, or every row of a file."""
     if raw and system is not None:
         raise typer.BadParameter("--system is for chat, which --raw turns off.")
-    is_for_rows = source or target or column or input_format or overwrite
+    source, column = _one("--input", sources), _one("--column", columns)
+    layout = Layout(input_format, column and check_unicode(column, "--column"), encoding, quoting)
+    read = partial(_read, check_encoding(encoding))
+    is_for_rows = source or target or column or input_format or quoting or overwrite
     if prompt is not None and is_for_rows:
         raise typer.BadParameter("Give a prompt, or --input and its flags, but not both.")
     if prompt is None and not source and sys.stdin.isatty():
         raise typer.BadParameter("Give a prompt, or --input FILE.")
     options = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed, "stop": stop}
     options |= {"top_k": top_k, "top_p": top_p, "min_p": min_p, "num_beams": num_beams}
-    question = Question(options, raw, system, _labels(labels), multi_label, query, truncate)
+    question = Question(options, raw, system, _labels(labels, read), multi_label, query, truncate)
     load = partial(load_task, model, Settings(precision, threads, device))
     if prompt is not None:
-        text = _read(sys.stdin.buffer, "Standard input").rstrip("\n") if prompt == "-" else prompt
+        text = read(sys.stdin.buffer, "Standard input").rstrip("\n") if prompt == "-" else prompt
         if not text:
             raise InvalidRequestError("The prompt is empty.")
         with closing(load()) as loaded:
@@ -101,10 +117,16 @@ def run(
             {"model": printable(model), "precision": precision, **question.terms()},
             source or Path("-"),
             None if str(target) == "-" else target,
-            input_format=input_format,
-            column=column and check_unicode(column, "--column"),
+            layout,
             overwrites=overwrite,
         )
+
+
+def _one(flag: str, values: list[T] | None) -> T | None:
+    """Left to itself, the parser would drop all but the last."""
+    if values and len(set(values)) > 1:
+        raise InvalidRequestError(f"{flag} is given {len(values)} times, and a run takes one.")
+    return values[0] if values else None
 
 
 @contextmanager
@@ -117,23 +139,23 @@ def _naming_files(usual: object) -> Iterator[None]:
         raise InvalidRequestError(f"{error.filename or usual}: {error.strerror}.") from None
 
 
-def _labels(arguments: list[str] | None) -> list[str] | None:
+def _labels(arguments: list[str] | None, read: Callable[[IO[bytes], str], str]) -> list[str] | None:
     labels = []
     for argument in arguments or ():
         if argument.startswith("@"):
             file = Path(argument[1:]).expanduser()
             with _naming_files(file), file.open("rb") as stream:
-                labels += _read(stream, argument[1:]).split("\n")
+                labels += read(stream, argument[1:]).split("\n")
         else:
             labels += re.split("[,\uff0c]", argument)
     return [label for each in labels if (label := each.strip())] or None
 
 
-def _read(stream: IO[bytes], name: str) -> str:
+def _read(encoding: str | None, stream: IO[bytes], name: str) -> str:
     content = stream.read(limits.BODY_BYTES + 1)
     if len(content) > limits.BODY_BYTES:
         raise InvalidRequestError(f"{name} is over the limit of {limits.BODY_BYTES} bytes.")
     try:
-        return with_line_feeds(decode(content))
+        return with_line_feeds(decode(content, encoding))
     except EncodingError as error:
-        raise InvalidRequestError(f"{name}: {error}") from None
+        raise InvalidRequestError(f"{name}: {error} Or give its --encoding.") from None

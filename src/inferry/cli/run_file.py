@@ -13,7 +13,7 @@ from inferry.core.errors import InvalidRequestError, printable
 from inferry.core.model import Capability
 from inferry.tools.files.job import answered
 from inferry.tools.files.output import Output, open_output
-from inferry.tools.files.row import Format
+from inferry.tools.files.row import Layout
 from inferry.tools.files.rows import Rows
 from inferry.tools.files.tasks import Question, Task, task_for
 from inferry.tools.files.writing import Writer, writer_for
@@ -27,9 +27,8 @@ def run_file(
     job: dict[str, object],
     source: Path,
     target: Path | None,
+    layout: Layout,
     *,
-    input_format: Format | None,
-    column: str | None,
     overwrites: bool,
 ) -> None:
     """The files are looked at first, since the model may take long to load."""
@@ -40,10 +39,10 @@ def run_file(
     if target and target.is_file() and os.path.samestat(status, target.stat()):
         raise InvalidRequestError("The output would replace the input. Name another file.")
     name = "Standard input" if is_piped else str(source)
-    rows = Rows(stream, name, input_format, column)
+    rows = Rows(stream, name, layout)
     if rows.header_line > 1:
         _tell(f"Line {rows.header_line} is the header, and what is above it is passed over.")
-    job = {**job, "column": column, "header": rows.columns}
+    job = {**job, "column": layout.column, "header": rows.columns}
     with open_output(target, job, overwrites=overwrites) as output, closing(load()) as model:
         task = task_for(model, question)
         writer = writer_for(target, rows.columns, task.columns)

@@ -1,22 +1,31 @@
 """`inferry serve`."""
 
+import logging
+
 import typer
 
 from inferry.cli.flags import taking
 from inferry.cli.serve_flags import ServeFlags
+from inferry.core.errors import InferryError, printable
 
 
 @taking(ServeFlags)
 def serve(flags: ServeFlags) -> None:
     """Serve models to Triton's and OpenAI's clients, and batched functions as JSON."""
-    if flags.ray is not None:
-        from inferry.cli.ray import serve_on_ray
-
-        serve_on_ray(flags)
-    elif flags.replicas is not None:
+    if flags.ray is None and flags.replicas is not None:
         raise typer.BadParameter("--replicas needs --ray ADDRESS.")
-    else:
-        _serve_here(flags)
+    try:
+        if flags.ray is None:
+            _serve_here(flags)
+        else:
+            from inferry.cli.ray import serve_on_ray
+
+            serve_on_ray(flags)
+    except InferryError as error:
+        for handler in logging.getLogger("inferry").handlers:  # the cause comes last
+            handler.flush()
+        flags.announce(printable(f"Error: {error}"), is_fatal=True)
+        raise typer.Exit(1) from None
 
 
 def _serve_here(flags: ServeFlags) -> None:
@@ -38,10 +47,10 @@ def _serve_here(flags: ServeFlags) -> None:
     urls = ports.urls() | ({"Spool": str(spool.requests)} if spool else {})
 
     def announce() -> None:
-        print(banner(fleet.models, urls, has_key=bool(access.key)), flush=True)
+        flags.announce(banner(fleet.models, urls, has_key=bool(access.key)))
 
     process = Process(fleet, ports, recipe.rules, access, flags.seconds_to_drain, announce, spool)
     names = ", ".join(model.name for model in fleet.models) or "nothing"
     address = urls.get("HTTP") or urls.get("gRPC") or urls["Spool"]
-    print(f"Listening on {address}, and loading {names}", flush=True)
+    flags.announce(f"Listening on {address}, and loading {names}")
     process.run_until_stopped()

@@ -19,6 +19,7 @@ from inferry.cli.model_flags import Inputs
 from inferry.cli.triton_flags import RepositoryFlags, is_on, switch, triton_flag
 from inferry.core import limits
 from inferry.core.errors import LoadError
+from inferry.core.text import check_encoding
 from inferry.engine.loading import Settings
 from inferry.protocols.spool.options import SpoolOptions
 
@@ -162,6 +163,11 @@ class LogFlags:
     log_error: Annotated[str, switch("log-error", "Log errors.")] = "true"
     log_file: Annotated[Path | None, triton_flag("log-file", "In place of standard error.")] = None
 
+    def announce(self, text: str, *, is_fatal: bool = False) -> None:
+        from inferry.server.logs import announce
+
+        announce(text, as_json=self.log_format is LogFormat.json, is_fatal=is_fatal)
+
     def log_starter(self) -> Callable[[], None]:
         from inferry.server.logs import start_logging
 
@@ -203,6 +209,9 @@ class SpoolFlags:
             show_default="2, where its writer can't be seen",
         ),
     ] = None
+    spool_encoding: Annotated[
+        str | None, _spool("spool-encoding", "Of requests.", show_default="UTF-8 or -16")
+    ] = None
     echo: Annotated[bool, _spool("echo", "Answer each request with itself.")] = False
 
     def spooling(self) -> SpoolOptions | None:
@@ -213,6 +222,7 @@ class SpoolFlags:
             temperature=self.spool_temperature,
             tokens=self.spool_tokens,
             settle_seconds=self.spool_settle_seconds,
+            encoding=check_encoding(self.spool_encoding),
             echoes=self.echo,
         )
 

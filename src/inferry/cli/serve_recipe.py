@@ -72,4 +72,5 @@ def read_recipe(flags: ServeFlags, *, is_replica: bool = False) -> Recipe:
     rules = Rules(
         flags.http_max_input_size, is_on(flags.allow_client_shm), is_on(flags.strict_readiness)
     )
-    return Recipe(models, settings, open_file, flags.max_batch_size, repositories, rules)
+    batch_size = None if flags.source_of("max_batch_size") == "DEFAULT" else flags.max_batch_size
+    return Recipe(models, settings, open_file, batch_size, repositories, rules)

@@ -9,8 +9,15 @@ import warnings
 from numbers import Integral
 from typing import TYPE_CHECKING, ClassVar
 
-import torch
-from torch import Tensor
+from inferry.core.errors import missing_extra
+
+try:
+    import torch
+    from torch import Tensor
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        str(missing_extra("EET's interface", "torch")), name="torch"
+    ) from error
 
 from inferry.compat._eet_rows import Rows
 from inferry.core.checks import check_number

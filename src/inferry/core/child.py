@@ -12,14 +12,18 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+WORKERS_LOG_HERE = "INFERRY_WORKERS_LOG_HERE"  # if set, they send the server what they log
+
 _PR_SET_PDEATHSIG = 1
 _SOCKET_BYTES = 4 << 20  # the system grants what it will of this
+
+_cancellation = contextvars.ContextVar[threading.Event | None]("cancellation", default=None)
 
 
 def in_thread(work: Callable[[], T], name: str = "inferry-loader") -> "asyncio.Future[T]":
@@ -35,6 +39,21 @@ def in_thread(work: Callable[[], T], name: str = "inferry-loader") -> "asyncio.F
 
     threading.Thread(target=run, name=name, daemon=True).start()
     return asyncio.wrap_future(outcome)
+
+
+async def in_pool(work: Callable[[], T]) -> T:
+    """Like `asyncio.to_thread`. Once this is cancelled, `stop_if_cancelled` ends the work."""
+    token = _cancellation.set(cancelled := threading.Event())
+    try:
+        return await asyncio.to_thread(work)
+    finally:
+        cancelled.set()
+        _cancellation.reset(token)
+
+
+def stop_if_cancelled() -> None:
+    if (cancelled := _cancellation.get()) and cancelled.is_set():
+        raise CancelledError
 
 
 def detached(work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":

@@ -35,6 +35,16 @@ class LoadError(InferryError):
     status = 503
 
 
+class ChangedFileError(LoadError):
+    """A worker can't be replaced by one that would give the same answers."""
+
+    def __init__(self, file: object) -> None:
+        super().__init__(
+            f"{file} has changed since the model was loaded, so no worker can be started for it. "
+            "Load the model again."
+        )
+
+
 class WorkerError(InferryError):
     """The worker that had the item died or hung, or its error couldn't be passed on as it was."""
 
@@ -127,3 +137,7 @@ _KINDS = {status: kind for kind, status in _STATUSES.items()} | {
 def kind_of(error: InferryError) -> str:
     """Triton's name for an error of this kind."""
     return error.kind if isinstance(error, ModelError) else _KINDS.get(error.status, "INVALID_ARG")
+
+
+def missing_extra(what: str, extra: str) -> LoadError:
+    return LoadError(f"{what} needs Inferry's `{extra}` extra: pip install 'inferry[{extra}]'")

@@ -52,7 +52,6 @@ class TensorModel(Capability):
     platform: str
     inputs: Mapping[str, TensorSpec]  # their shapes include the batch dimension
     outputs: Mapping[str, TensorSpec]
-    labels: Mapping[str, Sequence[str]]  # of some outputs' classes
     max_batch_size: int  # 0 if it has no batch dimension
     is_decoupled: bool  # it gives a request any number of responses
     statistics: Statistics
@@ -60,6 +59,10 @@ class TensorModel(Capability):
     @abstractmethod
     def config(self) -> dict[str, Any]:
         """Its completed configuration, as Triton spells it in JSON."""
+
+    @abstractmethod
+    def labels_of(self, output: str) -> Sequence[str]:
+        """The names of its classes, if it has any."""
 
     @abstractmethod
     def submit(self, request: Request, sink: Sink | None = None) -> Answer:

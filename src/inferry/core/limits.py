@@ -2,11 +2,14 @@
 
 BODY_BYTES = 16 << 20
 HEAD_BYTES = 64 << 10  # of an HTTP request, or a gRPC call's metadata
+HEADER_BLOCK_BYTES = 256 << 10  # of metadata that is read only to be refused
 CLIENT_SECONDS = 60  # to send a head, to send a body, or to read something
 IDLE_SECONDS = 75  # longer than the 60 for which load balancers commonly keep an idle connection
 CONNECTIONS = 1 << 15
 METRICS_CONNECTIONS = 64  # beyond those
+LOG_BYTES = 4 << 20  # that wait to be written
 JSON_DEPTH = 128
+JSON_PARTS = 1_100_000  # lists, objects and strings: enough for the pixels of 1024 x 1024
 # Longer text is refused without being tokenized. A long context raises this in proportion.
 PROMPT_CHARACTERS = 1 << 20
 CHARACTERS_PER_CONTEXT_TOKEN = 16
@@ -28,6 +31,7 @@ UTC_TOKENS = 4096
 
 SPOOL_BACKLOG = 1_000_000  # the waiting requests that a server keeps in order
 ROW_CHARACTERS = 2 << 20  # of a file that `inferry run` reads
+JSON_FILE_CHARACTERS = 256 << 20  # of one that is a single list
 ROWS_IN_FLIGHT = 256
 COLUMNS = 2048
 HEADER_LINES = 50  # within which a table's header must stand

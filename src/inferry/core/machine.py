@@ -4,6 +4,7 @@ import ctypes
 import math
 import os
 import platform
+import resource
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -36,6 +37,9 @@ def memory_budget() -> int:
     budgets = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     for group in _cgroups("memory"):
         budgets += _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes")
+    for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            budgets.append(limit)
     return min(budgets)
 
 
@@ -66,7 +70,9 @@ def _cgroups(controller: str) -> Iterator[Path]:
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             group = Path(name.lstrip("/"))
-            yield from (_CGROUPS / controllers / part for part in (group, *group.parents))
+            # Joint controllers may be mounted in another order than they are listed in.
+            for mount in {controllers, ",".join(sorted(controllers.split(",")))}:
+                yield from (_CGROUPS / mount / part for part in (group, *group.parents))
 
 
 def _numbers(file: Path) -> list[int]:

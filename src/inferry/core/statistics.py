@@ -60,3 +60,7 @@ class Family(NamedTuple):
     kind: str
     meaning: str
     samples: list[Sample]
+
+
+# Of the whole process. Each is on the metrics page as `inferry_NAME_total`.
+PROCESS_COUNTS = {"connections_refused": 0, "log_lines_dropped": 0}

@@ -7,10 +7,20 @@ from typing import Any
 
 import tokenizers
 
+from inferry.core.errors import LoadError
 from inferry.engine.config import Config, read_json
 from inferry.engine.quantized_tensors import join_quantized
 from inferry.engine.stored import Stored
 from inferry.engine.tensor_files import read_tensors, weight_files
+
+ADAPTER_FILE = "adapter_config.json"
+
+
+def adapter_error(model: object) -> LoadError:
+    return LoadError(
+        f"{model} holds a PEFT adapter, which Inferry doesn't apply. Merge it into its base model "
+        f"with PEFT's merge_and_unload, and save that. For the base alone, remove {ADAPTER_FILE}."
+    )
 
 
 class Checkpoint(ABC):
@@ -40,6 +50,8 @@ class FolderCheckpoint(Checkpoint):
 
     @cached_property
     def config(self) -> Config:
+        if (self.path / ADAPTER_FILE).exists():
+            raise adapter_error(self.path)
         return Config(read_json(self.path / "config.json"))
 
     def tensors(self) -> dict[str, Stored]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from inferry.core.errors import LoadError, quote
-from inferry.engine.checkpoint import Checkpoint
+from inferry.engine.checkpoint import ADAPTER_FILE, Checkpoint, adapter_error
 from inferry.engine.config import Config
 from inferry.engine.gguf.container import is_gguf, part_names
 from inferry.engine.loading import open_checkpoint
@@ -151,6 +151,11 @@ def _fetch(name: _Name, file: str, snapshot: Path | None = None) -> Path:
 
     def fetch(revision: str | None) -> Path:
         path = Path(hf_hub_download(name.repository, file, revision=revision))
+        blob = path.resolve()
+        for remains in blob.parent.glob(
+            f"{blob.name}*.incomplete"
+        ):  # of a download that was killed
+            remains.unlink(missing_ok=True)
         return path.parents[file.count("/")]
 
     if snapshot and (snapshot / file).exists():
@@ -181,6 +186,8 @@ def _download(name: _Name, snapshot: Path | None, vet: Callable[[Path], object])
     commit, listed = _listing(name)
     if any(is_gguf(Path(file)) for file in listed) and listed.isdisjoint(WEIGHT_FILES):
         raise LoadError(f"{name.repository} holds GGUF files. {_offer(name, listed)}")
+    if ADAPTER_FILE in listed:
+        raise adapter_error(name.repository)
     folder = snapshot or _fetch(name, "config.json")
     if commit != folder.name:
         name = name._replace(revision=folder.name)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from inferry.core.errors import LoadError, quote
+from inferry.core.errors import LoadError, missing_extra, quote
 from inferry.core.machine import memory_budget, thread_budget
 from inferry.engine._native import PAGE_TOKENS
 from inferry.engine.cache import PagePool
@@ -131,10 +131,7 @@ def new_executor(graph: Graph, settings: Settings, step_tokens: int) -> Executor
     try:
         from inferry.engine.executors.pytorch import TorchExecutor
     except ImportError as error:
-        raise LoadError(
-            f"The device {settings.device} needs PyTorch, from Inferry's `torch` extra: "
-            "pip install 'inferry[torch]'"
-        ) from error
+        raise missing_extra(f"The device {settings.device}", "torch") from error
     return TorchExecutor(graph, settings.precision, threads, settings.device)
 
 

@@ -163,7 +163,7 @@ def _compressed(layer: _Layer, settings: Config) -> Stored | None:
 
     def read_codes(begin: int, end: int) -> _Bytes:
         codes = _unpacked(words.row_reader()(begin, end), bits)
-        return codes ^ 128 if words.dtype == "I8" else codes
+        return codes ^ np.uint8(128) if words.dtype == "I8" else codes
 
     scales = layer.scales("weight_scale")
     if math.prod(scales.shape) == 1:

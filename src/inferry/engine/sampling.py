@@ -8,6 +8,15 @@ import numpy as np
 
 from inferry.core.generation import Sampling, TokenLogprob
 from inferry.engine.executors.base import Draw, Floats
+from inferry.engine.history import History
+
+
+class Bans(NamedTuple):
+    """Tokens that a checkpoint keeps out of its answers."""
+
+    always: tuple[int, ...] = ()
+    at_first: tuple[int, ...] = ()
+    phrases: tuple[tuple[int, ...], ...] = ()  # each one's last token is banned after its others
 
 
 class Bounds(NamedTuple):
@@ -17,6 +26,7 @@ class Bounds(NamedTuple):
     end_tokens: frozenset[int] = frozenset()
     first_token: int | None = None  # forced
     last_tokens: tuple[int, ...] = ()  # one is forced, if the answer reaches `max_tokens`
+    bans: Bans = Bans()
 
 
 class Sampler:
@@ -37,23 +47,32 @@ class Sampler:
             or options.min_tokens
             or bounds.first_token is not None
             or bounds.last_tokens
+            or any(bounds.bans)
         )
+        self._history = History()
 
     def adjust(self, logits: Floats, tokens: list[int], num_prompt_tokens: int) -> None:
         """Applies the penalties, biases and bans, in place."""
         options, bounds = self._options, self._bounds
-        if (penalty := options.repetition_penalty) != 1:  # as in transformers: the prompt counts
-            seen = np.array(tokens)
-            old = logits[seen]
-            logits[seen] = np.where(old > 0, old / penalty, old * penalty)
-        if self._counts:  # as at OpenAI: only the answer counts
-            answer = np.array(tokens[num_prompt_tokens:], np.intp)
-            seen, counts = np.unique(answer, return_counts=True)
-            logits[seen] -= options.presence_penalty + options.frequency_penalty * counts
+        penalty, size = options.repetition_penalty, options.no_repeat_ngram_size
+        if penalty != 1 or self._counts or size:
+            history = self._history if options.num_beams == 1 else History()  # beams swap pasts
+            history.follow(tokens, num_prompt_tokens)
+            seen, counts = history.distinct()
+            if penalty != 1:  # as in transformers: the prompt counts
+                old = logits[seen]
+                logits[seen] = np.where(old > 0, old / penalty, old * penalty)
+            if self._counts:  # as at OpenAI: only the answer counts
+                seen, counts = seen[counts > 0], counts[counts > 0]
+                logits[seen] -= options.presence_penalty + options.frequency_penalty * counts
+            if size:
+                logits[history.repeating(size)] = -np.inf
         logits[self._biased] += self._biases
-        if options.no_repeat_ngram_size:
-            logits[_repeating(tokens, options.no_repeat_ngram_size)] = -np.inf
         length = len(tokens) - num_prompt_tokens
+        if any(bans := bounds.bans):
+            ends = (each[-1] for each in bans.phrases if (*tokens[1 - len(each) :],) == each[:-1])
+            is_first = length == (bounds.first_token is not None)
+            logits[[*bans.always, *(bans.at_first if is_first else ()), *ends]] = -np.inf
         if length < options.min_tokens:
             logits[list(bounds.end_tokens)] = -np.inf
         if length + 1 == bounds.max_tokens and bounds.last_tokens:
@@ -67,15 +86,6 @@ class Sampler:
         digest = blake2b(b"%b%d" % (self._stream, position), digest_size=8).digest()
         uniform = (int.from_bytes(digest, "little") >> 11) / 2**53
         return Draw(row, options.temperature, options.top_k, options.top_p, options.min_p, uniform)
-
-
-def _repeating(tokens: list[int], size: int) -> list[int]:
-    """The tokens that would end a run of `size` which `tokens` already holds."""
-    if size == 1:
-        return tokens
-    stem, last = tokens[1 - size :], tokens[-1]
-    ends = (i for i in range(size - 1, len(tokens)) if tokens[i - 1] == last)
-    return [tokens[i] for i in ends if tokens[i + 1 - size : i] == stem]
 
 
 def _force(logits: Floats, tokens: list[int]) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from inferry.core.errors import LoadError
+from inferry.core.files import Stamp
 from inferry.engine.floats import widen
 from inferry.engine.quantized import Quantized
 
@@ -82,8 +83,8 @@ class TensorFile:
     """
 
     def __init__(self, path: Path) -> None:
-        self.path, status = path, path.stat()
-        self.size, self._identity = status.st_size, _identity(status)
+        self.path, self._stamp = path, Stamp.of(path.stat())
+        self.size = self._stamp.size
 
     def read_rows(
         self, offset: int, row_shape: tuple[int, ...], dtype: DTypeLike, begin: int, end: int
@@ -93,10 +94,6 @@ class TensorFile:
         with suppress(FileNotFoundError), self.path.open("rb") as stream:
             stream.seek(offset + begin * math.prod(row_shape) * rows.itemsize)
             stream.readinto(rows.reshape(-1).view(np.uint8).data)
-            if _identity(os.fstat(stream.fileno())) == self._identity:
+            if Stamp.of(os.fstat(stream.fileno())) == self._stamp:
                 return rows
         raise LoadError(f"{self.path} was changed while it was being loaded.")
-
-
-def _identity(status: os.stat_result) -> tuple[int, int, int]:
-    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -10,7 +10,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from inferry.core.errors import LoadError, quote
+from inferry.core.errors import LoadError, missing_extra, quote
+from inferry.core.files import private_copy
 from inferry.engine.config import read_json
 from inferry.engine.stored import FLOAT_TYPES, Stored, TensorFile
 
@@ -103,17 +104,15 @@ def _read_torch(file: Path) -> dict[str, Stored]:
     try:
         import torch
     except ImportError as error:
-        raise LoadError(
-            f"{file} is in PyTorch's format. To read it, install Inferry's `torch` extra: "
-            "pip install 'inferry[torch]'"
-        ) from error
+        raise missing_extra(f"{file} is in PyTorch's format, and reading it", "torch") from error
 
     def as_array(tensor: torch.Tensor) -> NDArray[Any]:
         tensor = tensor.detach()
         return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
     try:
-        state = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+        with private_copy(file) as copy:
+            state = torch.load(copy, "cpu", weights_only=True, mmap=zipfile.is_zipfile(copy))
     except Exception as error:  # unpickling raises all sorts
         raise LoadError(
             f"{file} is damaged, or holds more than weights. Inferry runs no code from a "

@@ -1,16 +1,22 @@
 """What clients' connections may take of the process: its files, its memory and its patience."""
 
 import asyncio
+import logging
 import resource
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from time import monotonic
 
 from inferry.core import limits
 from inferry.core.machine import memory_budget
+from inferry.core.statistics import PROCESS_COUNTS
 
 CROWDED = "Unfinished requests and unread responses fill a quarter of the server's memory."
 
+log = logging.getLogger("inferry")
+
+_WARNING_SECONDS = 60
 _OWN_FILES = 256  # for loading models and starting workers
 _CHECKS = 12  # of each connection, in the time that a client is given
 
@@ -19,9 +25,21 @@ class House:
     """What all the connections of the process share, whatever their port."""
 
     def __init__(self) -> None:
-        self.most_guests = min(limits.CONNECTIONS, max(1, _most_files() - _OWN_FILES))
+        self._files = files = _most_files()
+        self.most_guests = min(limits.CONNECTIONS, files - min(_OWN_FILES, files // 2))
+        self._quiet_until = 0.0
         self.most_bytes = memory_budget() // 4
         self.guests = self.bytes = 0
+
+    def note_refusal(self) -> None:
+        PROCESS_COUNTS["connections_refused"] += 1
+        if monotonic() >= self._quiet_until:
+            self._quiet_until = monotonic() + _WARNING_SECONDS
+            is_for_files = self.most_guests < limits.CONNECTIONS
+            cause = f", since `ulimit -n` is {self._files}" if is_for_files else ""
+            log.warning(
+                "Connections are being refused: the limit is %d%s.", self.most_guests, cause
+            )
 
 
 @cache
@@ -42,8 +60,11 @@ class Guest:
         self.arriving = self._unread = self._unsent = 0  # bytes
         self._look_later()
 
-    def is_welcome(self, spare_places: int = 0) -> bool:
-        return self._house.guests <= self._house.most_guests + spare_places
+    def admit(self, spare_places: int = 0) -> bool:
+        """Whether there is room for it. A refusal is counted and logged."""
+        if not (has_room := self._house.guests <= self._house.most_guests + spare_places):
+            self._house.note_refusal()
+        return has_room
 
     @property
     def is_crowding(self) -> bool:

@@ -8,6 +8,9 @@ import hpack
 
 from inferry.core import limits
 
+OVERSIZED: dict[bytes, bytes] = {}  # stands for headers that are over their limit
+
+_FIELD_BYTES = 32  # what each field counts for, besides its text
 _BLOCKS_KEPT, _KEPT_BYTES = 64, 1024
 
 
@@ -21,7 +24,7 @@ class BlockReader:
     """Clients repeat their blocks. One means the same for as long as the table is the same."""
 
     def __init__(self) -> None:
-        self._decoder = hpack.Decoder(limits.HEAD_BYTES)
+        self._decoder = hpack.Decoder(limits.HEADER_BLOCK_BYTES)
         self._known: dict[bytes, dict[bytes, bytes]] = {}
 
     def read(self, block: bytes) -> dict[bytes, bytes] | None:
@@ -31,9 +34,11 @@ class BlockReader:
         table = self._decoder.header_table
         before = (table.maxsize, *table.dynamic_entries)
         try:
-            headers = cast("dict[bytes, bytes]", dict(self._decoder.decode(block, raw=True)))
+            fields = cast("list[tuple[bytes, bytes]]", self._decoder.decode(block, raw=True))
         except (hpack.HPACKError, IndexError, ValueError):
             return None
+        size = sum(len(name) + len(value) + _FIELD_BYTES for name, value in fields)
+        headers = dict(fields) if size <= limits.HEAD_BYTES else OVERSIZED
         # By identity, since a block may push out an entry and put an equal one in its place.
         after = (table.maxsize, *table.dynamic_entries)
         is_same = before == after and all(map(operator.is_, before[1:2], after[1:2]))

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Iterator, MutableMapping
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
+from urllib.parse import parse_qsl
 
 import msgspec
 
@@ -74,6 +75,10 @@ class Exchange:
     @cached_property
     def headers(self) -> dict[bytes, bytes]:
         return dict(self._scope["headers"])
+
+    @property
+    def query(self) -> dict[str, str]:
+        return dict(parse_qsl(self._scope.get("query_string", b"").decode("latin-1")))
 
     async def read_body(self, limit: int = limits.BODY_BYTES) -> bytes:
         try:

@@ -36,6 +36,7 @@ class Code(IntEnum):
     STREAM_CLOSED = 5
     FRAME_SIZE_ERROR = 6
     REFUSED_STREAM = 7
+    CANCEL = 8
     COMPRESSION_ERROR = 9
     ENHANCE_YOUR_CALM = 11
 
@@ -77,7 +78,7 @@ class Stream:
         if self.is_open:
             self.connection.send_headers(self, headers, 0)
 
-    def write(self, data: bytes) -> None:
+    def write(self, data: Buffer) -> None:
         if self.is_open:
             self.backlog.append(memoryview(data))
             self.unsent += len(data)
@@ -103,7 +104,7 @@ class Connection(asyncio.Protocol):
         self._has_more_room = False
         self._streams: dict[int, Stream] = {}
         self._blocked: dict[Stream, None] = {}
-        self._last_number = self._unacknowledged = 0
+        self._last_number = self._unacknowledged = self._output_bytes = 0
         self._window = self._initial_window = _FIRST_WINDOW
         self._max_frame = _FIRST_FRAME
         self._blocks = BlockReader()
@@ -113,7 +114,7 @@ class Connection(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
         self.guest = Guest(self._transport, self._check)  # where receivers count what they hold
         self.opened.set_result(None)
-        if not self.guest.is_welcome():
+        if not self.guest.admit():
             self._transport.close()
 
     def connection_lost(self, _: Exception | None) -> None:
@@ -176,6 +177,8 @@ class Connection(asyncio.Protocol):
         """Sends as much as the peer has room for."""
         while stream.backlog:
             room = min(self._initial_window + stream.credit, self._window, self._max_frame)
+            if self._output_bytes > _OUR_WINDOW:  # it goes on after the next flush
+                room = 0
             if room <= 0 or self._is_paused:
                 self._blocked[stream] = None
                 self.guest.note_unread(self.unsent)
@@ -190,6 +193,7 @@ class Connection(asyncio.Protocol):
             self.unsent -= len(data)
             self.guest.waited = 0
             self._window -= len(data)
+            self._output_bytes += len(data)
         if stream.trailers is not None and stream.is_open:
             self.send_headers(stream, stream.trailers, _END_STREAM)
             if stream.is_receiving:
@@ -287,7 +291,7 @@ class Connection(asyncio.Protocol):
             first_number, first_flags, block = self._partial_head
             _require(number == first_number)
             block += payload
-        _require(len(block) <= limits.HEAD_BYTES, Code.ENHANCE_YOUR_CALM)
+        _require(len(block) <= limits.HEADER_BLOCK_BYTES, Code.ENHANCE_YOUR_CALM)
         self._partial_head = None if flags & _END_HEADERS else (number, first_flags, block)
         if self._partial_head:
             return
@@ -352,12 +356,15 @@ class Connection(asyncio.Protocol):
 
     def _flush(self) -> None:
         output, self._output = self._output, []
+        was_full, self._output_bytes = self._output_bytes > _OUR_WINDOW, 0
         if not self._transport.is_closing():
             self._transport.write(b"".join(output))
             buffered = self._transport.get_write_buffer_size() if self._is_paused else 0
             self.guest.note_unread(self.unsent + buffered)
             if self._is_leaving and not self._streams:
                 self._transport.close()
+            elif was_full:
+                self._pump_blocked()
 
 
 def _unpadded(flags: int, payload: bytearray) -> bytearray:

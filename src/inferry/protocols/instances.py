@@ -7,16 +7,19 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
+import msgspec
 import numpy as np
 
 from inferry.batching.capability import ItemBatching
 from inferry.core import limits
+from inferry.core.child import in_pool
 from inferry.core.errors import InferryError, InvalidRequestError
 from inferry.core.inference import Request, TensorModel
 from inferry.core.model import Model
 from inferry.core.statistics import Duration
 from inferry.core.tensors import Array, Tensors
-from inferry.protocols.openai.encoders import ENDPOINTS
+from inferry.protocols.openai.encoders import ENDPOINTS, Endpoint
+from inferry.tasks.encoding import QueuedTask, Work
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -55,9 +58,13 @@ async def _answer_items(model: Model, items: Sequence[Any]) -> list[Any]:
         if task := model.offer(endpoint.task):
             # An instance is a text, or the fields that the task's own route takes.
             bodies = [each if isinstance(each, dict) else {"input": [each]} for each in items]
-            works = await asyncio.to_thread(list, (endpoint.read(each, task) for each in bodies))
+            works = await in_pool(partial(_read_all, endpoint, task, bodies))
             return list(map(_essence, await _each(task.arun, works)))
     return [model.require(TensorModel)]  # which raises, and says why
+
+
+def _read_all(endpoint: Endpoint, task: QueuedTask, bodies: list[Any]) -> list[Work[Any]]:
+    return [endpoint.read(each, task) for each in bodies]
 
 
 def sole_input(model: TensorModel) -> str:
@@ -119,4 +126,5 @@ def _essence(answer: Mapping[str, Any]) -> Any:
     if "results" in answer:
         return answer["results"]
     values = [each.get("embedding") or each["labels"] for each in answer["data"]]
+    values = [msgspec.json.decode(x) if isinstance(x, msgspec.Raw) else x for x in values]
     return values[0] if len(values) == 1 else values

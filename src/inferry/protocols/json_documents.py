@@ -1,5 +1,6 @@
 """JSON as clients write it, which for tensors includes NaN and the infinities."""
 
+import gc
 import json
 import math
 import re
@@ -9,8 +10,10 @@ import msgspec
 
 from inferry.core import limits
 from inferry.core.errors import InvalidRequestError, ResultError
+from inferry.protocols.json_outline import check_outline
 
 _BOM = b"\xef\xbb\xbf"
+_LARGE_BYTES = 1 << 18
 _ANY = msgspec.json.Decoder()
 _STRING_OR_REST = re.compile(rb'"[^"]*"?|[^"]+')
 # msgspec reads these only in quotes. No client escapes a letter, so they can still be told apart.
@@ -41,12 +44,18 @@ def holds_specials(part: bytes) -> bool:
 
 def decode_strictly(text: bytes) -> Any:
     """Any value that the standard allows."""
+    check_outline(text)
+    # The collector would walk a large document again and again while it is being built.
+    pauses = len(text) > _LARGE_BYTES and gc.isenabled()
     try:
-        return _shallow(_ANY.decode(text.removeprefix(_BOM)), text)
-    except InvalidRequestError:
-        raise
+        if pauses:
+            gc.disable()
+        return _ANY.decode(text.removeprefix(_BOM))
     except (ValueError, RecursionError) as error:
         raise _not_json(error) from None
+    finally:
+        if pauses:
+            gc.enable()
 
 
 def decode_value(text: bytes) -> Any:
@@ -84,23 +93,6 @@ def _not_json(error: Exception) -> InvalidRequestError:
     if isinstance(error, RecursionError):
         return InvalidRequestError(f"The JSON is nested over {limits.JSON_DEPTH} deep.")
     return InvalidRequestError(f"The body is not JSON in UTF-8: {error}.")
-
-
-def _shallow(value: Any, text: bytes) -> Any:
-    """Or what is later done with it could exhaust the stack."""
-    if text.count(b"[") + text.count(b"{") <= limits.JSON_DEPTH:
-        return value
-    level: list[Any] = [[value]]
-    for _ in range(limits.JSON_DEPTH + 1):
-        level = [
-            each.values() if type(each) is dict else each
-            for container in level
-            for each in container
-            if type(each) is dict or type(each) is list
-        ]
-    if level:
-        raise _not_json(RecursionError())
-    return value
 
 
 def _quote_specials(body: bytes) -> bytes:

@@ -16,7 +16,7 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from inferry.core.model import Control, Registry, State
-from inferry.core.statistics import Duration
+from inferry.core.statistics import PROCESS_COUNTS, Duration
 from inferry.protocols.http import Exchange, Route
 from inferry.protocols.kserve.metrics import TritonMetrics
 
@@ -74,6 +74,10 @@ class Monitoring(Collector):
         for (route, status), count in self._requests.items():
             requests.add_metric([route, str(status)], count)
         yield from (requests, self._durations.family(), self._first_tokens.family())
+        for name, count in PROCESS_COUNTS.items():
+            yield CounterMetricFamily(
+                f"inferry_{name}", f"{name.replace('_', ' ').capitalize()}.", count
+            )
         families: dict[str, Metric] = {}
         for model in self._models:
             for capability in model.capabilities:

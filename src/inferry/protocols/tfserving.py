@@ -129,12 +129,23 @@ def _metadata(model: Model) -> Json:
     }
     return {
         "model_spec": {"name": model.name, "signature_name": "", "version": model.version},
-        "metadata": {"signature_def": {"signature_def": {_SIGNATURE: signature}}},
+        "metadata": {"signature_def": {"signature_def": {_signature(model): signature}}},
     }
+
+
+def _signature(model: Model) -> str:
+    tensors = model.offer(TensorModel)
+    parameters = tensors.config().get("parameters", {}) if tensors else {}
+    return str(parameters.get("TF_SIGNATURE_DEF", {}).get("string_value", _SIGNATURE))
 
 
 async def _predict(model: Model, content: bytes, tally: Duration) -> bytes:
     body = await by_size(len(content), _read_body, content)
+    if body.signature_name not in ("", _SIGNATURE) and body.signature_name != _signature(model):
+        raise InvalidRequestError(
+            f"The signature that was loaded is {_signature(model)}, not "
+            f"{quote(body.signature_name)}."
+        )
     key = "predictions" if body.instances else "outputs"
     if not (tensors := model.offer(TensorModel)):
         items = await by_size(len(content), _items, body.instances or body.inputs)
@@ -150,10 +161,6 @@ async def _predict(model: Model, content: bytes, tally: Duration) -> bytes:
 
 def _read_body(content: bytes) -> _Body:
     body: _Body = _decode(content, _BODY, "The body must be an object with instances or inputs")
-    if body.signature_name not in ("", _SIGNATURE):
-        raise InvalidRequestError(
-            f"The signature is {_SIGNATURE}, not {quote(body.signature_name)}."
-        )
     if bool(body.instances) == bool(body.inputs):
         raise InvalidRequestError("Give either instances or inputs.")
     return body

@@ -1,6 +1,7 @@
 """TorchServe's inference API. A request is one instance, and its answer has no envelope."""
 
 import asyncio
+import re
 import uuid
 from typing import Any
 
@@ -10,6 +11,7 @@ from inferry.batching.capability import ItemBatching
 from inferry.core.errors import (
     InferryError,
     InvalidRequestError,
+    NotFoundError,
     UnknownModelError,
     WrongMethodError,
     quote,
@@ -29,7 +31,9 @@ from inferry.protocols.json_documents import (
 )
 from inferry.protocols.json_tensors import decode_data, plain
 from inferry.protocols.kserve.service import Service
+from inferry.protocols.openai.routes import model_named
 
+_PATH = re.compile(r"/predictions/(.*?)/?|/models/(.+)/invoke|/invocations", re.DOTALL)
 _NAMED = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _RAW = msgspec.json.Decoder(msgspec.Raw)
 _JSON = "application/json"
@@ -50,6 +54,8 @@ class TorchServeProtocol:
         self.routes = [
             Route("GET", "/ping", self._ping, _refusal),
             Route("*", "/predictions/", self._predict, _refusal),
+            Route("*", "/invocations", self._predict, _refusal),
+            Route("*", "/models/", self._predict, _refusal),
         ]
 
     async def _ping(self, exchange: Exchange) -> None:
@@ -59,9 +65,12 @@ class TorchServeProtocol:
             await exchange.respond_json({"status": "Unhealthy"}, 500)
 
     async def _predict(self, exchange: Exchange) -> None:
+        if not (found := _PATH.fullmatch(exchange.path)):
+            raise NotFoundError("Under /models/ there is only NAME/invoke. /v2 manages models.")
         if exchange.method not in ("POST", "PUT"):
             raise WrongMethodError(exchange.path, "POST, PUT")
-        model = self._find(exchange.path.removeprefix("/predictions/").removesuffix("/"))
+        name = found[1] or found[2] or exchange.query.get("model_name")
+        model = self._find(name) if name else model_named(self._service.models, None)
         body = await exchange.read_body(self._service.rules.max_body_bytes)
         content_type = exchange.headers.get(b"content-type", b"").decode("latin-1")
         tally = self._service.item_requests

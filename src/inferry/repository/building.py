@@ -10,12 +10,13 @@ from pathlib import Path
 
 from inferry.backends.runtime import Runtime, takes_turns
 from inferry.core.child import in_thread
-from inferry.core.errors import InferryError, quote
+from inferry.core.errors import InferryError, LoadError, quote
 from inferry.core.model import Capability, Control, Model, Registry
 from inferry.core.statistics import Statistics
 from inferry.engine.gguf.container import is_gguf
 from inferry.engine.loading import Settings
 from inferry.repository import runtimes
+from inferry.repository.batch_axis import choose_batch_size
 from inferry.repository.cache import ResponseCache
 from inferry.repository.config import completion, schema
 from inferry.repository.config.extensions import Extensions, read_extensions
@@ -30,6 +31,7 @@ from inferry.repository.python import wire
 from inferry.repository.python.instance import PythonInstance
 from inferry.repository.python.metrics import CustomMetrics
 from inferry.repository.python.services import Services
+from inferry.repository.python.sources import Sources
 from inferry.repository.runtime_instance import RuntimeInstance
 from inferry.repository.samples import Warmup, initial_state
 from inferry.repository.scheduling.batcher import Batcher, Policy
@@ -87,10 +89,14 @@ class Builder:
                 capabilities = await self._engine(self._file())
             else:
                 capabilities = await self._runtime(self._file())
-        except BaseException:
+        except BaseException as error:
             await asyncio.gather(*(instance.stop() for instance in self._instances))
             for runtime in self._runtimes:
                 await in_thread(runtime.close)
+            if type(error) is LoadError and (ignored := ", ".join(self._report.ignored)):
+                raise LoadError(
+                    f"{error} The cause may be that Inferry ignores {ignored}."
+                ) from error
             raise
         self._statistics.load_seconds = time.monotonic() - began
         self._statistics.tags = dict(config.metric_tags)
@@ -103,6 +109,10 @@ class Builder:
         if config.backend and not is_backend(config.backend):
             report.error(
                 "backend" if report.has("backend") else "platform", unknown_backend(config)
+            )
+        elif not config.backend and file != self._folder and file.exists():
+            report.error(
+                "default_model_filename", f"{file.name} doesn't tell its backend. Write one."
             )
         elif not config.backend or not file.exists():
             usual = config.default_model_filename or "model.onnx, model.py or config.json"
@@ -153,7 +163,8 @@ class Builder:
             config, runtime, options.default_batch_size, report
         )
         if options.auto_complete:
-            completion.complete(config, runtime.inputs, runtime.outputs, batch_size)
+            await in_thread(partial(choose_batch_size, config, runtime, batch_size, report))
+            completion.complete(config, runtime.inputs, runtime.outputs)
         elif not (config.input and config.output):
             report.error("", "List the inputs and outputs, or drop --disable-auto-complete-config.")
         extensions = self._check()
@@ -168,7 +179,8 @@ class Builder:
     async def _python(self, file: Path) -> list[Capability]:
         config, report, around = self._config, self._report, self._around
         services = Services(config.name, around.models, around.control, around.metrics)
-        new = partial(PythonInstance, config.name, file, self._folder, services)
+        sources = await in_thread(partial(Sources, self._folder))
+        new = partial(PythonInstance, config.name, file, self._folder, services, sources)
         self._instances.append(first := new())
         given = json.dumps(schema.to_json(config)) if around.options.auto_complete else None
         if completed := await first.import_model(given):
@@ -177,11 +189,6 @@ class Builder:
         completion.note_doubtful_dims(config, report)
         if not config.output:
             report.note("", "No output is listed, so clients will get none. List them.")
-        if "EXECUTION_ENV_PATH" in config.parameters:
-            report.note(
-                "parameters",
-                "EXECUTION_ENV_PATH has no effect. Install the model's packages beside Inferry.",
-            )
         places = place_instances(config, report, can_use_gpus=True)
         warm_up = Warmup(config, self._folder.parent, report)
         report.raise_errors()
@@ -210,6 +217,7 @@ class Builder:
         for outcome in await asyncio.gather(*starts, return_exceptions=True):
             if outcome:
                 raise outcome
+        await in_thread(sources.settle)
         return self._finish(self._schedule(extensions), extensions)
 
     def _check(self) -> Extensions:

@@ -1,16 +1,18 @@
 """What lies in a repository's folders, and whether it has changed."""
 
-import os
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from inferry.core.errors import LoadError, quote
+from inferry.core.files import children, stamps
+from inferry.repository.config.completion import FORMATS
 from inferry.repository.config.report import Report
 from inferry.repository.config.schema import Message
 
+_MODEL_SUFFIXES = {Path(each.file).suffix for each in FORMATS} - {".json", ".py", ".xml"}
 _VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
 
 
@@ -25,7 +27,7 @@ def model_folders(roots: Iterable[Path]) -> dict[str, list[Path]]:
     found: dict[str, list[Path]] = {}
     for root in roots:
         try:
-            folders = [path for path in _children(root) if path.is_dir()]
+            folders = [path for path in children(root) if path.is_dir()]
         except OSError as error:
             remote = " Only folders of this machine are read." * (":/" in str(root))
             raise LoadError(
@@ -44,18 +46,18 @@ def is_model_folder(folder: Path) -> bool:
 
 
 def version_numbers(folder: Path) -> list[int]:
-    return [int(path.name) for path in _children(folder) if _is_version(path)]
+    return [int(path.name) for path in children(folder) if _is_version(path)]
 
 
 def snapshot(folder: Path) -> Snapshot:
     shared: list[object] = []
     versions = {}
     with suppress(OSError):  # it is being removed
-        for path in _children(folder):
+        for path in children(folder):
             if _is_version(path):
-                versions[int(path.name)] = hash(tuple(_files(path, set())))
+                versions[int(path.name)] = hash(tuple(stamps([path]).items()))
             else:
-                shared += _files(path, set())
+                shared += stamps([path]).items()
     return Snapshot(hash(tuple(shared)), versions)
 
 
@@ -80,17 +82,10 @@ def _is_version(path: Path) -> bool:
     return bool(_VERSION.fullmatch(path.name)) and path.is_dir()
 
 
-def _children(folder: Path) -> list[Path]:
-    skipped = (".", "__pycache__", "lost+found")
-    return sorted(path for path in folder.iterdir() if not path.name.startswith(skipped))
-
-
-def _files(path: Path, visited: set[str]) -> Iterator[tuple[str, int, int, int]]:
-    with suppress(OSError):
-        if not path.is_dir():
-            facts = path.stat()
-            yield str(path), facts.st_size, facts.st_mtime_ns, facts.st_ino
-        elif (real := os.path.realpath(path)) not in visited:
-            visited.add(real)
-            for child in _children(path):
-                yield from _files(child, visited)
+def stray_files(root: Path) -> list[str]:
+    """A warning for each model file that lies where no version's folder does."""
+    return [
+        f"{path} is not served. A repository keeps it as {path.stem}/1/model{path.suffix}."
+        for path in children(root)
+        if path.is_file() and path.suffix in _MODEL_SUFFIXES
+    ]

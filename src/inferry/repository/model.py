@@ -34,6 +34,8 @@ from inferry.repository.config.schema import Message
 from inferry.repository.scheduling.call import Call, Executor, Stopped
 from inferry.repository.signature import Signature
 
+_PATIENCE_SECONDS = 1  # a needless reload does no harm
+
 
 class ConfiguredModel(TensorModel):
     def __init__(
@@ -49,7 +51,7 @@ class ConfiguredModel(TensorModel):
     ) -> None:
         self.message, self._executor, self._cache = config, executor, cache
         self._signature = Signature(config, padded)
-        self.name, self.version, self.labels = config.name, version, labels
+        self.name, self.version, self._labels = config.name, version, labels
         self.platform = config.platform or config.backend
         self.inputs, self.outputs = self._signature.inputs, self._signature.outputs
         self.max_batch_size = config.max_batch_size
@@ -75,7 +77,15 @@ class ConfiguredModel(TensorModel):
     def describe(self) -> dict[str, str | int]:
         if self.platform == "inferry":  # the engine describes itself
             return {}
-        return {"platform": self.platform, "max_batch_size": self.max_batch_size}
+        facts = self._executor.describe()
+        return {"platform": self.platform, "max_batch_size": self.max_batch_size, **facts}
+
+    def labels_of(self, output: str) -> Sequence[str]:
+        return self._labels.get(output) or self._executor.labels_of(output)
+
+    @property
+    def may_be_hung(self) -> bool:
+        return self._executor.longest_run() > _PATIENCE_SECONDS
 
     def readings(self) -> list[Reading]:
         return []
@@ -145,7 +155,7 @@ class ConfiguredModel(TensorModel):
         return Call(request, self._signature, layout, sink)
 
     def _answer_from_cache(self, call: Call, cache: ResponseCache) -> bool:
-        key = cache_key(self._identity, call.request)
+        key = cache_key(self._lineage(), call.request)
         response = cache.get(key)
         seconds = time.monotonic() - call.began
         self.statistics.requests["cache_hit" if response else "cache_miss"].add(seconds)
@@ -154,6 +164,16 @@ class ConfiguredModel(TensorModel):
         else:
             call.cache_key = key
         return response is not None
+
+    def _lineage(self) -> bytes:
+        """An ensemble's answers depend on the versions beneath it."""
+        found: dict[bytes, None] = {}
+        models = [self]
+        while models:
+            if (model := models.pop())._identity not in found:
+                found[model._identity] = None
+                models += [x for x in model._executor.members() if isinstance(x, ConfiguredModel)]
+        return b"".join(found)
 
     def _start(self, call: Call) -> None:
         if not self.max_batch_size or call.rows <= self.max_batch_size:

@@ -11,6 +11,8 @@ from inferry.repository.config.rules import file_names
 from inferry.repository.config.schema import Message
 from inferry.repository.config.text import read_config
 
+_LIBRARIES = ("op_libraries", "CPU_EXTENSION_PATH")  # parameters that name code to load
+
 
 def read_folder(folder: Path, config_name: str, override: str | None) -> tuple[Message, Report]:
     """`override` is a client's JSON, which stands in for the file."""
@@ -41,6 +43,8 @@ def unlike_folder(config: Message, folder: Path) -> str:
 
 def _paths(config: Message) -> Iterator[str]:
     yield from (name for _, name in file_names(config))
+    yield from config.model_operations.op_library_filename
+    yield from (x for name, x in schema.parameters(config).items() if name in _LIBRARIES)
     accelerators = config.optimization.execution_accelerators
     values = [*schema.parameters(config).values()]
     for each in (*accelerators.gpu_execution_accelerator, *accelerators.cpu_execution_accelerator):

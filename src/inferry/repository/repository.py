@@ -21,12 +21,19 @@ from inferry.core.errors import (
     UnsupportedError,
     quote,
 )
-from inferry.core.model import Listing, Model, Registry
+from inferry.core.model import Listing, Model, Registry, State
 from inferry.core.statistics import Family, Statistics
 from inferry.repository.building import Builder, Options, Surroundings
 from inferry.repository.config.report import Finding, Report
 from inferry.repository.config.schema import Message
-from inferry.repository.layout import Snapshot, chosen_versions, model_folders, snapshot
+from inferry.repository.layout import (
+    Snapshot,
+    chosen_versions,
+    model_folders,
+    snapshot,
+    stray_files,
+)
+from inferry.repository.model import ConfiguredModel
 from inferry.repository.reading import read_folder
 from inferry.repository.retirement import Retirement
 
@@ -69,6 +76,8 @@ class Repository:
         self._retirement = Retirement()
         self._turns = asyncio.Semaphore(_LOADS_AT_ONCE)
         self._folders = model_folders(roots)
+        for note in (note for root in roots for note in stray_files(root)):
+            log.warning("%s", note)
         everything = mode != "explicit" or "*" in wanted
         self.entries = {name: Entry(name) for name in (self._folders if everything else wanted)}
         for entry in self.entries.values():
@@ -167,7 +176,7 @@ class Repository:
                 if not insists and state == entry.tried and not entry.members:
                     return entry.failure  # another was first
                 try:
-                    await self._replace(entry, folder, config, report, (state, override))
+                    await self._replace(entry, folder, config, report, (state, override), insists)
                 finally:
                     self._log_notes(entry, report)
             entry.failure = None
@@ -206,10 +215,13 @@ class Repository:
         config: Message,
         report: Report,
         source: tuple[Snapshot, str | None],
+        mends: bool,
     ) -> None:
+        """A version that hasn't changed is kept, unless it is unwell and the load `mends`."""
         numbers = chosen_versions(config, source[0].versions, report)
         report.raise_errors()
         kept = {n: entry.serving[n] for n in numbers if _is_unchanged(entry, n, source)}
+        kept = {n: model for n, model in kept.items() if not mends or _is_well(model)}
         built: dict[int, Model] = {}
         try:
             for number in (number for number in numbers if number not in kept):
@@ -264,7 +276,7 @@ class Repository:
     def _listings(self, name: str) -> list[Listing]:
         if (entry := self.entries.get(name)) is None:
             return []
-        lines = [Listing(name, str(number), "READY") for number in entry.serving]
+        lines = list(map(_listing, entry.serving.values()))
         for number in entry.past_versions - entry.serving.keys():
             is_leaving = self._retirement.holds(name, str(number))
             state = ("UNLOADING", "") if is_leaving else ("UNAVAILABLE", "unloaded")
@@ -286,3 +298,17 @@ def _is_unchanged(entry: Entry, number: int, source: tuple[Snapshot, str | None]
         new.versions[number],
         override,
     )
+
+
+def _is_well(model: Model) -> bool:
+    tensors = model.offer(ConfiguredModel)
+    return model.state is State.READY and not (tensors and tensors.may_be_hung)
+
+
+def _listing(model: Model) -> Listing:
+    if model.state is State.READY:
+        return Listing(model.name, model.version, "READY")
+    reason = "A worker is starting or unwell, or a member is. The log says why."
+    if model.state is State.FAILED:
+        reason = "It has lost a worker or a member that it can't replace. The log says why."
+    return Listing(model.name, model.version, "UNAVAILABLE", reason)

@@ -1,14 +1,15 @@
 """An instance on a `Runtime`: requests are joined into one batch, and its outputs dealt out."""
 
 import asyncio
+import logging
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 from time import monotonic
 
 import numpy as np
 
-from inferry.backends.runtime import Runtime
-from inferry.core.errors import ResultError, quote
+from inferry.backends.runtime import Runtime, thread_count
+from inferry.core.errors import ChangedFileError, ResultError, quote
 from inferry.core.inference import Response
 from inferry.core.model import State
 from inferry.core.tensors import DTYPES, Array, Tensors
@@ -16,13 +17,15 @@ from inferry.repository.config import schema
 from inferry.repository.config.schema import Message
 from inferry.repository.scheduling.call import Call, Instance
 
+log = logging.getLogger("inferry")
+
 
 class RuntimeInstance(Instance):
     """Instances may share their runtime, and so its weights and its threads."""
 
     def __init__(self, runtime: Runtime, config: Message) -> None:
         super().__init__()
-        self._runtime = runtime
+        self._runtime, self.threads = runtime, thread_count(runtime)
         self._batches: bool = config.max_batch_size > 0
         self._ranks = {spec.name: len(spec.shape) for spec in runtime.inputs if spec.datatype}
         self._ragged = {each.name for each in config.input if each.allow_ragged_batch}
@@ -41,7 +44,12 @@ class RuntimeInstance(Instance):
 
     async def run(self, calls: list[Call]) -> tuple[float, float]:
         loop = asyncio.get_running_loop()
-        results, began, ended = await loop.run_in_executor(self._thread, self._compute, calls)
+        try:
+            results, began, ended = await loop.run_in_executor(self._thread, self._compute, calls)
+        except ChangedFileError as error:
+            log.error("%s", error)
+            self.state = State.FAILED
+            raise
         for call, outputs in zip(calls, results, strict=True):
             call.settle(Response(outputs))
         return began, ended

@@ -1,5 +1,6 @@
 """What a config's backend, parameters and optimization mean to a `Runtime`."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -43,7 +44,8 @@ _SETTINGS: dict[str | None, dict[str, str]] = {
             "session.inter_op.allow_spinning",
         )
     },
-    "openvino": {name: name for name in ("NUM_STREAMS", "PERFORMANCE_HINT")},
+    "openvino": {name: name for name in ("NUM_STREAMS", "PERFORMANCE_HINT")}
+    | {"CPU_EXTENSION_PATH": "op_libraries"},
     "torch": {"INFERENCE_MODE": "inference_mode"},
     "tensorflow": {
         "TF_SIGNATURE_DEF": "signature",
@@ -164,6 +166,8 @@ class _Wishes:
                 self._settings["optimized_execution"] = value.lower() not in ("1", "true", "on")
                 used.add(name)
         note_ignored_parameters(self._config, used, self._report)
+        if libraries := self._config.model_operations.op_library_filename:
+            self._settings["op_libraries"] = os.pathsep.join(libraries)
         if self._backend == "onnxruntime":
             self._settings["graph_level"] = self._config.optimization.graph.level
         elif self._config.optimization.graph.level:

@@ -1,12 +1,12 @@
 """A language model behind Triton's tensors: `text_input` in, and `text_output` out."""
 
-import asyncio
 from functools import partial
 from time import monotonic
 from typing import Any
 
 import msgspec
 
+from inferry.core.child import in_pool
 from inferry.core.errors import InvalidRequestError
 from inferry.core.inference import Response
 from inferry.core.model import Capability, State
@@ -75,7 +75,7 @@ class TextExecutor(Executor):
             sampling = self._generation.sampling(_options(call))
             encode = partial(self._generation.encode, prompt, sampling, "text_input")
             is_short = len(prompt) <= _INLINE_CHARACTERS
-            tokens = encode() if is_short else await asyncio.to_thread(encode)
+            tokens = encode() if is_short else await in_pool(encode)
         streams = bool(call.sink and inputs.get("stream", [call.request.prefers_pieces])[0])
         texts = ["" if inputs.get("exclude_input_in_output", [True])[0] else prompt] * sampling.n
         unfinished = sampling.n

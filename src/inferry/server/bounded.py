@@ -39,7 +39,7 @@ class BoundedConnection(HttpToolsProtocol):
         self.flow = _Flow(transport, self.pipeline)
         self.guest = Guest(transport, self.check)
         self.is_for_metrics = bool(self.server and self.server[1] == self.metrics_port)
-        if not self.guest.is_welcome(limits.METRICS_CONNECTIONS * self.is_for_metrics):
+        if not self.guest.admit(limits.METRICS_CONNECTIONS * self.is_for_metrics):
             self._refuse(503, "The server has as many connections as it can take.")
 
     def connection_lost(self, exc: Exception | None) -> None:

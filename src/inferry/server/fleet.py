@@ -8,7 +8,7 @@ from pathlib import Path
 
 from inferry.backends.runtime import Runtime
 from inferry.core.child import in_thread
-from inferry.core.errors import LoadError
+from inferry.core.errors import InferryError, LoadError
 from inferry.core.model import Model, Registry
 from inferry.engine.loading import Settings
 from inferry.protocols.kserve.service import Rules
@@ -17,6 +17,8 @@ from inferry.repository.repository import Repository
 from inferry.server.sources import Plan, plan
 
 log = logging.getLogger("inferry")
+
+_GO_ON = "To serve the rest, add --exit-on-error=false."
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Recipe:
     models: Sequence[str]  # each as `[NAME=]MODEL`
     settings: Settings
     open_file: Callable[[Path], Runtime]
-    batch_size: int
+    batch_size: int | None  # of model files, if a flag has given one
     repositories: Repositories
     rules: Rules
 
@@ -63,13 +65,20 @@ class Fleet:
     async def load(self) -> None:
         """The repositories come last, since their ensembles may have any model as a step."""
         for each in self._plans:
-            self.models.find(each.name).capabilities = tuple(await in_thread(each.load))
+            model = self.models.find(each.name)
+            try:
+                model.capabilities = tuple(await in_thread(each.load))
+            except InferryError as error:
+                if not self._given.exits_on_error:
+                    model.failure = str(error)
+                    log.error("%r failed to load. %s", each.name, error)
+                elif len(self._plans) > 1:
+                    raise LoadError(f"{each.name} failed to load. {error}\n{_GO_ON}") from error
+                else:
+                    raise
         failed = await self.repository.start() if self.repository else []
         if failed and self._given.exits_on_error:
-            raise LoadError(
-                f"{', '.join(failed)} failed to load, as the log says. To serve the rest, add "
-                "--exit-on-error=false."
-            )
+            raise LoadError(f"{', '.join(failed)} failed to load, as the log says. {_GO_ON}")
 
     async def watch(self) -> None:
         while self.repository and self._given.mode == "poll":

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import os
 import signal
 import socket
@@ -66,6 +67,7 @@ class Process(uvicorn.Server):
             http=connection_class(gate),
             ws="none",
             lifespan="off",
+            log_config=None,
             log_level="warning",
             access_log=False,
             server_header=False,
@@ -85,6 +87,7 @@ class Process(uvicorn.Server):
         # A load can't be interrupted, and Python can't wind down beside one.
         if any(thread.name == "inferry-loader" for thread in threading.enumerate()):
             sys.stdout.flush()
+            logging.shutdown()
             os._exit(0)
 
     def quit(self) -> None:

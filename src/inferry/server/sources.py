@@ -27,7 +27,7 @@ class Plan(NamedTuple):
 
 def capabilities_of(name: str, model: object) -> list[Capability]:
     if isinstance(model, Runtime):
-        return [serve_runtime(name, model, Settings.max_batch_size)]
+        return [serve_runtime(name, model)]
     if isinstance(model, Batched):
         return [ItemBatching(model)]
     if task := capability_of(model):
@@ -39,7 +39,7 @@ def capabilities_of(name: str, model: object) -> list[Capability]:
 
 
 def plan(
-    argument: str, settings: Settings, open_file: Callable[[Path], Runtime], batch_size: int
+    argument: str, settings: Settings, open_file: Callable[[Path], Runtime], batch_size: int | None
 ) -> Plan:
     """`argument` is `[NAME=]MODEL`, as a user types it."""
     name, source = _split(argument)

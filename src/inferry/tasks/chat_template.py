@@ -8,10 +8,12 @@ from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension
 from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from inferry.core.errors import InferryError, InvalidRequestError, LoadError, quote
 from inferry.engine.checkpoint import Checkpoint
@@ -73,9 +75,36 @@ class ChatTemplate:
         environment.filters["tojson"] = lambda value, **options: json.dumps(
             value, **{"ensure_ascii": False, **options}
         )
+        # The classes themselves, and names like Python's own, would lead out of the sandbox.
+        environment.globals["dict"] = _DictMaker()
+        environment.globals["namespace"] = lambda *given, **named: _Namespace(*given, **named)
         environment.globals["raise_exception"] = _refuse
         environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         return environment.from_string(self._source)
+
+
+class _DictMaker:
+    """Offers what templates use of `dict`, and is no class."""
+
+    def __call__(self, /, *given: Any, **named: Any) -> dict[Any, Any]:
+        return dict(*given, **named)
+
+    def fromkeys(self, *given: Any) -> dict[Any, Any]:
+        return dict.fromkeys(*given)
+
+
+class _Namespace(Namespace):
+    """Jinja's answers for any attribute that it was given, `__class__` or `__html__` included."""
+
+    def __init__(self, /, *given: Any, **named: Any) -> None:
+        Namespace.__init__(self)
+        for name, value in dict(*given, **named).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise SecurityError(f"a namespace can't hold {quote(name)}")
+        Namespace.__setitem__(self, name, value)
 
 
 class _GenerationTag(Extension):

@@ -20,7 +20,7 @@ class Embedding(EngineTask):
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         graph = record(checkpoint)
         self._recipe = add_modules(checkpoint.path, graph)
-        self.dimensions = graph.output.width
+        self._width, self.dimensions = graph.output.width, self._recipe.dimensions
         self._load(checkpoint, graph, settings, self._recipe.max_tokens)
 
     def describe(self) -> dict[str, str | int]:
@@ -30,7 +30,7 @@ class Embedding(EngineTask):
         self, inputs: Inputs, *, dimensions: object = None, truncate: object = None
     ) -> Work[Floats]:
         width = self.dimensions if dimensions is None else dimensions
-        width = check_number("dimensions", width, Integral, 1, self.dimensions)
+        width = check_number("dimensions", width, Integral, 1, self._width)
         truncate = check_flag("truncate", truncate, self._recipe.truncates)
         sequences, cuts = self._reader.read(inputs, truncate, self._recipe.edit)
         return Work(sequences, cuts, partial(self._vectors, width))

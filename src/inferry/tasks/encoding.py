@@ -1,11 +1,13 @@
 """What the tasks that read whole texts share: a batching queue in front of a model."""
 
 import asyncio
+import logging
 import sys
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
+from time import monotonic
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
@@ -27,6 +29,9 @@ from inferry.tasks.tokenizer_files import read_tokenizer
 T = TypeVar("T")
 U = TypeVar("U")
 
+log = logging.getLogger("inferry")
+
+_WARNING_SECONDS = 60
 _INLINE_ROWS = 64  # finishing more would hold up the event loop
 
 
@@ -55,6 +60,7 @@ class QueuedTask(Capability):
     """Sequences from all callers leave together, up to a budget of tokens."""
 
     _runs_anywhere = False  # on a caller's thread too
+    _num_truncated, _quiet_until = 0, 0.0
 
     def _start_queue(
         self,
@@ -90,7 +96,8 @@ class QueuedTask(Capability):
         return self.quota.taken > 0
 
     def readings(self) -> list[Reading]:
-        return self._status.readings()
+        cut = Reading("truncated_inputs_total", "Inputs that were cut to fit.", self._num_truncated)
+        return [*self._status.readings(), cut]
 
     def close(self) -> None:
         self._queue.close()
@@ -108,10 +115,22 @@ class QueuedTask(Capability):
 
     async def arun_admitted(self, work: Work[T]) -> T:
         """For a caller that has held a place in `quota` since before it tokenized."""
+        self._note_truncation(work.truncated)
         rows = await self._queue.amap(work.sequences)
         if len(rows) > _INLINE_ROWS:
             return await asyncio.to_thread(lambda: work.finish(_checked(rows)))
         return work.finish(_checked(rows))
+
+    def _note_truncation(self, truncated: list[bool]) -> None:
+        """Most clients don't show the field of an answer that tells of it."""
+        self._num_truncated += sum(truncated)
+        if any(truncated) and monotonic() >= self._quiet_until:
+            self._quiet_until = monotonic() + _WARNING_SECONDS
+            log.warning(
+                "%d of %d inputs were cut to the context of %s tokens, and their ends don't count. "
+                "Send shorter chunks. This is said at most once a minute.",
+                *(sum(truncated), len(truncated), self.describe()["context_tokens"]),
+            )
 
 
 class EngineTask(QueuedTask):

@@ -106,6 +106,8 @@ class TextGeneration(Capability):
                 "is incomplete: run `hf download` with its name.",
                 param="messages",
             )
+        if isinstance(messages, list) and len(messages) > self.context:
+            raise self._too_long("messages", f"{len(messages)} turns")
         tokens = self._tokenize(self._template.render(messages), "messages", add_specials=False)
         return self._check_prompt(tokens, sampling, "messages")
 
@@ -204,9 +206,10 @@ class TextGeneration(Capability):
             max_tokens = min(
                 self._room(len(prompt), sampling), suggested.max_tokens or self.context
             )
+        bounds = Bounds(max_tokens, first_token=suggested.first_token, bans=suggested.bans)
         if sampling.ignore_eos:
-            return Bounds(max_tokens, first_token=suggested.first_token)
-        return Bounds(max_tokens, self._end_tokens, suggested.first_token, suggested.last_tokens)
+            return bounds
+        return bounds._replace(end_tokens=self._end_tokens, last_tokens=suggested.last_tokens)
 
     def _new_job(self, size: int, *, streams: bool) -> tuple[Job, list[Request]]:
         """A job, and the list of the requests that cancelling it ends."""
@@ -221,11 +224,11 @@ class TextGeneration(Capability):
     def _tokenize(self, text: str, name: str, *, add_specials: bool) -> list[int]:
         limit = max(limits.PROMPT_CHARACTERS, limits.CHARACTERS_PER_CONTEXT_TOKEN * self.context)
         if len(text) > limit:
-            raise ContextLengthError(
-                f"{name} has {len(text)} characters, and the limit is {limit}: the model's "
-                f"context is {self.context} tokens.",
-                param=name,
+            raise self._too_long(
+                name, f"{len(text)} characters, which is over the limit of {limit}"
             )
+        if self.tokenizer.has_far_more_tokens(text, self.context):
+            raise self._too_long(name, f"over {2 * self.context} tokens")
         return self.tokenizer.encode(text, add_specials=add_specials)
 
     def _check_prompt(self, tokens: list[int], sampling: Sampling, name: str) -> list[int]:
@@ -240,12 +243,15 @@ class TextGeneration(Capability):
                 if self.has_encoder
                 else "prompt and answer together"
             )
-            bound = f"the context holds {self.context} tokens, {how}"
+            bound = f", {how}"
             if self.context == self._loaded.cache_tokens and not self.has_encoder:
                 bound += " (see cache_tokens)"
             if room < self.context - (1 if self.has_encoder else len(tokens)):
                 bound += f", and cache_tokens leaves {max(0, room)} for each answer or beam"
-            raise ContextLengthError(
-                f"{name} has {len(tokens)} tokens{more}, but {bound}.", param=name
-            )
+            raise self._too_long(name, f"{len(tokens)} tokens{more}", bound)
         return check_ids(tokens, self._vocabulary, name)
+
+    def _too_long(self, name: str, size: str, remark: str = "") -> ContextLengthError:
+        """LiteLLM knows the error by OpenAI's words for the limit."""
+        limit = f"this model's maximum context length is {self.context} tokens{remark}"
+        return ContextLengthError(f"{name} has {size}, but {limit}.", param=name)

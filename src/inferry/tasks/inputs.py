@@ -1,6 +1,7 @@
 """From the texts, pairs and token ids that callers send to whole sequences that fit a model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from numbers import Integral
 from typing import NamedTuple
 
@@ -29,6 +30,9 @@ class Inputs(NamedTuple):
     items: list[Input]
     name: str
     is_lone: bool  # it gave one input, rather than a list
+    # True: texts get the model's special tokens, and ids must have them. False: neither.
+    # None: texts get them, and ids are used as given.
+    specials: bool | None = None
 
     @classmethod
     def of(cls, given: object, name: str, *, allows_blank_half: bool = False) -> "Inputs":
@@ -47,11 +51,17 @@ class Inputs(NamedTuple):
         return self.name if self.is_lone else f"{self.name}[{index}]"
 
     def too_long(self, index: int, tokens: int, limit: int, beside: str = "") -> ContextLengthError:
+        count = f"at least {tokens}" if tokens >= _counted(limit) else tokens
         return ContextLengthError(
-            f"{self.name_of(index)} has {tokens} tokens{beside}, and the limit is {limit}. "
-            "Shorten it, or set truncate to true.",
+            f"{self.name_of(index)} has {count} tokens{beside}, and this model's maximum context "
+            f"length is {limit}. Shorten it, or set truncate to true.",
             param=self.name,
         )
+
+
+def _counted(limit: int) -> int:
+    """How many of a text's tokens are found. They are enough to say by how much it is too long."""
+    return max(4 * limit, 2048)
 
 
 def check_text(text: object, name: str, *, may_be_blank: bool = False) -> Text:
@@ -100,18 +110,27 @@ class Reader:
         self._tokenizer, self._vocabulary, self._has_types = tokenizer, vocabulary, types > 1
         self.limit = limit
 
-    def split(self, inputs: Inputs, edit: Callable[[str], str] = str) -> list[list[list[int]]]:
+    def split(self, inputs: Inputs, edit: Callable[[str], str] = str) -> Iterator[list[list[int]]]:
         """The tokens of each input's text, or of its two, with no special ones added."""
         parts = [item if isinstance(item, tuple) else (item,) for item in inputs.items]
-        texts = [edit(text) for own in parts for text in own if isinstance(text, str)]
-        encoded = iter(self._tokenizer.encode_all(texts, add_specials=False) if texts else ())
-        return [
-            [
-                check_ids(next(encoded) if isinstance(text, str) else text, self._vocabulary, name)
-                for text in own
-            ]
-            for name, own in zip(map(inputs.name_of, range(len(parts))), parts, strict=True)
-        ]
+        texts = (edit(text) for own in parts for text in own if isinstance(text, str))
+        encoded = self._tokenizer.encode_starts(texts, _counted(self.limit))
+        for index, own in enumerate(parts):
+            name = inputs.name_of(index)
+            if inputs.specials and isinstance(ids := inputs.items[index], list):
+                self._check_framed(ids, name)
+            given = (next(encoded) if isinstance(text, str) else text for text in own)
+            yield [check_ids(ids, self._vocabulary, name) for ids in given]
+
+    def _check_framed(self, ids: list[int], name: str) -> None:
+        if not self._tokenizer.is_framed(ids):
+            raise InvalidRequestError(
+                f"{name} is token ids without the special ones that this model's tokenizer adds, "
+                "so they may be another tokenizer's. Send text: in LangChain, set "
+                "check_embedding_ctx_length=False. If they are meant, set add_special_tokens to "
+                "false.",
+                param=name,
+            )
 
     def read(
         self, inputs: Inputs, truncate: bool, edit: Callable[[str], str] = str
@@ -119,8 +138,9 @@ class Reader:
         """A sequence for each input, and whether it was cut. Token ids are used as given."""
         sequences, cuts = [], []
         for index, parts in enumerate(self.split(inputs, edit)):
-            if isinstance(inputs.items[index], list):
-                sequence, length = Tokens(parts[0][: self.limit]), len(parts[0])
+            if isinstance(inputs.items[index], list) or inputs.specials is False:
+                ids = list(chain(*parts))
+                sequence, length = Tokens(self._cut(ids, self.limit)), len(ids)
             else:
                 sequence, length = self.join(parts, self.limit)
             if not length:
@@ -143,8 +163,11 @@ class Reader:
         length = sum(map(len, parts))
         if length > room:
             kept = share(len(parts[0]), len(parts[1]), room) if len(parts) == 2 else (room,)
-            parts = [part[:count] for part, count in zip(parts, kept, strict=True)]
+            parts = list(map(self._cut, parts, kept))
         ids, types = frame.fill(parts)
         return Tokens(
             ids, types if self._has_types and any(types) else ()
         ), length + frame.num_specials
+
+    def _cut(self, ids: list[int], count: int) -> list[int]:
+        return ids[max(0, len(ids) - count) :] if self._tokenizer.keeps_end else ids[:count]

@@ -39,7 +39,6 @@ class Choice(Request):
         self._bounds = bounds
         self._tokenizer = tokenizer
         self._opens_text = opens_text
-        self._stop = options.stop
         self._stream = TextStream(options.stop, closes_gaps=tokenizer.closes_gaps)
         self._texts: list[str] = []
         self._logprobs: list[TokenLogprob] = []
@@ -53,10 +52,14 @@ class Choice(Request):
 
     def on_token(self, token: int, logits: Floats) -> bool:
         self._score(token, logits)
-        ends = token in self._bounds.end_tokens or self._is_special_stop(token)
+        ends = token in self._bounds.end_tokens
         is_full = len(self.tokens) == self._last_position
         last = ends or is_full
-        self._texts.append(self._stream.push(b"" if ends else self._piece(token), last=last))
+        if self._tokenizer.is_special(token):
+            text = self._stream.push(b"", special=self._tokenizer.piece(token).decode(), last=last)
+        else:
+            text = self._stream.push(b"" if ends else self._piece(token), last=last)
+        self._texts.append(text)
         was_forced = is_full and token in self._bounds.last_tokens  # so the length is the reason
         if (ends and not was_forced) or self._stream.stopped:
             self._finish_reason = "stop"
@@ -92,14 +95,7 @@ class Choice(Request):
         if self._alternatives is not None:
             self._logprobs.append(logprob_of(token, logits, self._alternatives))
 
-    def _is_special_stop(self, token: int) -> bool:
-        """A special token is left out of the text, where the stream would look for it."""
-        tokenizer = self._tokenizer
-        return tokenizer.is_special(token) and tokenizer.piece(token).decode() in self._stop
-
     def _piece(self, token: int) -> bytes:
-        if self._tokenizer.is_special(token):
-            return b""
         opens, self._opens_text = self._opens_text, False
         return self._tokenizer.opening_piece(token) if opens else self._tokenizer.piece(token)
 

@@ -36,6 +36,7 @@ class Recipe:
     max_tokens: int | None
     prefix: str
     lowers_case: bool
+    dimensions: int  # how many of a vector's values are kept, unless a caller says otherwise
 
     def edit(self, text: str) -> str:
         text = self.prefix + text
@@ -58,13 +59,17 @@ def add_modules(folder: Path, graph: Graph) -> Recipe:
     for _, path in dense:
         _add_dense(path, graph)
 
-    if prefix := _default_prompt(folder):
+    file = folder / "config_sentence_transformers.json"
+    settings = Config(read_json(file, optional=True), str(file))
+    settings.expect(model_type="SentenceTransformer")
+    dimensions = min(settings.size("truncate_dim", graph.output.width), graph.output.width)
+    if prefix := _default_prompt(settings):
         pooling.expect(include_prompt=True)
     file = folder / "sentence_bert_config.json"
     reading = Config(read_json(file, optional=True), str(file))
     max_tokens = reading.size("max_seq_length") if reading.fields.get("max_seq_length") else None
     lowers_case = reading.get("do_lower_case", bool, False)
-    return Recipe(normalizes, file.exists(), max_tokens, prefix, lowers_case)
+    return Recipe(normalizes, file.exists(), max_tokens, prefix, lowers_case, dimensions)
 
 
 def _read_modules(folder: Path) -> list[tuple[str, Path]]:
@@ -107,8 +112,6 @@ def _add_dense(folder: Path, graph: Graph) -> None:
     weights.check_all_used()
 
 
-def _default_prompt(folder: Path) -> str:
-    file = folder / "config_sentence_transformers.json"
-    config = Config(read_json(file, optional=True), str(file))
-    name = config.get("default_prompt_name", str, "")
-    return name and Config(config.get("prompts", dict, {}), str(file)).get(name, str)
+def _default_prompt(settings: Config) -> str:
+    name = settings.get("default_prompt_name", str, "")
+    return name and Config(settings.get("prompts", dict, {}), settings.name).get(name, str)

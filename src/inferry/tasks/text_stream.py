@@ -1,9 +1,11 @@
 """Turning an answer's bytes into text as they arrive."""
 
 import codecs
+import re
 from collections.abc import Sequence
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+_MARK = re.compile("[\ud800-\udfff]")
 # What transformers closes up, in this order, for a tokenizer with `clean_up_tokenization_spaces`.
 _GAPS = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 # Only after one of these can a gap go on, so the text can be cut after any other character.
@@ -14,14 +16,19 @@ class TextStream:
     """Gives out whole characters only, and nothing that may yet turn out to be a stop string."""
 
     def __init__(self, stop: Sequence[str] = (), *, closes_gaps: bool = False) -> None:
-        self._stop, self._closes_gaps = stop, closes_gaps
+        self._spelled = self._marked = self._stop = stop
+        self._closes_gaps = closes_gaps
+        self._marks: dict[str, str] = {}
         self._decoder = _Utf8Decoder("replace")
         self._held = self._loose = ""
         self.stopped = False
 
-    def push(self, piece: bytes, *, last: bool = False) -> str:
-        """Returns the text that is now certain."""
-        text = self._decoder.decode(piece, last)
+    def push(self, piece: bytes, *, special: str = "", last: bool = False) -> str:
+        """Returns the text that is now certain.
+
+        `special` is the spelling of a token that the text leaves out, and a stop string may hold.
+        """
+        text = self._decoder.decode(piece, last) + (special and self._mark(special))
         text = self._held + (self._close_gaps(text, last) if self._closes_gaps else text)
         end = len(text)
         # The stop string that is completed first wins, however the text was cut into pieces.
@@ -31,7 +38,15 @@ class TextStream:
         elif self._stop and not last:
             end = next((i for i in range(end) if self._begins_stop(text[i:])), end)
         self._held = text[end:]
-        return text[:end]
+        return _MARK.sub("", text[:end]) if self._marks else text[:end]
+
+    def _mark(self, special: str) -> str:
+        """What stands for the token meanwhile: a surrogate, which no decoded text can hold."""
+        if special not in self._marks and any(special in stop for stop in self._marked):
+            mark = self._marks[special] = chr(0xD800 + len(self._marks))
+            self._marked = [stop.replace(special, mark) for stop in self._marked]
+            self._stop = [*self._spelled, *self._marked]
+        return self._marks.get(special, "")
 
     def _close_gaps(self, text: str, last: bool) -> str:
         text = self._loose + text

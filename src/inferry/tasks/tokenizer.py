@@ -1,16 +1,20 @@
 """Text to token ids, and token ids to bytes."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
 
+from inferry.core.child import stop_if_cancelled
 from inferry.core.errors import InvalidRequestError, quote
 from inferry.tasks.sample_text import SAMPLE_TEXT
 
+_GROUP_CHARACTERS = 1 << 17
+_CHARACTERS_PER_TOKEN = 8  # more than most texts have
+_SAFE_WORDS = 64  # more than the spelling of any special token falls into
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -34,6 +38,7 @@ class Frame(NamedTuple):
 
 class Tokenizer:
     closes_gaps = False  # whether its texts lose the spaces before punctuation
+    keeps_end = False  # of a text that is too long
 
     def __init__(self, inner: tokenizers.Tokenizer, specials: dict[str, str]) -> None:
         inner.no_padding()
@@ -45,6 +50,7 @@ class Tokenizer:
         # Any word will do: it stands before a token to show how that reads in mid-text.
         self._anchor = inner.encode("a", add_special_tokens=False).ids
         self._pieces: dict[int, bytes] = {}
+        self._ids: dict[int, int] = {}
         self._frames: dict[int, Frame] = {}
 
     def encode(self, text: str, *, add_specials: bool) -> list[int]:
@@ -52,9 +58,59 @@ class Tokenizer:
 
     def encode_all(self, texts: list[str], *, add_specials: bool) -> list[list[int]]:
         """The texts must be valid Unicode."""
+        stop_if_cancelled()
         # Unlike the library's `encode`, this lets other threads run meanwhile.
         encodings = self._inner.encode_batch_fast(texts, add_special_tokens=add_specials)
         return [encoding.ids for encoding in encodings]
+
+    def encode_starts(self, texts: Iterable[str], count: int) -> Iterator[list[int]]:
+        """The first `count` tokens of each text, or its last if it `keeps_end`, with no specials.
+
+        The library takes hundreds of bytes for a token, so it is given little at a time.
+        """
+        group: list[str] = []
+        size = 0
+        for text in texts:
+            is_long = len(text) > _CHARACTERS_PER_TOKEN * count and not self.keeps_end
+            if group and (is_long or size + len(text) > _GROUP_CHARACTERS):
+                yield from self._encode_group(group, count)
+                group, size = [], 0
+            if is_long:
+                yield self._shared(self._encode_start(text, count))
+            else:
+                group.append(text)
+                size += len(text)
+        if group:
+            yield from self._encode_group(group, count)
+
+    def has_far_more_tokens(self, text: str, count: int) -> bool:
+        """Than `count`, so that a part of it is enough to tell."""
+        size = max(_CHARACTERS_PER_TOKEN * count, _GROUP_CHARACTERS // 2)
+        while size < len(text):
+            if len(self.encode(text[:size], add_specials=False)) > 2 * count + _SAFE_WORDS:
+                return True
+            size *= 2
+        return False
+
+    def _encode_group(self, texts: list[str], count: int) -> Iterator[list[int]]:
+        for ids in self.encode_all(texts, add_specials=False):
+            yield self._shared(ids[-count:] if self.keeps_end else ids[:count])
+
+    def _encode_start(self, text: str, count: int) -> list[int]:
+        """Words are tokenized apart, so a cut changes no token that lies some words before it."""
+        size = 2 * count
+        while size < len(text):
+            stop_if_cancelled()
+            [start] = self._inner.encode_batch([text[:size]], add_special_tokens=False)
+            words = [word or 0 for word in start.word_ids]
+            if len(words) > count and words[-1] - words[count] > _SAFE_WORDS:
+                return list(start.ids[:count])
+            size *= 2
+        return self.encode_all([text], add_specials=False)[0][:count]
+
+    def _shared(self, ids: list[int]) -> list[int]:
+        """With one object for each id, a token that waits in a queue takes 8 bytes and not 40."""
+        return list(map(self._ids.setdefault, ids, ids))
 
     def frame(self, num_texts: int) -> Frame:
         """Lets a text be tokenized once, then cut to fit and paired with many others."""
@@ -69,6 +125,12 @@ class Tokenizer:
                     places.append((token if text is None else ~text, kind))
             self._frames[num_texts] = Frame(places, len(places) - num_texts)
         return self._frames[num_texts]
+
+    def is_framed(self, tokens: list[int]) -> bool:
+        """Whether they have the special tokens that this tokenizer puts around every text."""
+        frame = [token for token, _ in self.frame(1).places]
+        before, after = frame[: frame.index(-1)], frame[frame.index(-1) + 1 :]
+        return tokens[: len(before)] == before and tokens[len(tokens) - len(after) :] == after
 
     def sample(self) -> list[int]:
         """The tokens of some ordinary text."""
@@ -126,6 +188,9 @@ class NumberTokenizer(Tokenizer):
             "This model takes token ids only: its folder has no tokenizer.json, no vocab.txt, nor "
             "vocab.json with merges.txt."
         )
+
+    def is_framed(self, tokens: list[int]) -> bool:
+        return True
 
     def decode(self, tokens: list[int]) -> str:
         return b"".join(map(self.piece, tokens)).decode()

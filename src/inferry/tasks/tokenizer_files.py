@@ -60,6 +60,7 @@ def read_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
         else:
             return NumberTokenizer()
         tokenizer = Tokenizer(inner, specials)
+        tokenizer.keeps_end = settings.get("truncation_side") == "left"
         if not isinstance(inner.model, tokenizers.models.BPE):  # which keeps spaces as they were
             tokenizer.closes_gaps = settings.get("clean_up_tokenization_spaces") is True
         return tokenizer

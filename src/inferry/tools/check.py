@@ -39,22 +39,29 @@ def check(path: Path, options: Options) -> list[Verdict]:
         raise LoadError(f"There is no file or folder {quote(str(path))}.")
     if ".pbtxt" in path.name and not path.is_dir():
         return [_check_config(path)]
-    if not path.is_dir() or (is_model_file(path) and not layout.is_model_folder(path)):
-        return [_check_file(path, options)]
+    is_repository = any(path.glob("*/[0-9]*/"))
+    if not path.is_dir() or (
+        is_model_file(path) and not (is_repository or layout.is_model_folder(path))
+    ):
+        return [_check_file(path)]
     if layout.is_model_folder(path):
         path = path if path.name not in ("", "..") else path.resolve()
         return asyncio.run(_check_repository(path.parent, path.name, options))
     if not layout.model_folders([path]):
         raise LoadError(f"{path} holds no model. A repository has NAME/1/model.onnx, or the like.")
-    return asyncio.run(_check_repository(path, "*", options))
+    strays = [Finding(False, "", note) for note in layout.stray_files(path)]
+    verdicts = asyncio.run(_check_repository(path, "*", options))
+    verdicts[-1].findings += strays
+    return verdicts
 
 
-def _check_file(file: Path, options: Options) -> Verdict:
+def _check_file(file: Path) -> Verdict:
+    report = Report(file)
     try:
-        model = serve_runtime(file.stem, Runtime(file), options.settings.max_batch_size)
+        model = serve_runtime(file.stem, Runtime(file), report=report)
     except InferryError as error:
         return Verdict(file.stem, findings=_findings(error))
-    return Verdict(file.stem, model.message)
+    return Verdict(file.stem, model.message, findings=report.findings)
 
 
 async def _check_repository(root: Path, wanted: str, options: Options) -> list[Verdict]:

@@ -15,7 +15,9 @@ from inferry.backends.isolation import LibraryError, in_worker
 from inferry.backends.runtime import Runtime
 from inferry.core.errors import InferryError, LoadError, WorkerError
 from inferry.core.tensors import Tensors, TensorSpec
+from inferry.repository.batch_axis import choose_batch_size
 from inferry.repository.config import completion
+from inferry.repository.config.report import Report
 from inferry.repository.config.schema import ModelConfig
 from inferry.tools.samples import Samples, distance
 
@@ -140,7 +142,8 @@ def _compare(order: Order, model: Runtime, trials: list[Tensors], wanted: list[T
 def _config(model: Runtime) -> str:
     """It has no name, so that its folder can be renamed."""
     config = ModelConfig(backend="onnxruntime")
-    completion.complete(config, model.inputs, model.outputs, _BATCH_SIZE)
+    choose_batch_size(config, model, _BATCH_SIZE, Report(""))
+    completion.complete(config, model.inputs, model.outputs)
     return MessageToString(config, use_short_repeated_primitives=True)
 
 

@@ -3,14 +3,14 @@
 import urllib.parse
 from typing import Any
 
-from inferry.core.errors import LoadError
+from inferry.core.errors import LoadError, missing_extra
 
 try:
     import redis
     from redis.backoff import NoBackoff
     from redis.retry import Retry
 except ImportError:
-    raise LoadError("A broker needs redis-py: pip install 'inferry[redis]'") from None
+    raise missing_extra("A broker", "redis") from None
 
 FORMAT = 1  # of the keys and the messages
 GROUP = "workers"
@@ -54,6 +54,11 @@ class Broker:
                 client.ping()
         except RedisError as error:
             raise LoadError(self.trouble(error)) from None
+
+    def reconnect_if_demoted(self, client: Any, error: Exception) -> None:
+        """After a failover the old primary keeps its connections, and its name leads elsewhere."""
+        if isinstance(error, redis.ReadOnlyError) or "READONLY" in str(error):  # as in a script
+            client.connection_pool.disconnect()
 
     def trouble(self, error: Exception) -> str:
         return f"Redis at {self.address} failed: {error}"

@@ -72,6 +72,7 @@ class Courier:
                     try:
                         self._send(client, batch)
                     except RedisError as error:
+                        self._broker.reconnect_if_demoted(client, error)
                         self.dispatcher.fail(batch, UnavailableError(self._broker.trouble(error)))
                     del batch
                 if monotonic() - swept >= _SWEEP_SECONDS:
@@ -127,6 +128,7 @@ class Courier:
                     if first := client.blpop([key], BLOCK_SECONDS):
                         self._deliver(first[1])
                 except RedisError as error:
+                    self._broker.reconnect_if_demoted(client, error)
                     # What was on its way may have been lost, unless it left after Redis came back.
                     if self._is_connected:
                         self._is_connected = False

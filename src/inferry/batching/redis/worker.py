@@ -9,7 +9,6 @@ import secrets
 import threading
 from collections import defaultdict
 from concurrent.futures import Future, wait
-from contextlib import suppress
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -32,6 +31,8 @@ log = logging.getLogger("inferry")
 
 _RENEW_SECONDS, _DEAD_MS = 1, 5000
 _LAST_TRY = 3  # in a batch, in a batch again, and then alone
+# For a queue that a worker has made, and no caller has yet given a lifetime.
+_EXPIRE = "if redis.call('TTL', KEYS[1]) == -1 then redis.call('EXPIRE', KEYS[1], ARGV[1]) end"
 
 
 class _Entry(NamedTuple):
@@ -89,6 +90,7 @@ class Worker:
             except RedisError as error:
                 if isinstance(error, ResponseError) and self._mend_group(client, error):
                     continue
+                self.broker.reconnect_if_demoted(client, error)
                 if is_connected:
                     log.warning("%s Trying again.", self.broker.trouble(error))
                 is_connected = False
@@ -102,7 +104,9 @@ class Worker:
             return False
         try:
             client.xgroup_create(self.broker.items, GROUP, "0", mkstream=True)
+            client.eval(_EXPIRE, 1, self.broker.items, limits.REDIS_LONGEST_CALL_SECONDS)
         except RedisError as refusal:
+            self.broker.reconnect_if_demoted(client, refusal)
             return str(refusal).startswith("BUSYGROUP")  # another worker was first
         return True
 
@@ -174,8 +178,10 @@ class Worker:
         client = self.broker.connect()
         while not self._stopped.wait(_RENEW_SECONDS):
             if held := list(self._held.copy()):
-                with suppress(RedisError):
+                try:
                     client.xclaim(self.broker.items, GROUP, self._id, 0, held, justid=True)
+                except RedisError as error:
+                    self.broker.reconnect_if_demoted(client, error)
 
 
 def _as_answer(number: int, future: Future[Any]) -> messages.Answer:

@@ -195,7 +195,8 @@ def _adjustments(
 
 def mean_squares(rows: Floats) -> Floats:
     """Of each column. One that holds what isn't a number counts as small."""
-    return np.nan_to_num(np.einsum("ij,ij->j", rows, rows) / np.float32(len(rows)), posinf=0)
+    sums: Floats = np.einsum("ij,ij->j", rows, rows)
+    return np.nan_to_num(sums / np.float32(len(rows)), posinf=0)
 
 
 def _raised(squares: Floats) -> Floats:

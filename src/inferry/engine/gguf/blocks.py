@@ -48,7 +48,7 @@ def _layout(**fields: int | str) -> np.dtype[Any]:
 
 def _small(blocks: _Blocks) -> CodedRows:
     """Q4_0, Q4_1, Q5_0, Q5_1 and IQ4_NL."""
-    fields = blocks.dtype.names
+    fields = blocks.dtype.names or ()
     codes = split_bytes(blocks["low"], 4, run=16)
     if "high" in fields:
         codes |= np.unpackbits(blocks["high"], axis=-1, bitorder="little") << 4
@@ -73,7 +73,9 @@ def _q2_k(blocks: _Blocks) -> CodedRows:
 
 
 def _q3_k(blocks: _Blocks) -> CodedRows:
-    codes = split_bytes(blocks["low"], 2, run=32) | split_bytes(blocks["high"], 1, run=32) << 2
+    codes: NDArray[Any] = (
+        split_bytes(blocks["low"], 2, run=32) | split_bytes(blocks["high"], 1, run=32) << 2
+    )
     scales = split_bytes(blocks["scales"], 4, run=8) | split_bytes(blocks["more"], 2, run=4) << 4
     return CodedRows(codes, _less_32(scales), None, blocks["d"])
 
@@ -81,7 +83,7 @@ def _q3_k(blocks: _Blocks) -> CodedRows:
 def _q4_k(blocks: _Blocks) -> CodedRows:
     """And Q5_K."""
     codes = split_bytes(blocks["low"], 4, run=32)
-    if "high" in blocks.dtype.names:
+    if "high" in (blocks.dtype.names or ()):
         codes |= split_bytes(blocks["high"], 1, run=32) << 4
 
     def six_bits(first: _Bytes, nibbles: _Bytes) -> NDArray[np.int8]:
@@ -94,7 +96,9 @@ def _q4_k(blocks: _Blocks) -> CodedRows:
 
 
 def _q6_k(blocks: _Blocks) -> CodedRows:
-    codes = split_bytes(blocks["low"], 4, run=64) | split_bytes(blocks["high"], 2, run=32) << 4
+    codes: NDArray[Any] = (
+        split_bytes(blocks["low"], 4, run=64) | split_bytes(blocks["high"], 2, run=32) << 4
+    )
     return CodedRows(codes, blocks["scales"].view(np.int8), None, blocks["d"])
 
 
@@ -108,7 +112,7 @@ def _less_32(scales: NDArray[Any]) -> NDArray[np.int8]:
 
 
 _F16 = "<f2"
-_K4 = {"d": _F16, "m": _F16, "scales": 4, "minimums": 4, "more": 4}
+_K4: dict[str, int | str] = {"d": _F16, "m": _F16, "scales": 4, "minimums": 4, "more": 4}
 
 # By their numbers in a file.
 BLOCK_TYPES = {

@@ -159,7 +159,7 @@ def _sentence_pieces(settings: Config, ids: dict[str, int]) -> tokenizers.Tokeni
     unknown = _special(settings, "unknown") or 0
     model = tokenizers.models.BPE(ids, merges, unk_token=tokens[unknown], byte_fallback=True)
     inner = tokenizers.Tokenizer(model)
-    writing = [normalizers.Replace(" ", "▁")]
+    writing: list[normalizers.Normalizer] = [normalizers.Replace(" ", "▁")]
     reading = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     if settings.get("tokenizer.ggml.add_space_prefix", bool, True):
         writing.append(normalizers.Prepend("▁"))

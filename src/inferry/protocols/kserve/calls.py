@@ -99,7 +99,7 @@ def outputs_to_send(
     for name, array in response.outputs.items():
         way = wanted.get(name, default)
         if way.classes:
-            labels = model.labels.get(name, ())
+            labels = model.labels_of(name)
             array = _classify(array, way.classes, labels, batches=model.max_batch_size > 0)
         yield name, array, way
 

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec import Raw, json
+
 from inferry.core import limits
 from inferry.core.errors import InvalidRequestError, quote
 from inferry.engine.executors.base import Floats
@@ -49,7 +51,11 @@ async def answer(exchange: Exchange, result: Json, work: Work[Json], model: str)
 
 
 def _embeddings(
-    task: Embedding, input: object, encoding_format: object = "float", **options: object
+    task: Embedding,
+    input: object,
+    encoding_format: object = "float",
+    add_special_tokens: object = None,
+    **options: object,
 ) -> Work[Json]:
     if encoding_format not in ("float", "base64"):
         raise InvalidRequestError(
@@ -60,13 +66,16 @@ def _embeddings(
     def entry(vector: Floats) -> Json:
         if encoding_format == "base64":
             return {"object": "embedding", "embedding": _base64(vector)}
-        return {"object": "embedding", "embedding": vector.tolist()}
+        # As Python's floats, many vectors would take four times the memory of their JSON.
+        return {"object": "embedding", "embedding": Raw(json.encode(vector.tolist()))}
 
-    return _listed(task.embed(_inputs(input, "input"), **options), entry)
+    return _listed(task.embed(_texts_or_ids(input, add_special_tokens), **options), entry)
 
 
-def _classify(task: Classification, input: object, **options: object) -> Work[Json]:
-    return _listed(task.classify(_inputs(input, "input"), **options), _labelled)
+def _classify(
+    task: Classification, input: object, add_special_tokens: object = None, **options: object
+) -> Work[Json]:
+    return _listed(task.classify(_texts_or_ids(input, add_special_tokens), **options), _labelled)
 
 
 def _zero_shot(task: ZeroShotTask, input: object, labels: object, **options: object) -> Work[Json]:
@@ -104,6 +113,11 @@ def _rerank(
     return work.then(
         lambda ranking: {"id": secrets.token_hex(12), "results": [*map(result, ranking)]}
     )
+
+
+def _texts_or_ids(given: object, add_special_tokens: object) -> Inputs:
+    specials = check_flag("add_special_tokens", add_special_tokens, True)
+    return _inputs(given, "input")._replace(specials=specials)
 
 
 def _inputs(given: object, name: str, *, allows_blank_half: bool = False) -> Inputs:
@@ -147,7 +161,7 @@ ENDPOINTS = (
         "/v1/embeddings",
         Embedding,
         ("input",),
-        ("encoding_format", "dimensions", "truncate"),
+        ("encoding_format", "dimensions", "truncate", "add_special_tokens"),
         _embeddings,
         {"input": _TEXT},
     ),
@@ -171,6 +185,11 @@ ENDPOINTS = (
         {"input": _TEXT, "labels": ["travel", "cooking"]},
     ),
     Endpoint(
-        "/v1/classify", Classification, ("input",), ("truncate",), _classify, {"input": _TEXT}
+        "/v1/classify",
+        Classification,
+        ("input",),
+        ("truncate", "add_special_tokens"),
+        _classify,
+        {"input": _TEXT},
     ),
 )

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from inferry.core.child import in_pool
 from inferry.core.errors import InvalidRequestError, quote
 from inferry.core.model import Model, Registry
 from inferry.protocols.http import EVENT_STREAM, STREAM_HEADERS, Exchange, Route
@@ -142,7 +143,9 @@ async def _read_object(exchange: Exchange) -> Json:
 
 
 async def _parsed(exchange: Exchange, parse: Callable[[], T]) -> T:
-    return parse() if exchange.body_bytes <= _INLINE_BYTES else await asyncio.to_thread(parse)
+    if exchange.body_bytes <= _INLINE_BYTES:
+        return parse()
+    return await exchange.unless_left(in_pool(parse))
 
 
 def model_card(model: Model) -> Json:

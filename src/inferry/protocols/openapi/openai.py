@@ -31,7 +31,7 @@ _FIELDS: dict[str, Schema] = {
     **dict.fromkeys(["temperature", "top_p", "min_p", "threshold", "length_penalty"], NUMBER),
     **dict.fromkeys(["presence_penalty", "frequency_penalty", "repetition_penalty"], NUMBER),
     **dict.fromkeys(["ignore_eos", "truncate", "truncation"], BOOLEAN),
-    **dict.fromkeys(["multi_label", "return_documents"], BOOLEAN),
+    **dict.fromkeys(["multi_label", "return_documents", "add_special_tokens"], BOOLEAN),
     "early_stopping": either(BOOLEAN, one_of("never")),
     "logit_bias": {**OBJECT, "additionalProperties": NUMBER},
     "stop": either(STRING, {**array(STRING), "maxItems": limits.STOP_STRINGS}),

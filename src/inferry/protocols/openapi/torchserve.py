@@ -21,13 +21,20 @@ SCHEMAS: dict[str, Schema] = {}
 
 OPERATIONS = [
     Operation("GET", "/ping", "200 if the server is ready, and else 500", None, _HEALTH),
-    Operation(
-        "POST",
-        "/predictions/{model}",
-        "Run one instance. PUT works too, and a version may follow the name",
-        ANYTHING,
-        ANYTHING,
-        other_bodies=(BYTES, "text/plain", "multipart/form-data"),
-        other_answers=(BYTES, "text/plain"),
+    *(
+        Operation(
+            "POST",
+            path,
+            summary,
+            ANYTHING,
+            ANYTHING,
+            other_bodies=(BYTES, "text/plain", "multipart/form-data"),
+            other_answers=(BYTES, "text/plain"),
+        )
+        for path, summary in {
+            "/predictions/{model}": "Run one instance. PUT works too, and a version may follow",
+            "/models/{model}/invoke": "The same, as SageMaker calls one of several models",
+            "/invocations": "The same, for the only model, or the one in ?model_name=",
+        }.items()
     ),
 ]

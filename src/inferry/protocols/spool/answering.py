@@ -28,7 +28,7 @@ class Answerer:
         self._options, self._models, self._app = options, models, app
 
     async def answer(self, name: str, content: bytes) -> bytes:
-        text = decode(content)
+        text = decode(content, self._options.encoding)
         if not name.endswith(".json"):
             answer = f"debug-echo: {text}" if self._options.echoes else await self._continue(text)
             return answer.encode()

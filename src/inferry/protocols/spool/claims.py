@@ -8,10 +8,12 @@ bear their request's name: `request/`, `back/` and `error/`. Every step is one r
 3. The request leaves the desk. From here on, the outcome is known to be whole.
 4. The outcome moves out, beside where the request was.
 
-Whoever clears a desk carries out step 4 where step 3 was done, and otherwise undoes step 1.
+Whoever clears a desk carries out step 4 where step 3 was done, and otherwise undoes step 1. A
+file beside the desks counts the servers that have died with each request.
 """
 
 import fcntl
+import hashlib
 import logging
 import os
 import re
@@ -90,15 +92,21 @@ class Desk:
             raise TooLargeError(f"The request is over the limit of {limits.BODY_BYTES} bytes.")
         return content
 
+    def deaths(self, name: str) -> int:
+        """How many servers have died with this claimed request in hand."""
+        try:
+            return self._deaths_file(self._folder / "request" / name).lstat().st_size
+        except OSError:
+            return 0
+
     def finish(self, name: str, outcome: Outcome, content: bytes) -> None:
         """Does nothing if another server has taken the request over."""
         request, draft = self._folder / "request" / name, self._folder / outcome / name
         with suppress(FileNotFoundError):
             if os.path.lexists(request):
-                with draft.open("wb") as stream:
-                    stream.write(content)
-                    stream.flush()
-                    os.fsync(stream.fileno())
+                _write(draft, content)
+                if self.deaths(name):
+                    self._deaths_file(request).unlink()
                 if outcome == "error":
                     request.rename(self._requests / _sibling(name, "failed"))
                 else:
@@ -115,7 +123,8 @@ class Desk:
                 # Under a new name it is out of reach of an owner who wakes, and of other heirs.
                 taken = desk.with_name(f"{desk.name.partition('.')[0]}.{secrets.token_hex(4)}")
                 with suppress(FileNotFoundError):
-                    self._clear(desk.rename(taken))
+                    self._count_death(desk.rename(taken))
+                    self._clear(taken)
                     dead.append(desk.name.partition(".")[0])
         return dead
 
@@ -123,6 +132,20 @@ class Desk:
         self._clear(self._folder)
         with suppress(OSError):  # others are still at work
             self._folder.parent.rmdir()
+
+    def _deaths_file(self, request: Path) -> Path:
+        """It gets a byte for each death. Another request of the same name has another file."""
+        status = request.lstat()
+        identity = os.fsencode(f"{request.name}/{status.st_size}/{status.st_mtime_ns}")
+        return self._folder.with_name(f"{hashlib.sha256(identity).hexdigest()[:32]}.deaths")
+
+    def _count_death(self, desk: Path) -> None:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK
+        for request in _files(desk / "request"):
+            with suppress(OSError):  # then it only gets one more try
+                descriptor = os.open(self._deaths_file(request), flags, 0o666)
+                with os.fdopen(descriptor, "ab") as tally:
+                    tally.write(b"x")
 
     def _is_abandoned(self, desk: Path) -> bool:
         pulse = 0
@@ -157,6 +180,18 @@ class Desk:
             with suppress(OSError):
                 (self._requests / _sibling(name, "error" if outcome == "back" else "back")).unlink()
         draft.rename(self._requests / _sibling(name, outcome))
+
+
+def _write(draft: Path, content: bytes) -> None:
+    """A draft that doesn't fit must not keep the drive full."""
+    try:
+        with draft.open("wb") as stream:
+            stream.write(content)
+            stream.flush()
+            os.fsync(stream.fileno())
+    except OSError:
+        draft.unlink(missing_ok=True)
+        raise
 
 
 def _files(tray: Path) -> list[Path]:

@@ -14,6 +14,7 @@ class SpoolOptions:
     temperature: float = 0.9
     tokens: int = 100  # of a prompt and its continuation together
     settle_seconds: float | None = None  # None waits only where a writer can't be seen
+    encoding: str | None = None
     echoes: bool = False
 
     @classmethod

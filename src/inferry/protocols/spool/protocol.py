@@ -12,7 +12,7 @@ from datetime import datetime, timezone
 from time import monotonic
 
 from inferry.core.child import in_thread
-from inferry.core.errors import InferryError, LoadError
+from inferry.core.errors import InferryError, LoadError, WorkerError
 from inferry.core.model import Lifecycle, Registry
 from inferry.protocols.http import as_refusal
 from inferry.protocols.spool.answering import Answerer, Application
@@ -25,6 +25,8 @@ log = logging.getLogger("inferry")
 
 _COMPLAINT_SECONDS = 60  # between two in the log, of one kind
 _HEARTBEAT_SECONDS = 2
+# After so many servers have died with a request, it runs alone, and then it fails.
+_SUSPECT, _GUILTY = 2, 4
 _IN_FLIGHT = 64  # fills a batch, and leaves the rest to other servers
 
 _quiet_until: dict[int | None, float] = {}
@@ -37,6 +39,7 @@ class SpoolProtocol:
         self._flags, self._lifecycle = options.flags, lifecycle
         self._in_flight: dict[str, Future[bytes]] = {}
         self._undelivered: dict[str, Future[bytes]] = {}
+        self._suspect: str | None = None  # a request that is to run with no other
         self._num_handled = 0
         self._next_poll = self._next_beat = 0.0
         self._is_draining = self._is_drained = False
@@ -86,14 +89,22 @@ class SpoolProtocol:
             self._backlog.note(name, change)
         for name in [name for name, answer in self._in_flight.items() if answer.done()]:
             self._deliver(name, self._in_flight.pop(name))
+            self._suspect = None if name == self._suspect else self._suspect
         if monotonic() >= self._next_poll:
             self._poll()
             self._next_poll = monotonic() + self._request_news.poll_seconds
+        if self._suspect and not (self._in_flight or self._is_draining):
+            self._start(self._suspect)
         while self._has_room() and (waiting := self._backlog.take(self._is_busy)):
             with _surviving():
                 if self._desk.claim(waiting):
-                    self._in_flight[waiting] = self._begin(waiting)
-                    self._in_flight[waiting].add_done_callback(lambda _: self.wake())
+                    self._suspect = waiting if self._desk.deaths(waiting) >= _SUSPECT else None
+                    if not (self._suspect and self._in_flight):
+                        self._start(waiting)
+
+    def _start(self, name: str) -> None:
+        self._in_flight[name] = self._begin(name)
+        self._in_flight[name].add_done_callback(lambda _: self.wake())
 
     def _poll(self) -> None:
         with _surviving():
@@ -107,7 +118,7 @@ class SpoolProtocol:
             self._deliver(name, answer)
 
     def _has_room(self) -> bool:
-        is_open = self._lifecycle.has_loaded and not self._is_draining
+        is_open = self._lifecycle.has_loaded and not (self._is_draining or self._suspect)
         return is_open and len(self._in_flight) + len(self._undelivered) < _IN_FLIGHT
 
     def _is_busy(self, name: str) -> bool:
@@ -115,6 +126,11 @@ class SpoolProtocol:
 
     def _begin(self, name: str) -> Future[bytes]:
         try:
+            if (deaths := self._desk.deaths(name)) >= _GUILTY:
+                raise WorkerError(
+                    f"{deaths} servers died with this request in hand. It may take more memory "
+                    "than they have."
+                )
             content = self._desk.read(name)
         except InferryError as error:
             failure: Future[bytes] = Future()

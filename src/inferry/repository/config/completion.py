@@ -34,6 +34,7 @@ FORMATS = (
     Format("paddle_lite", "", "model.nb"),
     Format("openvino", "", "model.tflite"),
 )
+_OTHER_SUFFIXES = {".pb": ".graphdef", ".pth": ".pt", ".torchscript": ".pt", ".engine": ".plan"}
 _NOT_RUNTIMES = ("python", "inferry")
 
 
@@ -55,6 +56,9 @@ def choose_format(config: Message, folder: Path | None, report: Report) -> None:
             )
         formats = known or formats
     named = Path(config.default_model_filename).suffix
+    named = _OTHER_SUFFIXES.get(named, named)
+    if config.default_model_filename == "saved_model.pb":
+        named = ".savedmodel"
     found = [
         each
         for each in formats
@@ -83,10 +87,8 @@ def add_defaults(config: Message) -> None:
         batching.max_sequence_idle_microseconds = batching.max_sequence_idle_microseconds or 10**6
 
 
-def complete(
-    config: Message, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], batch_size: int
-) -> None:
-    """A model whose tensors all start with a free size is taken to batch, up to `batch_size`."""
+def complete(config: Message, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> None:
+    """Lists the model's tensors, once `max_batch_size` is settled."""
     if config.input and config.output:
         return
     inputs = [spec for spec in inputs if not spec.optional]
@@ -95,16 +97,6 @@ def complete(
             "TorchScript doesn't record its tensors' types and shapes. List them in a "
             "config.pbtxt, or give each input as in --input x:FP32:-1,3,224,224."
         )
-    ranks = {spec.name: len(spec.shape) for spec in (*inputs, *outputs)}
-    if (
-        not config.max_batch_size
-        and all(spec.shape[:1] == (-1,) for spec in (*inputs, *outputs))
-        and not any(
-            len(schema.model_dims(tensor)) == ranks.get(tensor.name)
-            for tensor in (*config.input, *config.output)
-        )
-    ):
-        config.max_batch_size = batch_size
     if config.max_batch_size > 1 and not config.WhichOneof("scheduling_choice"):
         config.dynamic_batching.SetInParent()
     supplied = {name for names in supplied_by_server(config) for name in names}

@@ -27,6 +27,7 @@ class Report:
     def __init__(self, source: object) -> None:
         self.source = str(source)
         self.findings: list[Finding] = []
+        self.ignored: dict[str, None] = {}  # what a model may have needed in order to load
         self._lines: dict[str, int] = {}
 
     def locate(self, lines: Mapping[str, int]) -> None:
@@ -40,6 +41,11 @@ class Report:
 
     def note(self, field: str, text: str) -> None:
         self.add(Finding(False, self._place(field), text))
+
+    def ignore(self, field: str, name: str, advice: str = "") -> None:
+        """Notes a setting that has no effect."""
+        self.note(field, f"{name} is accepted, and has no effect. {advice}".rstrip())
+        self.ignored[name.removeprefix("The parameter ")] = None
 
     def add(self, finding: Finding) -> None:
         if finding not in self.findings:

@@ -6,11 +6,13 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from inferry.batching.runner import CrashError
-from inferry.core.errors import InferryError, LoadError
+from inferry.core.child import in_thread
+from inferry.core.errors import ChangedFileError, InferryError, LoadError
 from inferry.core.model import State
 from inferry.repository.python import wire
 from inferry.repository.python.process import RaisedError, WorkerProcess
 from inferry.repository.python.services import Services
+from inferry.repository.python.sources import Sources
 from inferry.repository.scheduling.call import Call, Instance
 
 log = logging.getLogger("inferry")
@@ -24,17 +26,20 @@ class PythonInstance(Instance):
 
     state = State.LOADING
 
-    def __init__(self, name: str, file: Path, version_folder: Path, services: Services) -> None:
+    def __init__(
+        self, name: str, file: Path, version_folder: Path, services: Services, sources: Sources
+    ) -> None:
         super().__init__()
-        self._name, self._services = name, services
+        self._name, self._services, self._sources = name, services, sources
         self._paths = str(file.absolute()), str(version_folder.absolute())
         self._worker: WorkerProcess | None = None
         self._replacing: asyncio.Task[None] | None = None
         self._has_run = False
+        self._is_outdated = False  # its files have changed, so its worker can't be replaced
 
     @property
     def is_well(self) -> bool:
-        return self._worker is not None and self._worker.is_well
+        return self._worker is not None and self._worker.is_well and not self._is_outdated
 
     async def import_model(self, config: str | None = None) -> str | None:
         """Returns the config, in JSON, as the model has completed it."""
@@ -98,9 +103,12 @@ class PythonInstance(Instance):
         while True:
             await asyncio.sleep(pause)
             try:
+                await in_thread(self._sources.check)
+                self._is_outdated = False
                 await self.import_model()
                 return await self._initialize()
             except (InferryError, OSError) as error:
+                self._is_outdated = isinstance(error, ChangedFileError)
                 pause = min(max(2 * pause, 0.5), _LONGEST_PAUSE)
                 log.error("Can't restart %r. Trying again in %g s. %s", self._name, pause, error)
                 self._become(State.FAILED)

@@ -88,6 +88,7 @@ class Batcher(Executor):
         self._queue = BatchQueue[Call](rows, rows, policy.max_delay, policy.preferred_rows)
         self._waiting: defaultdict[int, int] = defaultdict(int)  # by level
         self._busy: dict[Instance, asyncio.Task[None]] = {}
+        self._running_since: dict[Instance, float] = {}
         self._is_starting = False  # an instance is about to look at the queue
         self._alarm: asyncio.TimerHandle | None = None
         self._alarm_time = math.inf
@@ -98,7 +99,7 @@ class Batcher(Executor):
     def state(self) -> State:
         states = {instance.state for instance in self._instances}
         if State.READY in states and not all(each.is_well for each in self._instances):
-            return State.LOADING
+            return State.FAILED if State.FAILED in states else State.LOADING
         return next(each for each in (State.READY, State.LOADING, *states) if each in states)
 
     def submit(self, call: Call) -> None:
@@ -124,6 +125,12 @@ class Batcher(Executor):
 
     async def stop(self) -> None:
         await asyncio.gather(*(instance.stop() for instance in self._instances))
+
+    def longest_run(self) -> float:
+        return monotonic() - min(self._running_since.values()) if self._running_since else 0
+
+    def describe(self) -> dict[str, str | int]:
+        return {"threads": threads} if (threads := self._instances[0].threads) else {}
 
     def _dispatch(self) -> None:
         """Sets an idle instance to work if a batch is due, and the alarm for what isn't yet."""
@@ -174,7 +181,7 @@ class Batcher(Executor):
         return []
 
     async def _run(self, instance: Instance, batch: list[Call]) -> None:
-        left = monotonic()
+        left = self._running_since[instance] = monotonic()
         for call in batch:
             call.attempts += 1
             call.withdraw = None
@@ -186,6 +193,8 @@ class Batcher(Executor):
             phases = (began - left, ended - began, monotonic() - ended)
             self._statistics.note_batch(len(batch), sum([call.rows for call in batch]), phases)
             self._release(batch)
+        finally:
+            del self._running_since[instance]
 
     def _recover(self, batch: list[Call], error: Exception) -> None:
         """Tries again in such a way that only the guilty request fails."""

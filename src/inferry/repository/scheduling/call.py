@@ -10,7 +10,7 @@ from typing import Any
 
 from inferry.batching.queue import Ticket
 from inferry.core.errors import InferryError, UnavailableError
-from inferry.core.inference import NO_MORE, Answer, Request, Response, Sink
+from inferry.core.inference import NO_MORE, Answer, Request, Response, Sink, TensorModel
 from inferry.core.model import State
 from inferry.core.tensors import Tensors
 from inferry.repository.signature import Layout, Signature
@@ -113,6 +113,7 @@ class Instance(ABC):
     """One copy of a model, which runs one batch at a time."""
 
     state = State.READY
+    threads: int | None = None  # for one batch, if that is known
 
     def __init__(self) -> None:
         self.watchers: list[Callable[[], object]] = []  # told when the state changes
@@ -149,6 +150,21 @@ class Executor(ABC):
 
     def sequences(self) -> Collection[int | str]:
         """The ids of those that are live."""
+        return ()
+
+    def longest_run(self) -> float:
+        """For how many seconds the oldest batch in hand has been running."""
+        return 0
+
+    def describe(self) -> dict[str, str | int]:
+        return {}
+
+    def members(self) -> Sequence[TensorModel]:
+        """The models that answer for it at present."""
+        return ()
+
+    def labels_of(self, output: str) -> Sequence[str]:
+        """Those that the output has from a member."""
         return ()
 
 

@@ -1,7 +1,7 @@
 """Ensembles: each step runs as soon as its inputs are there."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from time import monotonic
 from typing import NamedTuple
@@ -73,6 +73,15 @@ class Ensemble(Executor):
         finally:
             self._is_asking = False
         return next((state for state in states if state is not State.READY), State.READY)
+
+    def members(self) -> list[TensorModel]:
+        return [step.member(self._models) for step in self._steps]
+
+    def labels_of(self, output: str) -> Sequence[str]:
+        for step in self._steps:
+            if own := next((own for own, name in step.outputs.items() if name == output), None):
+                return step.member(self._models).labels_of(own)
+        return ()
 
     def submit(self, call: Call) -> None:
         call.follow(self._answer(call))

@@ -127,6 +127,12 @@ class Sequences(Executor):
     def sequences(self) -> Collection[int | str]:
         return self._live
 
+    def longest_run(self) -> float:
+        return max(batcher.longest_run() for batcher in self._batchers)
+
+    def describe(self) -> dict[str, str | int]:
+        return self._batchers[0].describe()
+
     def submit(self, call: Call) -> None:
         request, name = call.request, quote(call.signature.name)
         if not request.sequence_id or call.rows != 1:

@@ -5,7 +5,7 @@ import os
 import re
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -31,19 +31,18 @@ _SERVE_VARIABLES = {"RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING": "0"}
 _LOAD_ERROR = re.compile(r"^inferry\.core\.errors\.LoadError: (.*)", re.MULTILINE | re.DOTALL)
 
 
-def run_until_stopped(order: Order, address: str, wish: Wish, tls: Tls | None) -> None:
+def run_until_stopped(
+    order: Order, address: str, wish: Wish, tls: Tls | None, announce: Callable[[str], None]
+) -> None:
     """SIGTERM or SIGINT drains the replicas. A second signal leaves that to the cluster."""
     options = _http_options(wish, tls)
     url = f"{'https' if tls else 'http'}://{join(options['host'], options['port'])}"
     _join_cluster(address)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), _proxies(options):
-        print(
-            f"Listening on {url}, and starting {max(order.replicas.least, 1)} replica(s)",
-            flush=True,
-        )
+        announce(f"Listening on {url}, and starting {max(order.replicas.least, 1)} replica(s)")
         _warn_if_crowded(order)
-        _deploy(order, url)
+        _deploy(order, url, announce)
 
 
 def _http_options(wish: Wish, tls: Tls | None) -> dict[str, Any]:
@@ -120,7 +119,7 @@ def _warn_if_crowded(order: Order) -> None:
         )
 
 
-def _deploy(order: Order, url: str) -> None:
+def _deploy(order: Order, url: str, announce: Callable[[str], None]) -> None:
     if _status():
         log.warning("Replacing the application %r, which was on the cluster.", APPLICATION)
     deployed_at = None
@@ -130,7 +129,7 @@ def _deploy(order: Order, url: str) -> None:
         except (RuntimeError, RayError, RayServeException) as error:
             raise LoadError(_cause_of(error)) from None
         deployed_at = _deployed_at()
-        print(handle.banner.remote(url).result(), flush=True)
+        announce(handle.banner.remote(url).result())
         while _deployed_at() == deployed_at:
             time.sleep(1)
         raise LoadError(f"The application {APPLICATION!r} was deleted or replaced on the cluster.")

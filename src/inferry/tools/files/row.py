@@ -16,6 +16,22 @@ class Format(str, Enum):
     csv = "csv"
 
 
+class Quoting(str, Enum):
+    """Whether a table's quotation marks enclose cells, or are part of their text."""
+
+    csv = "csv"
+    none = "none"
+
+
+class Layout(NamedTuple):
+    """What the user has said about a file. The rest is found out."""
+
+    format: Format | None = None
+    column: str | None = None
+    encoding: str | None = None
+    quoting: Quoting | None = None
+
+
 class Line(NamedTuple):
     number: int
     text: str

@@ -1,9 +1,10 @@
 """A gRPC call on an HTTP/2 stream: messages in, and messages and a status out."""
 
 import asyncio
+import re
 import struct
 import urllib.parse
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,22 +12,24 @@ from inferry.core import limits
 from inferry.core.errors import (
     InferryError,
     InvalidRequestError,
+    ModelError,
     TooLargeError,
     UnavailableError,
     kind_of,
 )
-from inferry.core.inference import Response
 from inferry.core.tensors import Buffer
 from inferry.protocols.access import Access, Fields, Need
 from inferry.protocols.compression import inflate
 from inferry.protocols.guests import CROWDED
-from inferry.protocols.header_blocks import header_block
+from inferry.protocols.header_blocks import OVERSIZED, header_block
 from inferry.protocols.http import as_refusal
 from inferry.protocols.http2 import Code, Stream
 from inferry.protocols.kserve.grpc import messages, methods
 from inferry.protocols.kserve.grpc.streams import InferenceStream
 from inferry.protocols.kserve.service import Service
 from inferry.protocols.request_log import RequestLog, is_logging_requests
+
+_Encode = Callable[[Any], list[Buffer]]
 
 _INFER, _STREAM = (
     f"{methods.SERVICE}{name}".encode() for name in ("ModelInfer", "ModelStreamInfer")
@@ -39,11 +42,13 @@ _OPENING = header_block(
         ("grpc-accept-encoding", "identity,deflate,gzip"),
     ]
 )
+_NOT_GRPC = header_block([(":status", "415")])
 _SUCCESS = header_block([("grpc-status", "0")])
 _STATUSES = {
     "CANCELLED": 1,
     "UNKNOWN": 2,
     "INVALID_ARG": 3,
+    "DEADLINE_EXCEEDED": 4,
     "NOT_FOUND": 5,
     "ALREADY_EXISTS": 6,
     "UNSUPPORTED": 12,
@@ -67,12 +72,19 @@ _MOST_BYTES = {
     # Anyone may send these.
     **{path: limits.HEAD_BYTES for path, need in _NEEDS.items() if need is Need.NOTHING},
 }
+_TIMEOUT = re.compile(rb"(\d{1,8})([HMSmun])")
+_UNIT_SECONDS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 _NAME_BYTES = 256  # of a method or an encoding. A call keeps no more of its metadata
 _DETAILS_BYTES = 2000  # they are percent-encoded, and a client takes 8 KiB of headers
 
 
 def accept(service: Service, access: Access, stream: Stream, headers: Fields) -> "Call":
     path = headers.get(b":path", b"")
+    if headers is OVERSIZED:
+        cause = f"The metadata is over the limit of {limits.HEAD_BYTES} bytes."
+        return RefusedCall(service, stream, headers, TooLargeError(cause))
+    if not headers.get(b"content-type", b"").startswith(b"application/grpc"):
+        return OtherRequest(service, stream, headers)
     try:
         access.check_key(_NEEDS.get(path, Need.KEY), headers)
     except InferryError as error:
@@ -84,6 +96,7 @@ class Call:
     _has_begun = _has_ended = False
     _status = _STATUSES["CANCELLED"]
     _entry: RequestLog | None = None
+    _timer: asyncio.TimerHandle | None = None
     _counted = 0  # bytes of its input, as its connection last heard
 
     def __init__(self, service: Service, stream: Stream, headers: Fields) -> None:
@@ -93,6 +106,9 @@ class Call:
         self._encoding = headers.get(b"grpc-encoding", b"identity")[:_NAME_BYTES]
         if is_logging_requests():
             self._entry = RequestLog("gRPC", self._path.decode(errors="replace"), headers)
+        if b"grpc-timeout" in headers and (timeout := _TIMEOUT.fullmatch(headers[b"grpc-timeout"])):
+            seconds = int(timeout[1]) * _UNIT_SECONDS[timeout[2]]
+            self._timer = asyncio.get_running_loop().call_later(seconds, self._expire, seconds)
 
     def on_data(self, data: Buffer) -> None:
         if self._has_ended:
@@ -106,11 +122,15 @@ class Call:
                     raise TooLargeError(f"The limit for messages is {most} bytes.")
                 if len(buffer) < (end := _PREFIX.size + length):
                     break
-                content = bytes(memoryview(buffer)[_PREFIX.size : end])
-                del buffer[:end]
+                content: Buffer = memoryview(buffer)[_PREFIX.size : end]
+                if length > messages.COPIED_BYTES:  # it keeps the buffer
+                    buffer = self._input = buffer[end:]
+                else:
+                    content = bytes(content)
+                    del buffer[:end]
                 if is_compressed:
                     most_inflated = min(most, self._service.rules.max_body_bytes)
-                    content = inflate(content, self._encoding, most_inflated)
+                    content = inflate(bytes(content), self._encoding, most_inflated)
                 self._on_message(content)
         except Exception as error:
             self._end(error)
@@ -126,11 +146,18 @@ class Call:
     def on_close(self) -> None:
         self._has_ended = True
         self._drop_input()
+        if self._timer:
+            self._timer.cancel()
         if self._entry:
             self._entry.close(self._status)
 
-    def _on_message(self, content: bytes) -> None:
+    def _on_message(self, content: Buffer) -> None:
         raise NotImplementedError
+
+    def _expire(self, seconds: float) -> None:
+        """Closing its stream withdraws its work."""
+        self._end(ModelError(f"The call's deadline of {seconds:g} s passed.", "DEADLINE_EXCEEDED"))
+        self._stream.connection.reset(self._stream, Code.CANCEL)  # if it can't take the status
 
     def _count_input(self) -> None:
         self._stream.connection.guest.note_arriving(len(self._input) - self._counted)
@@ -141,12 +168,15 @@ class Call:
             self._input.clear()
             self._count_input()
 
-    def _write(self, content: bytes) -> None:
-        if len(content) > limits.GRPC_MESSAGE_BYTES:
-            self._end(TooLargeError(f"The response is {len(content)} bytes, too many for gRPC."))
+    def _write(self, parts: Sequence[Buffer]) -> None:
+        """The parts of one message."""
+        if (size := sum(map(len, parts))) > limits.GRPC_MESSAGE_BYTES:
+            self._end(TooLargeError(f"The response is {size} bytes, too many for gRPC."))
         elif not self._has_ended:
             self._begin()
-            self._stream.write(_PREFIX.pack(False, len(content)) + content)
+            self._stream.write(_PREFIX.pack(False, size) + parts[0])
+            for part in parts[1:]:
+                self._stream.write(part)
 
     def _begin(self) -> None:
         if not self._has_begun:
@@ -179,6 +209,17 @@ class RefusedCall(Call):
         self._end(self._error)
 
 
+class OtherRequest(Call):
+    """It isn't gRPC, so its sender would take a status of 200 for a success."""
+
+    def on_data(self, data: Buffer) -> None:
+        self.on_end()
+
+    def on_end(self) -> None:
+        self._status = _STATUSES["INVALID_ARG"]
+        self._stream.end(_NOT_GRPC)
+
+
 class UnaryCall(Call):
     _outcome: "asyncio.Future[Any] | None" = None
 
@@ -192,20 +233,24 @@ class UnaryCall(Call):
         if self._outcome:
             self._outcome.cancel()
 
-    def _on_message(self, content: bytes) -> None:
+    def _on_message(self, content: Buffer) -> None:
         if self._outcome:
             raise InvalidRequestError("This method takes one message.")
-        encode: Callable[[Any], bytes] = bytes
+        encode: _Encode = _whole
         if self._path == _INFER:
-            message = messages.decode_request(content, self._service)
-            asked = messages.parse(message, self._service)
-            self._outcome, encode = asked.model.submit(asked.request), partial(_encode, asked)
+            asked = messages.parse(*messages.decode_request(content, self._service), self._service)
+            self._outcome, encode = (
+                asked.model.submit(asked.request),
+                partial(messages.encode, asked),
+            )
         else:
-            work = methods.answer(self._service, self._path.decode(errors="replace"), content)
+            work = methods.answer(
+                self._service, self._path.decode(errors="replace"), bytes(content)
+            )
             self._outcome = asyncio.create_task(work)
         self._outcome.add_done_callback(partial(self._finish, encode))
 
-    def _finish(self, encode: Callable[[Any], bytes], outcome: "asyncio.Future[Any]") -> None:
+    def _finish(self, encode: _Encode, outcome: "asyncio.Future[Any]") -> None:
         if not outcome.cancelled():
             try:
                 self._write(encode(outcome.result()))
@@ -229,18 +274,18 @@ class StreamingCall(Call):
         super().on_close()
         self._requests.cancel()
 
-    def _on_message(self, content: bytes) -> None:
+    def _on_message(self, content: Buffer) -> None:
         self._requests.receive(content)
 
-    def _write(self, content: bytes) -> None:
+    def _write(self, parts: Sequence[Buffer]) -> None:
         stream = self._stream
         if stream.unsent + 256 * len(stream.backlog) > limits.UNREAD_BYTES:
             stream.connection.reset(stream, Code.ENHANCE_YOUR_CALM)
-        super()._write(content)
+        super()._write(parts)
 
 
-def _encode(asked: messages.Asked, response: Response) -> bytes:
-    return bytes(messages.render(asked, response).SerializeToString())
+def _whole(answer: bytes) -> list[Buffer]:
+    return [answer]
 
 
 def _failure(status: int, refusal: InferryError) -> bytes:

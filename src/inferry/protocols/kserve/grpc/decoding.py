@@ -6,15 +6,22 @@ an integer of eight. So a large message's outline is read first, which skips ove
 
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 
 from inferry.core import limits
 from inferry.core.errors import InvalidRequestError, TooLargeError
+from inferry.core.tensors import Buffer
 
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}  # by wire type
+
+
+class _Field(NamedTuple):
+    number: int
+    whole: memoryview
+    value: memoryview | None  # if it has a length
 
 
 def decode(kind: Any, content: bytes, most_typed_bytes: int = limits.BODY_BYTES) -> Any:
@@ -25,6 +32,28 @@ def decode(kind: Any, content: bytes, most_typed_bytes: int = limits.BODY_BYTES)
         return kind.FromString(content)
     except DecodeError:
         raise InvalidRequestError(f"The message is no {kind.DESCRIPTOR.name}.") from None
+
+
+def decode_around(
+    kind: Any, number: int, content: memoryview, most_typed_bytes: int
+) -> tuple[Any, list[memoryview]]:
+    """The message without one repeated field of bytes, and views of that field's values."""
+    try:
+        _check_outline(kind.DESCRIPTOR, content, most_typed_bytes)
+        fields = list(_fields(content))
+        values = [x.value for x in fields if x.number == number and x.value is not None]
+        return kind.FromString(b"".join(x.whole for x in fields if x.number != number)), values
+    except DecodeError:
+        raise InvalidRequestError(f"The message is no {kind.DESCRIPTOR.name}.") from None
+
+
+def delimited(number: int, parts: list[Buffer]) -> list[Buffer]:
+    """The parts as one field of a message."""
+    head, length = bytearray([number << 3 | _DELIMITED]), sum(map(len, parts))
+    while length >= 0x80:
+        head.append(length & 0x7F | 0x80)
+        length >>= 7
+    return [bytes([*head, length]), *parts]
 
 
 def _check_outline(descriptor: Any, content: memoryview, most_typed_bytes: int) -> None:
@@ -40,26 +69,33 @@ def _check_outline(descriptor: Any, content: memoryview, most_typed_bytes: int) 
 
 def _typed_sizes(descriptor: Any, content: memoryview) -> Iterator[int]:
     """For each field, nested ones too, how many of its bytes are values that are decoded singly."""
+    for number, _, value in _fields(content):
+        field, typed = descriptor.fields_by_number.get(number), 0
+        if field and value is not None:
+            if field.message_type and field.name != "contents":
+                yield from _typed_sizes(field.message_type, value)
+            elif field.type not in (field.TYPE_BYTES, field.TYPE_STRING):
+                typed = len(value)
+        yield typed
+
+
+def _fields(content: memoryview) -> Iterator[_Field]:
     at = 0
-    while at < len(content):
+    while (begin := at) < len(content):
         tag, at = _varint(content, at)
-        field, wire_type, typed = descriptor.fields_by_number.get(tag >> 3), tag & 7, 0
+        wire_type, value = tag & 7, None
         if wire_type == _VARINT:
             _, at = _varint(content, at)
         elif wire_type in _FIXED_BYTES:
             at += _FIXED_BYTES[wire_type]
         elif wire_type == _DELIMITED:
             length, at = _varint(content, at)
-            if field and field.message_type and field.name != "contents":
-                yield from _typed_sizes(field.message_type, content[at : at + length])
-            elif field and field.type not in (field.TYPE_BYTES, field.TYPE_STRING):
-                typed = length
-            at += length
+            value, at = content[at : at + length], at + length
         else:
             raise DecodeError
         if at > len(content):
             raise DecodeError
-        yield typed
+        yield _Field(tag >> 3, content[begin:at], value)
 
 
 def _varint(content: memoryview, start: int) -> tuple[int, int]:

@@ -1,6 +1,6 @@
 """`ModelInferRequest` and `ModelInferResponse`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from inferry.core.inference import Request, Response, TensorModel
 from inferry.core.tensors import (
     DTYPES,
     Array,
+    Buffer,
     Shape,
     Tensors,
     datatype_of,
@@ -20,10 +21,13 @@ from inferry.core.tensors import (
 )
 from inferry.protocols.kserve import calls
 from inferry.protocols.kserve.calls import Wanted
-from inferry.protocols.kserve.grpc.decoding import decode
+from inferry.protocols.kserve.grpc.decoding import decode, decode_around, delimited
 from inferry.protocols.kserve.service import Service
 from inferry.repository import protos
 
+COPIED_BYTES = 1 << 20  # up to which protobuf's copies of a tensor cost little
+
+_RAW_INPUTS, _RAW_OUTPUTS = 7, 6  # their fields' numbers
 _CONTENTS = {
     "BOOL": "bool_contents",
     "BYTES": "bytes_contents",
@@ -42,8 +46,13 @@ class Asked(NamedTuple):
     wants_empty_final: bool
 
 
-def decode_request(content: bytes, service: Service) -> Any:
-    return decode(protos.ModelInferRequest, content, service.rules.max_body_bytes)
+def decode_request(content: Buffer, service: Service) -> tuple[Any, Sequence[Buffer]]:
+    """The message, and its raw_input_contents. Large ones stay where they are."""
+    kind, most = protos.ModelInferRequest, service.rules.max_body_bytes
+    if len(content) > COPIED_BYTES:
+        return decode_around(kind, _RAW_INPUTS, memoryview(content), most)
+    message = decode(kind, bytes(content), most)
+    return message, message.raw_input_contents
 
 
 def read_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
@@ -53,10 +62,10 @@ def read_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
     return {name: given[0][1] for name, given in fields.items() if given}
 
 
-def parse(message: Any, service: Service) -> Asked:
+def parse(message: Any, raw_contents: Sequence[Buffer], service: Service) -> Asked:
     model = service.model(message.model_name, message.model_version)
     inputs: Tensors = {}
-    raw = list(message.raw_input_contents)[::-1]
+    raw = list(raw_contents)[::-1]
     is_raw = bool(raw)
     for each in message.inputs:
         name, datatype, shape = each.name, each.datatype, tuple(each.shape)
@@ -82,18 +91,30 @@ def parse(message: Any, service: Service) -> Asked:
     return Asked(model, request, wanted, parameters.get(calls.WANTS_EMPTY_FINAL, False))
 
 
-def render(asked: Asked, response: Response, message: Any = None) -> Any:
-    """Into `message`, if one is given."""
+def encode(asked: Asked, response: Response) -> list[Buffer]:
+    """The parts of a `ModelInferResponse`."""
+    tail = render(asked, response, message := protos.ModelInferResponse())
+    return [message.SerializeToString(), *tail]
+
+
+def render(asked: Asked, response: Response, message: Any) -> list[Buffer]:
+    """Fills in the message. Large outputs aren't copied into it, and are returned to follow it."""
     model, request, wanted, _ = asked
-    message = protos.ModelInferResponse() if message is None else message
     message.model_name, message.model_version, message.id = model.name, model.version, request.id
     _write_parameters(message, response.parameters)
+    tail: list[Buffer] = []
     for name, array, way in calls.outputs_to_send(model, response, wanted, _PLAINLY):
         output = message.outputs.add(name=name, datatype=datatype_of(array), shape=array.shape)
         if way.span:
             _write_parameters(output, way.span.write(to_bytes(array)))
-        message.raw_output_contents.append(b"" if way.span else to_bytes(array))
-    return message
+        is_large = array.nbytes > COPIED_BYTES and array.dtype.kind not in "OSUT"
+        if is_large and not way.span:
+            tail += delimited(_RAW_OUTPUTS, [array.ravel().view(np.uint8).data])
+        elif tail:
+            tail += delimited(_RAW_OUTPUTS, [b"" if way.span else to_bytes(array)])
+        else:
+            message.raw_output_contents.append(b"" if way.span else to_bytes(array))
+    return tail
 
 
 def _write_parameters(message: Any, parameters: Mapping[str, Any]) -> None:

@@ -7,10 +7,14 @@ from functools import partial
 from inferry.core import limits
 from inferry.core.errors import InferryError, QueueFullError
 from inferry.core.inference import NO_MORE, Answer, Response
+from inferry.core.tensors import Buffer
 from inferry.protocols.http import as_refusal
 from inferry.protocols.kserve.grpc import messages
+from inferry.protocols.kserve.grpc.decoding import delimited
 from inferry.protocols.kserve.service import Service
 from inferry.repository import protos
+
+_INFER_RESPONSE = 2  # its number in a ModelStreamInferResponse
 
 
 class _Turn:
@@ -31,7 +35,7 @@ class InferenceStream:
     def __init__(
         self,
         service: Service,
-        write: Callable[[bytes], object],
+        write: Callable[[list[Buffer]], object],
         end: Callable[[InferryError | None], object],
         *,
         stops_on_error: bool,
@@ -42,16 +46,16 @@ class InferenceStream:
         self._streaming: set[_Turn] = set()
         self._expects_more = True
 
-    def receive(self, content: bytes) -> None:
+    def receive(self, content: Buffer) -> None:
         if len(self._line) >= limits.GRPC_STREAM_REQUESTS:
             self._stop(QueueFullError(f"{len(self._line)} requests of the stream are unanswered."))
             return
         turn = _Turn()
         self._line[turn] = None
         try:
-            message = messages.decode_request(content, self._service)
+            message, raw = messages.decode_request(content, self._service)
             turn.id = message.id
-            turn.asked = asked = messages.parse(message, self._service)
+            turn.asked = asked = messages.parse(message, raw, self._service)
             turn.answer = asked.model.submit(asked.request, partial(self._on_part, turn))
         except Exception as error:
             self._finish(turn, Response({}, error=as_refusal(error)))
@@ -105,9 +109,10 @@ class InferenceStream:
         if response is NO_MORE and not turn.asked.wants_empty_final:
             return
         message, error = protos.ModelStreamInferResponse(), response.error
+        tail: list[Buffer] = []
         try:
             if error is None:
-                messages.render(turn.asked, response, message.infer_response)
+                tail = messages.render(turn.asked, response, message.infer_response)
         except Exception as failure:
             message, error = protos.ModelStreamInferResponse(), as_refusal(failure)
         if error and self._stops_on_error:
@@ -116,7 +121,9 @@ class InferenceStream:
         if error:
             message.error_message, message.infer_response.id = str(error) or "It failed.", turn.id
         message.infer_response.parameters["triton_final_response"].bool_param = response.is_last
-        self._write(message.SerializeToString())
+        # A message field that comes twice is merged, so large outputs can follow by themselves.
+        head = message.SerializeToString()
+        self._write([head, *delimited(_INFER_RESPONSE, tail)] if tail else [head])
 
     def _stop(self, error: InferryError) -> None:
         self.cancel()

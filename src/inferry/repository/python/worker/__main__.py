@@ -4,6 +4,7 @@ import asyncio
 import importlib.util
 import inspect
 import json
+import logging
 import os
 import sys
 import threading
@@ -14,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from inferry.core.child import flush_output, join_parent
+from inferry.core.child import WORKERS_LOG_HERE, flush_output, join_parent
 from inferry.repository.python import wire
 from inferry.repository.python.worker import pb_utils
 from inferry.repository.python.worker.configs import ModelConfig
@@ -138,6 +139,11 @@ class Host:
             server.send(wire.Health(self._is_well()))
 
 
+class _ToServer(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        pb_utils.Logger.log(self.format(record), min(record.levelno, logging.ERROR))
+
+
 def _failure(error: Exception) -> wire.Failed:
     folder = str(Path(server.version_folder).parent)
     frames = [(each.filename, each.lineno) for each in traceback.extract_tb(error.__traceback__)]
@@ -162,6 +168,9 @@ def main() -> None:
         # On waking, it doesn't take the core from the server, which has more requests to read.
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    if os.environ.get(WORKERS_LOG_HERE):
+        logging.basicConfig(handlers=[_ToServer()], level=logging.INFO, format="%(message)s")
+        logging.captureWarnings(True)
     host = Host()
     try:
         while order := server.next_order():
