@@ -9,8 +9,12 @@ PEERS ?= $(HOME)/.cache/inferry-peers
 BIN := $(abspath $(VENV))/bin
 NATIVE := $(shell find native -name '*.h' -o -name '*.cpp')
 export PATH := $(BIN):$(PATH)
-# With ccache, the wheel and each rebuild compile only what has changed.
+# With ccache, the wheel, the module and the checks share their objects. For that, all of them need
+# the same CMake and the same name for the compiler.
 export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
+export CXX
+# The tests start hundreds of Pythons, and each would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve test lint format bench bench-serving bench-large bench-batching bench-tensors
 .PHONY: bench-encoders bench-gpu bench-runtimes bench-spool bench-redis bench-ray bench-limits
@@ -122,7 +126,7 @@ $(PEERS)/servers:
 
 $(VENV)/pip:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet 'pip>=25.1'
+	$(BIN)/python -m pip install --quiet 'pip>=25.1' cmake ninja
 	touch $@
 
 $(VENV)/built: pyproject.toml CMakeLists.txt scripts/triton_schema.py $(NATIVE) | $(VENV)/pip
