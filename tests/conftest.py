@@ -16,6 +16,12 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that no core idles while one of them ends the run."""
+    longest = ("test_ray.py", "test_kernels.py", "test_manual.py", "test_examples.py")
+    items.sort(key=lambda item: item.path.name not in longest)
+
+
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     """The folder of a tiny Llama, with a tokenizer and a chat template."""

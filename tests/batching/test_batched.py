@@ -1,7 +1,6 @@
 import asyncio
 import concurrent.futures
 import copy
-import ctypes
 import gc
 import multiprocessing
 import random
@@ -282,30 +281,38 @@ def test_a_callback_that_would_stop_the_clock_is_refused():
     model.release()
 
 
-@pytest.mark.no_cover  # Python 3.11 spins for ever if another thread is traced meanwhile
+INTERRUPTED = """
+import ctypes, threading, time
+from concurrent.futures import ThreadPoolExecutor
+import inferry
+
+gate, ids = threading.Event(), {}
+model = inferry.batched(lambda items: gate.wait(30) and items)
+model.submit(0)
+while not model.stats().running:
+    time.sleep(0.005)
+
+def call(item):
+    ids[item] = threading.get_ident()
+    return model(item)
+
+with ThreadPoolExecutor(4) as threads:
+    futures = []
+    for item in range(1, 5):
+        futures.append(threads.submit(call, item))
+        while model.stats().waiting < item:
+            time.sleep(0.005)
+    time.sleep(0.05)
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(ids[2]), ctypes.py_object(OSError))
+    gate.set()
+print([future.exception() or future.result() for future in futures])
+"""
+
+
 def test_a_thread_that_is_interrupted_strands_no_other():
-    model, ids = Gated(), {}
-
-    def call(item):
-        ids[item] = threading.get_ident()
-        return model.call(item)
-
-    with concurrent.futures.ThreadPoolExecutor(4) as threads:
-        futures = []
-        for item in range(1, 5):
-            futures.append(threads.submit(call, item))
-            wait_until(lambda: model.call.stats().waiting == len(futures))
-        time.sleep(0.05)
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(
-            ctypes.c_ulong(ids[2]), ctypes.py_object(OSError)
-        )
-        model.release(*futures)
-    assert [type(future.exception() or future.result()) for future in futures] == [
-        int,
-        OSError,
-        int,
-        int,
-    ]
+    # In a process of its own: under coverage, Python 3.11 spins until the exception is raised.
+    printed = subprocess.check_output([sys.executable, "-c", INTERRUPTED], text=True, timeout=60)
+    assert printed == "[1, OSError(), 3, 4]\n"
 
 
 def test_a_failed_load_lets_go_of_its_half_built_model():

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import tiny
 import tokenizers
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import serving
 
@@ -204,11 +204,12 @@ def places(mixed):
     return found
 
 
-LIES = st.sampled_from([0, 1, 2, 3, 8, 9, 255, 2**16, 2**24, 2**31 - 1, 2**40, 2**64 - 1])
+LIES = st.sampled_from([0, 1, 2, 3, 8, 9, 255, 2**16, 2**24, 10**8, 2**31 - 1, 2**40, 2**64 - 1])
 
 
 @settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 300)))
 @given(st.lists(st.tuples(st.integers(0, 9999), LIES), min_size=1, max_size=2))
+@example([(3, 10**8)])  # the length of the first key
 def test_a_lying_header_is_refused_quickly_and_cheaply_or_loads(mixed, places, lies):
     content = bytearray(mixed.read_bytes())
     for place, lie in lies:

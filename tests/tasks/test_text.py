@@ -131,7 +131,7 @@ def test_sentencepiece_spaces_and_byte_tokens():
 @pytest.mark.parametrize("kind", ["GPT2Tokenizer", "Qwen2Tokenizer"])
 @pytest.mark.parametrize("name", [tiny.GPT2, tiny.SMOLLM])
 def test_a_vocabulary_with_merges_matches_transformers(name, kind, tmp_path):
-    for file in ("vocab.json", "merges.txt", "tokenizer_config.json"):
+    for file in ("config.json", "vocab.json", "merges.txt", "tokenizer_config.json"):
         shutil.copyfile(hf_hub_download(name, file), tmp_path / file)
     config = tmp_path / "tokenizer_config.json"
     config.write_text(json.dumps({**json.loads(config.read_text()), "tokenizer_class": kind}))

@@ -174,10 +174,12 @@ class _Reader:
 
     def _take(self, size: int) -> bytes:
         self._at += size
-        if self._at <= MAX_HEADER_BYTES and len(content := self._stream.read(size)) == size:
-            return content
-        if MAX_HEADER_BYTES < self._at <= self._source.size:
+        # Checked first, since `read` allocates all that it is asked for.
+        is_in_file = self._at <= self._source.size
+        if is_in_file and self._at > MAX_HEADER_BYTES:
             self._damaged(f"its header is over the limit of {MAX_HEADER_BYTES} bytes")
+        if is_in_file and len(content := self._stream.read(size)) == size:
+            return content
         raise LoadError(f"{self._file} is cut off or damaged: it ends within its header.")
 
     def _damaged(self, how: str) -> NoReturn:
