@@ -1,4 +1,5 @@
 import os
+import signal
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["OMP_WAIT_POLICY"] = "passive"  # or PyTorch's idle threads starve the tests beside it
@@ -11,6 +12,8 @@ import tiny
 
 import inferry
 
+# A shell's background job ignores Ctrl-C, and so would the commands that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 pytest_plugins = ["skips"]
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

@@ -3,13 +3,15 @@
 import os
 import re
 import shutil
+import sys
 from importlib.util import find_spec
 
 import pytest
 
-# Hardware that CI may have or lack, and tests that another Python runs.
+# Hardware that CI may have or lack, and tests that need another Python.
 EXPECTED = re.compile(
     r"there is (a GPU|no GPU|no cuda:0|no ascend:0)|this CPU has no bf16|run on Python 3\.10.*"
+    r"|paddle2onnx has no usable wheels.*"
 )
 
 
@@ -23,6 +25,11 @@ def need_modules(*modules):
     for module in modules:
         if not find_spec(module):
             pytest.skip(f"{module} is not installed")
+
+
+def need_paddle_exporter():
+    if sys.version_info >= (3, 12):
+        pytest.skip("paddle2onnx has no usable wheels after Python 3.11")
 
 
 def _fail_if_unexpected(report):

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from formats import DECLARED, FOLDER, READS, assert_right, copy, sample
+from skips import need_paddle_exporter
 
 import inferry
 from inferry.core.machine import gpu_count
@@ -37,17 +38,19 @@ CASES = [
 ]
 
 
-def require(backend, device="cpu"):
+def require(backend, name, device="cpu"):
     if not HAS[device]:
         pytest.skip(f"there is no {device}")
     if backend == "paddle_lite" and not find_spec("paddlelite"):
         pytest.skip("run on Python 3.10 by test_paddle_lite.py")
+    if backend == "onnxruntime" and name != "model.onnx":
+        need_paddle_exporter()
 
 
 @pytest.fixture(scope="module", params=CASES, ids=lambda case: "-".join(filter(None, case)))
 def runtime(request):
     backend, name, device, switch = request.param
-    require(backend, device)
+    require(backend, name, device)
     options = {
         "inputs": DECLARED if name == "model.pt" else (),
         "settings": {switch: True} if switch else {},
@@ -112,7 +115,7 @@ def test_bad_input_is_refused_and_the_next_call_answered(runtime):
 
 @pytest.mark.parametrize(("backend", "name"), [(b, x) for b, names in READS.items() for x in names])
 def test_a_file_that_is_cut_off_or_a_pointer(backend, name, tmp_path):
-    require(backend)
+    require(backend, name)
     model = copy(name, tmp_path)
     parts = [each for each in tmp_path.rglob("*") if each.is_file() and "finger" not in each.name]
     for part in parts:

@@ -1,6 +1,5 @@
 """Beam search and the generation config, against transformers."""
 
-import logging
 import random
 
 import numpy as np
@@ -13,7 +12,7 @@ from support import reading, wait_until
 
 import inferry
 from inferry.engine.beams import _best
-from inferry.engine.sampling import _repeating
+from inferry.engine.history import History
 
 
 def ends_often(kind, head):
@@ -100,12 +99,10 @@ def test_beams_stream_stop_and_are_cancelled(generator, endless):
     wait_until(lambda: reading(slow, "cache_usage_ratio") == 0)
 
 
-def test_a_temperature_turns_the_checkpoints_search_off(tmp_path, caplog):
+def test_a_temperature_turns_the_checkpoints_search_off(tmp_path):
     tiny.save(tiny.model("bart", "ForSeq2SeqLM"), tmp_path)
-    tiny.edit_json(tmp_path / "generation_config.json", num_beams=4, suppress_tokens=[3])
-    with caplog.at_level(logging.WARNING):
-        generator = inferry.Generator(tmp_path, max_batch_size=8)
-    assert "suppress_tokens" in caplog.text
+    tiny.edit_json(tmp_path / "generation_config.json", num_beams=4)
+    generator = inferry.Generator(tmp_path, max_batch_size=8)
     drawn = {generator.generate("Hi", temperature=1, seed=i, max_tokens=9).text for i in range(3)}
     assert len(drawn) == 3
     for options, message in [
@@ -132,7 +129,10 @@ def test_banning_every_token_is_an_error(num_beams, tmp_path):
 def test_the_banned_tokens_are_those_that_repeat_a_run(tokens, size):
     runs = {tuple(tokens[i : i + size]) for i in range(len(tokens) - size + 1)}
     expected = {token for token in range(3) if tuple([*tokens, token][-size:]) in runs}
-    assert set(_repeating(tokens, size)) == expected
+    history = History()
+    for length in range(len(tokens)):
+        history.follow(tokens[: length + 1], 1)
+    assert set(history.repeating(size)) == expected
 
 
 @given(st.lists(st.sampled_from([-np.inf, -1, 0, 2, 3]), min_size=1), st.integers(1, 9))
