@@ -3,11 +3,11 @@
 import math
 import os
 import subprocess
+from importlib.metadata import version
 
 import numpy as np
 import onnx
 import pytest
-import torch
 import zoo
 from formats import FOLDER, assert_right, copy, sample
 from hypothesis import given
@@ -168,6 +168,6 @@ def test_any_spec_can_be_written(name, datatype, shape):
 
 def test_doctor():
     lines = dict(line.split(None, 1) for line in run("doctor").stdout.splitlines() if line)
-    assert lines["torch"].startswith(f"torch {torch.__version__}; reads TorchScript")
+    assert lines["torch"].startswith(f"torch {version('torch')}; reads TorchScript")
     assert lines["paddle_lite"].startswith("missing: pip install 'inferry[paddle-lite]'")
     assert lines["Devices"].startswith("cpu")

@@ -9,7 +9,7 @@ import typer
 from manual import props
 from manual.pages import PAGES, ROOT, Page
 from manual.reader import Reader
-from skips import need
+from skips import need, need_paddle_exporter
 
 import inferry
 from inferry.cli import app
@@ -22,6 +22,8 @@ def follow(page, folder):
     text = "".join(block.text for block in page.steps)
     if "redis-server" in text:
         need("redis-server")
+    if "convert ./inference" in text:
+        need_paddle_exporter()
     props.lay_out(text, folder)
     with Reader(folder) as reader:
         for block in page.steps:
