@@ -11,8 +11,10 @@ import pytest
 # Hardware that CI may have or lack, and tests that need another Python.
 EXPECTED = re.compile(
     r"there is (a GPU|no GPU|no cuda:0|no ascend:0)|this CPU has no bf16|run on Python 3\.10.*"
-    r"|paddle2onnx has no usable wheels.*"
+    r"|\w+ has no usable wheels for this Python"
 )
+# The minor versions of Python 3 that each installs on. Triton needs numpy 1.
+_PYTHONS = {"paddle2onnx": (10, 11), "Ray": (11, 99), "Triton": (10, 12)}
 
 
 def need(*programs):
@@ -27,9 +29,10 @@ def need_modules(*modules):
             pytest.skip(f"{module} is not installed")
 
 
-def need_paddle_exporter():
-    if sys.version_info >= (3, 12):
-        pytest.skip("paddle2onnx has no usable wheels after Python 3.11")
+def need_wheels(name):
+    first, last = _PYTHONS[name]
+    if not first <= sys.version_info.minor <= last:
+        pytest.skip(f"{name} has no usable wheels for this Python")
 
 
 def _fail_if_unexpected(report):

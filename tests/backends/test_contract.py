@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from formats import DECLARED, FOLDER, READS, assert_right, copy, sample
-from skips import need_paddle_exporter
+from skips import need_wheels
 
 import inferry
 from inferry.core.machine import gpu_count
@@ -44,7 +44,7 @@ def require(backend, name, device="cpu"):
     if backend == "paddle_lite" and not find_spec("paddlelite"):
         pytest.skip("run on Python 3.10 by test_paddle_lite.py")
     if backend == "onnxruntime" and name != "model.onnx":
-        need_paddle_exporter()
+        need_wheels("paddle2onnx")
 
 
 @pytest.fixture(scope="module", params=CASES, ids=lambda case: "-".join(filter(None, case)))

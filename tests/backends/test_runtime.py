@@ -18,7 +18,7 @@ import torch
 from formats import DECLARED, FOLDER, MLP, assert_right, copy, sample
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from skips import need_paddle_exporter
+from skips import need_wheels
 from support import wait_until
 
 import inferry
@@ -119,7 +119,7 @@ def test_any_damage_to_paddles_files_is_passed_or_refused(tmp_path_factory, name
 
 
 def test_weights_elsewhere_a_file_with_no_suffix_and_paddles_own_answers(tmp_path):
-    need_paddle_exporter()
+    need_wheels("paddle2onnx")
     wanted = np.load(MLP / "expected.npz")
     graph, weights = shutil.copy(MLP / "model.pdmodel", tmp_path), MLP / "model.pdiparams"
     for backend in ("openvino", "onnxruntime"):

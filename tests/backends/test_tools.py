@@ -12,7 +12,7 @@ import zoo
 from formats import FOLDER, assert_right, copy, sample
 from hypothesis import given
 from hypothesis import strategies as st
-from skips import need_paddle_exporter
+from skips import need_wheels
 from support import INFERRY
 
 import inferry
@@ -49,7 +49,7 @@ def test_torchscript_to_a_repository_entry(tmp_path):
 @pytest.mark.parametrize("name", ["model.pt2", "model.savedmodel", "model.json"])
 def test_each_frameworks_exporter(name, tmp_path):
     if name == "model.json":
-        need_paddle_exporter()
+        need_wheels("paddle2onnx")
     outcome = convert.convert(convert.Order(FOLDER / name, tmp_path / "m.onnx"))
     assert [each.name for each in tmp_path.iterdir()] == ["m.onnx"]
     assert_converted(outcome.file)
@@ -68,7 +68,7 @@ def test_int8(calibrates, tmp_path):
 
 
 def test_int8_from_paddle(tmp_path):
-    need_paddle_exporter()
+    need_wheels("paddle2onnx")
     source = FOLDER.with_name("paddle-mlp")
     order = convert.Order(source, tmp_path / "m.onnx", int8=True)
     assert 0 < convert.convert(order).distance < 0.05

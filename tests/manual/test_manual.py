@@ -9,7 +9,7 @@ import typer
 from manual import props
 from manual.pages import PAGES, ROOT, Page
 from manual.reader import Reader
-from skips import need, need_paddle_exporter
+from skips import need, need_wheels
 
 import inferry
 from inferry.cli import app
@@ -23,7 +23,7 @@ def follow(page, folder):
     if "redis-server" in text:
         need("redis-server")
     if "convert ./inference" in text:
-        need_paddle_exporter()
+        need_wheels("paddle2onnx")
     props.lay_out(text, folder)
     with Reader(folder) as reader:
         for block in page.steps:

@@ -14,6 +14,7 @@ import tritonclient.utils.shared_memory as shm
 import zoo
 from clients import Clients, floats, inferry_serving
 from google.protobuf.json_format import MessageToDict
+from skips import need_wheels
 from tritonclient.utils import InferenceServerException
 
 FLAGS = ["--cache-config=local,size=1000000", "--model-control-mode=explicit", "--load-model=*"]
@@ -23,6 +24,7 @@ MODELS = ["echo", "scale", "whole", "count", "tell", "call", "add_up", "diamond"
 @pytest.fixture(scope="module")
 def same(tmp_path_factory):
     """Runs a function against both, and returns the result on which they agree."""
+    need_wheels("Triton")
     if not real_triton.STUB.exists():
         pytest.skip("Triton is not installed")
     root = zoo.common(tmp_path_factory.mktemp("repository"))

@@ -17,6 +17,7 @@ import ray_cluster
 import yaml
 import zoo
 from prometheus_client.parser import text_string_to_metric_families
+from skips import need_wheels
 from support import INFERRY, wait_until
 
 import inferry
@@ -49,6 +50,7 @@ def mounted(args):
 
 @pytest.fixture(scope="module")
 def cluster():
+    need_wheels("Ray")
     if not ray_cluster.can_isolate():
         pytest.skip("Ray runs only in a network namespace, and unshare can't make one here.")
     with ray_cluster.cluster() as made:

@@ -34,7 +34,8 @@ def _summary(model: Model) -> str:
             "{precision} on {instruction_set}, {threads} thread(s), "
             "context of {context_tokens} tokens, cache of {cache_tokens}"
         ).format_map(facts)
-    return ", ".join(f"{name} {value}" for name, value in facts.items()) or model.state.value
+    shown = (f"{name} {value}" for name, value in facts.items() if name != "weight_bytes")
+    return ", ".join(shown) or model.state.value
 
 
 def _could_be_faster(model: Model) -> bool:
