@@ -14,7 +14,7 @@ if [ "$1" = fetch ]; then
     download=("$python" -m pip download --quiet --only-binary :all: --python-version 3.12
               --dest "$wheels")
     "${download[@]}" --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
-        scikit-build-core nanobind msgspec prometheus-client openai coverage pytest-timeout
+        scikit-build-core nanobind msgspec prometheus-client httpx openai coverage pytest-timeout
     "${download[@]}" --platform any --no-deps tritonclient  # for its schema alone
     exit
 fi
