@@ -120,6 +120,7 @@ def test_an_unknown_model_and_a_long_prompt(server):
     with pytest.raises(openai.BadRequestError, match=r"3000 tokens.*256") as caught:
         server.client.completions.create(model="tiny", prompt=[1] * 3000, stream=True)
     assert caught.value.code == "context_length_exceeded"
+    assert "this model's maximum context length is" in caught.value.message  # as LiteLLM expects
 
 
 @pytest.mark.parametrize(

@@ -6,17 +6,16 @@ import resource
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from time import monotonic
 
 from inferry.core import limits
 from inferry.core.machine import memory_budget
 from inferry.core.statistics import PROCESS_COUNTS
+from inferry.core.throttle import Throttle
 
 CROWDED = "Unfinished requests and unread responses fill a quarter of the server's memory."
 
 log = logging.getLogger("inferry")
 
-_WARNING_SECONDS = 60
 _OWN_FILES = 256  # for loading models and starting workers
 _CHECKS = 12  # of each connection, in the time that a client is given
 
@@ -27,14 +26,13 @@ class House:
     def __init__(self) -> None:
         self._files = files = _most_files()
         self.most_guests = min(limits.CONNECTIONS, files - min(_OWN_FILES, files // 2))
-        self._quiet_until = 0.0
+        self._warnings = Throttle()
         self.most_bytes = memory_budget() // 4
         self.guests = self.bytes = 0
 
     def note_refusal(self) -> None:
         PROCESS_COUNTS["connections_refused"] += 1
-        if monotonic() >= self._quiet_until:
-            self._quiet_until = monotonic() + _WARNING_SECONDS
+        if self._warnings.allows():
             is_for_files = self.most_guests < limits.CONNECTIONS
             cause = f", since `ulimit -n` is {self._files}" if is_for_files else ""
             log.warning(

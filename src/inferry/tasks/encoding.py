@@ -5,9 +5,9 @@ import logging
 import sys
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Integral
 from pathlib import Path
-from time import monotonic
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
@@ -16,6 +16,7 @@ from inferry.batching.capability import ItemBatching
 from inferry.batching.decorator import batched, batcher_of
 from inferry.core.errors import InferryError, InvalidRequestError, quote
 from inferry.core.model import Capability, Reading, State
+from inferry.core.throttle import Throttle
 from inferry.engine.checkpoint import Checkpoint
 from inferry.engine.config import read_json
 from inferry.engine.direct import Encoder
@@ -31,7 +32,6 @@ U = TypeVar("U")
 
 log = logging.getLogger("inferry")
 
-_WARNING_SECONDS = 60
 _INLINE_ROWS = 64  # finishing more would hold up the event loop
 
 
@@ -60,7 +60,7 @@ class QueuedTask(Capability):
     """Sequences from all callers leave together, up to a budget of tokens."""
 
     _runs_anywhere = False  # on a caller's thread too
-    _num_truncated, _quiet_until = 0, 0.0
+    _num_truncated = 0
 
     def _start_queue(
         self,
@@ -121,11 +121,14 @@ class QueuedTask(Capability):
             return await asyncio.to_thread(lambda: work.finish(_checked(rows)))
         return work.finish(_checked(rows))
 
+    @cached_property
+    def _warnings(self) -> Throttle:
+        return Throttle()
+
     def _note_truncation(self, truncated: list[bool]) -> None:
         """Most clients don't show the field of an answer that tells of it."""
         self._num_truncated += sum(truncated)
-        if any(truncated) and monotonic() >= self._quiet_until:
-            self._quiet_until = monotonic() + _WARNING_SECONDS
+        if any(truncated) and self._warnings.allows():
             log.warning(
                 "%d of %d inputs were cut to the context of %s tokens, and their ends don't count. "
                 "Send shorter chunks. This is said at most once a minute.",

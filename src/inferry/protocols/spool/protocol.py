@@ -14,6 +14,7 @@ from time import monotonic
 from inferry.core.child import in_thread
 from inferry.core.errors import InferryError, LoadError, WorkerError
 from inferry.core.model import Lifecycle, Registry
+from inferry.core.throttle import Throttle
 from inferry.protocols.http import as_refusal
 from inferry.protocols.spool.answering import Answerer, Application
 from inferry.protocols.spool.backlog import Backlog
@@ -23,13 +24,12 @@ from inferry.protocols.spool.watching import Change, Watcher
 
 log = logging.getLogger("inferry")
 
-_COMPLAINT_SECONDS = 60  # between two in the log, of one kind
 _HEARTBEAT_SECONDS = 2
 # After so many servers have died with a request, it runs alone, and then it fails.
 _SUSPECT, _GUILTY = 2, 4
 _IN_FLIGHT = 64  # fills a batch, and leaves the rest to other servers
 
-_quiet_until: dict[int | None, float] = {}
+_complaints = Throttle()
 
 
 class SpoolProtocol:
@@ -204,6 +204,5 @@ def _surviving() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if monotonic() >= _quiet_until.get(error.errno, 0):
-            _quiet_until[error.errno] = monotonic() + _COMPLAINT_SECONDS
+        if _complaints.allows(error.errno):
             log.error("The spool will try again: %s", error)
