@@ -28,6 +28,16 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 KEY, ADMIN_KEY, PAGE = "user-secret", "admin-secret", "https://app.example.com"
 ON_RAY = [*INFERRY, "serve", "--ray", ray_cluster.ADDRESS]
 BODY = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 4], "data": [1, 2, 3, 4]}]}
+# Serve's proxy can't bind its port while the connections of an earlier one are in TIME_WAIT.
+AWAIT_PORT = """
+import socket, time
+while socket.socket().connect_ex(("127.0.0.1", 8000)):
+    try:
+        socket.socket().bind(("127.0.0.1", 8000))
+        break
+    except OSError:
+        time.sleep(0.5)
+"""
 FUNCTIONS = """
 import os, time
 import inferry
@@ -70,6 +80,7 @@ def deployed(cluster, endless):
     flags += ["--api-key", KEY, f"--admin-key={ADMIN_KEY}", "--allow-origin", PAGE]
     flags += ["--precision=fp32", "--log-requests", "--drain-seconds=120"]
     log = cluster.home / "log"
+    assert cluster.start(sys.executable, "-c", AWAIT_PORT).wait(120) == 0
     with (
         log.open("w") as errors,
         cluster.client(headers={"authorization": f"Bearer {KEY}"}) as http,
