@@ -223,15 +223,15 @@ NB_MODULE(_native, m) {
       .def("add_buffer", &Program::add_buffer)
       .def(
           "add_embed",
-          [](Program& self, View out, const Table& table, Lookup by, std::optional<View> added) {
-            self.add_embed(out, source_of(table), by, added);
-          },
-          "out"_a, "table"_a, "by"_a, "added"_a.none(), WithoutGil())
+          [](Program& self, View out, const Table& table, Lookup by, std::optional<View> added,
+             float scale) { self.add_embed(out, source_of(table), by, added, scale); },
+          "out"_a, "table"_a, "by"_a, "added"_a.none(), "scale"_a = 1, WithoutGil())
       .def(
           "add_packed_embed",
           [](Program& self, View out, std::shared_ptr<PackedMatrix> table, Lookup by,
-             std::optional<View> added) { self.add_embed(out, table, by, added); },
-          "out"_a, "table"_a, "by"_a, "added"_a.none())
+             std::optional<View> added,
+             float scale) { self.add_embed(out, table, by, added, scale); },
+          "out"_a, "table"_a, "by"_a, "added"_a.none(), "scale"_a = 1)
       .def(
           "add_norm",
           [](Program& self, View out, View in, const Vector& weight,

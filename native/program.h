@@ -61,10 +61,11 @@ class Program {
   Index add_buffer(Index width);
 
   // `added` is an optional summand.
-  void add_embed(View out, const Source& table, Lookup by, std::optional<View> added);
+  void add_embed(View out, const Source& table, Lookup by, std::optional<View> added,
+                 float scale = 1);
   // The same with the rows of a matrix, such as the output layer that an embedding is tied to.
   void add_embed(View out, std::shared_ptr<const PackedMatrix> table, Lookup by,
-                 std::optional<View> added);
+                 std::optional<View> added, float scale = 1);
   void add_norm(View out, View in, const std::vector<float>& weight, const std::vector<float>& bias,
                 float epsilon, bool centered);
   // It may spoil some columns after `out` (see `Linear`), so fill a buffer from left to right.
@@ -118,7 +119,7 @@ class Program {
   void add_by_row(RowOperation operation);
   void add_together(TeamOperation operation);
   void add_lookup(View out, Index rows, Index columns, Lookup by, std::optional<View> added,
-                  std::function<void(Index, float*)> read_row);
+                  float scale, std::function<void(Index, float*)> read_row);
   Attention& new_attention(Index width, Index kv_width, const Scoring& scoring);
   Attention& new_self_attention(View out, View queries, View keys, View values,
                                 const Scoring& scoring);

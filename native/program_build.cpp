@@ -57,7 +57,7 @@ void Program::add_together(TeamOperation operation) {
 }
 
 void Program::add_lookup(View out, Index rows, Index columns, Lookup by, std::optional<View> added,
-                         std::function<void(Index, float*)> read_row) {
+                         float scale, std::function<void(Index, float*)> read_row) {
   const Rows output = rows_of(out), summand = added ? rows_of(*added) : Rows{};
   const Index width = output.width;
   require(!selected_, "an embedding can't follow the selection");
@@ -76,18 +76,20 @@ void Program::add_lookup(View out, Index rows, Index columns, Lookup by, std::op
   add_by_row([=](Index row) {
     float* to = row_of(output, row);
     read_row(tokens_[row].*index, to);
+    if (scale != 1) std::for_each(to, to + width, [=](float& x) { x *= scale; });
     if (summand.data) std::transform(to, to + width, row_of(summand, row), to, std::plus<>());
   });
 }
 
 void Program::add_embed(View out, std::shared_ptr<const PackedMatrix> table, Lookup by,
-                        std::optional<View> added) {
+                        std::optional<View> added, float scale) {
   require(!table->shape.gated, "an embedding can't be gated");
-  add_lookup(out, table->shape.outputs, table->shape.inputs, by, added,
+  add_lookup(out, table->shape.outputs, table->shape.inputs, by, added, scale,
              [=](Index row, float* to) { table->unpack(row, to); });
 }
 
-void Program::add_embed(View out, const Source& table, Lookup by, std::optional<View> added) {
+void Program::add_embed(View out, const Source& table, Lookup by, std::optional<View> added,
+                        float scale) {
   const bool exact = width_ == Width::fp32;
   const Index width = table.columns, row_bytes = width * (exact ? 4 : 2);
   Byte* data = weights_->allocate(table.rows * row_bytes);
@@ -97,7 +99,7 @@ void Program::add_embed(View out, const Source& table, Lookup by, std::optional<
     else kernels_.round_to_bfloat16(values, width, reinterpret_cast<std::uint16_t*>(to));
   });
   const Source kept{data, exact ? Dtype::float32 : Dtype::bfloat16, table.rows, width, width, 1};
-  add_lookup(out, table.rows, width, by, added,
+  add_lookup(out, table.rows, width, by, added, scale,
              [=](Index row, float* to) { kernels_.read_row(kept, row, to); });
 }
 

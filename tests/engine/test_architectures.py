@@ -14,6 +14,10 @@ import inferry
 from inferry.engine import _native
 
 YARN_TUNED = {**YARN, "beta_fast": 4.0, "mscale": 1.0, "mscale_all_dim": 0.5, "truncate": False}
+GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.4}
+GRANITE |= {"logits_scaling": 1.5, "rms_norm_eps": 0.01}
+DENSE = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "num_experts_per_tok": 0}
+DENSE |= {"position_embedding_type": "rope", "shared_intermediate_size": 90, "mamba_n_heads": 4}
 VARIANTS = {
     "llama": {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 0},
     "llama biased": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
@@ -27,6 +31,8 @@ VARIANTS = {
     "qwen2 yarn": {"rope_parameters": YARN},
     "qwen3": {"head_dim": 24},
     "qwen3 yarn": {"attention_bias": True, "rope_parameters": YARN_TUNED},
+    "granite": {**GRANITE, "attention_bias": True, "mlp_bias": True},
+    "granitemoehybrid": {**GRANITE, **DENSE, "tie_word_embeddings": True},
     "gpt2": {},
     "gpt2 by layer": {"scale_attn_by_inverse_layer_idx": True, "activation_function": "relu"},
     "gpt2 unscaled": {"scale_attn_weights": False, "n_inner": 50, "tie_word_embeddings": False},

@@ -54,6 +54,7 @@ class Embed(Operation):
     table: Stored
     by: Lookup
     added: Value | None
+    scale: float
 
 
 @dataclass(frozen=True)
@@ -163,8 +164,11 @@ class Graph:
         last_reader = {result: i for i, results in enumerate(reads) for result in results}
         return [{each for each in own if last_reader[each] == i} for i, own in enumerate(reads)]
 
-    def embed(self, table: Stored, *, by: Lookup = "token", added: Value | None = None) -> Value:
-        return self._add(Embed(self._new(table.shape[1]), table, by, added))
+    def embed(
+        self, table: Stored, *, by: Lookup = "token", added: Value | None = None, scale: float = 1
+    ) -> Value:
+        """`scale * row + added`"""
+        return self._add(Embed(self._new(table.shape[1]), table, by, added, scale))
 
     def rms_norm(self, x: Value, parameters: Affine, epsilon: float) -> Value:
         """Normalises each run of columns that is as long as the weight: a row, or each head."""

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -55,6 +55,18 @@ class Stored:
     def transposed(self) -> "Stored":
         return self.transpose or Stored(
             self.shape[::-1], self.dtype, lambda: self.read().T, transpose=self
+        )
+
+    def rows(self, first: int, count: int) -> "Stored":
+        """Some of a matrix's rows, as a matrix of their own."""
+        quantized = self.quantized
+        if whole := quantized:
+            quantized = replace(whole, read=lambda i, j: whole.read(first + i, first + j))
+        return Stored.by_rows(
+            (count, *self.shape[1:]),
+            self.dtype,
+            lambda i, j: self.row_reader()(first + i, first + j),
+            quantized,
         )
 
     def derived(

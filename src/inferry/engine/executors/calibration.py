@@ -56,7 +56,7 @@ class _Trial:
             case graph.Embed():
                 ids = {"token": self._tokens, "position": range(count), "type": [0] * count}[op.by]
                 read_rows = op.table.row_reader()
-                rows = widen(np.concatenate([read_rows(i, i + 1) for i in ids]))
+                rows = widen(np.concatenate([read_rows(i, i + 1) for i in ids])) * op.scale
                 return rows + operands["added"] if op.added else rows
             case graph.Select() | graph.Pool():  # every row is kept, as a sample of those that are
                 return np.tile(operands["x"], op.out.width // op.x.width)

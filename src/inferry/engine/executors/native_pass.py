@@ -45,11 +45,11 @@ class NativePass:
         out = view(op.out)
         match op:
             case graph.Embed():
-                added = view(op.added) if op.added else None
+                lookup = _native.Lookup[op.by], view(op.added) if op.added else None, op.scale
                 if matrix := packer.embedding(op.table):
-                    program.add_packed_embed(out, matrix, _native.Lookup[op.by], added)
+                    program.add_packed_embed(out, matrix, *lookup)
                 else:
-                    program.add_embed(out, op.table.read(), _native.Lookup[op.by], added)
+                    program.add_embed(out, op.table.read(), *lookup)
             case graph.Norm():
                 weight = widen(op.parameters.weight.read())
                 bias = widen(op.parameters.bias.read()) if op.parameters.bias else None

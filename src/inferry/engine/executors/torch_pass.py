@@ -124,7 +124,7 @@ def _in_runs(x: Tensor, width: int) -> Tensor:
 
 
 def _embed(op: graph.Embed, table: Tensor, run: _Run) -> Tensor:
-    rows = table[run.lookups[op.by]].float()
+    rows = table[run.lookups[op.by]].float() * op.scale
     return rows + run[op.added] if op.added else rows
 
 

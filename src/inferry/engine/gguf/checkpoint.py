@@ -74,7 +74,14 @@ _GPT2 = _Family(
     },
     "h",
 )
-_FAMILIES = {"llama": _LLAMA, "qwen2": _LLAMA, "qwen3": _LLAMA, "gpt2": _GPT2}  # Mistral is llama
+# Mistral's files say llama.
+_FAMILIES = {**dict.fromkeys(["llama", "qwen2", "qwen3", "granite"], _LLAMA), "gpt2": _GPT2}
+_MULTIPLIERS = {
+    "embedding_multiplier": "embedding_scale",
+    "attention_multiplier": "attention.scale",
+    "residual_multiplier": "residual_scale",
+    "logits_scaling": "logit_scale",
+}
 _ROTARY_SCALING = {
     "factor": "factor",
     "original_max_position_embeddings": "original_context_length",
@@ -140,7 +147,9 @@ class GgufCheckpoint(Checkpoint):
             if divisors.shape != (width // 2,):
                 raise LoadError(f"{self.path} is damaged: {_DIVISORS} doesn't fit its heads.")
             rotary["divisors"] = widen(_stored(divisors).read()).tolist()
+        settings.expect(**{key("rope.scaling.finetuned"): True} if self._kind == "granite" else {})
         return {
+            **self._renamed(_MULTIPLIERS, self._kind),
             "head_dim": width,
             "num_key_value_heads": settings.size(key("attention.head_count_kv"), heads),
             "rms_norm_eps": settings.positive(key("attention.layer_norm_rms_epsilon")),
@@ -159,7 +168,7 @@ class GgufCheckpoint(Checkpoint):
         if not match or match[2] not in family.modules:
             return name, _stored(tensor)  # which no architecture will use, and so is refused
         layer, module, part = match.groups()
-        is_rotated = self._kind == "llama" and module in ("attn_q", "attn_k")
+        is_rotated = self._kind in ("llama", "granite") and module in ("attn_q", "attn_k")
         stored = _stored(tensor, self.config.size("head_dim") if is_rotated else 0)
         if family is _GPT2 and layer and len(tensor.shape) == 2:
             stored = stored.transposed()

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from inferry.engine.config import Config
 from inferry.engine.graph import Graph
-from inferry.engine.models import bart, bert, gpt2, gptj, llama, t5
+from inferry.engine.models import bart, bert, gpt2, gptj, granite, llama, t5
 from inferry.engine.models.outputs import WAYS_ROUND, Output, output_of
 from inferry.engine.quantized_tensors import check_quantization
 from inferry.engine.weights import Weights
@@ -20,6 +20,8 @@ _ARCHITECTURES: dict[str, tuple[Architecture, dict[str, Output]]] = {
     "ernie": (bert.record, bert.OUTPUTS),
     "gpt2": (gpt2.record, _CAUSAL),
     "gptj": (gptj.record, _CAUSAL),
+    "granite": (granite.record, _CAUSAL),
+    "granitemoehybrid": (granite.record, _CAUSAL),
     "llama": (llama.record, _CAUSAL),
     "mistral": (llama.record, _CAUSAL),
     "qwen2": (llama.record, _CAUSAL),

@@ -50,12 +50,11 @@ def _stack(
     hidden, inner = table.shape[1], config.size(f"{side}_ffn_dim", 4096)
     head_width = config.share(hidden, f"{side}_attention_heads", 16)
     activation = config.choice("activation_function", ACTIVATIONS, "gelu")
-    if config.get("scale_embedding", bool, False):
-        table = table.derived(lambda rows: rows * hidden**0.5)
+    scale = hidden**0.5 if config.get("scale_embedding", bool, False) else 1
     positions = weights.tensor("embed_positions.weight", _UNUSED_POSITIONS + g.context, hidden)
     positions = positions.derived(lambda rows: rows[_UNUSED_POSITIONS:], g.context, hidden)
 
-    h = g.embed(positions, by="position", added=g.embed(table))
+    h = g.embed(positions, by="position", added=g.embed(table, scale=scale))
     h = g.layer_norm(h, weights.affine("layernorm_embedding", hidden, bias=True), _EPSILON)
 
     for i in range(config.size(f"{side}_layers", 12)):

@@ -1,31 +1,62 @@
 """Llama, and its close relatives: Mistral, Qwen2 and Qwen3."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 from inferry.engine.config import Config
 from inferry.engine.graph import ACTIVATIONS, Graph
 from inferry.engine.rotary import read_rotary
-from inferry.engine.weights import Weights
+from inferry.engine.weights import Affine, Weights
 
 
-def record(config: Config, weights: Weights) -> Graph:
+class FeedForward(NamedTuple):
+    gate: Affine
+    up: Affine
+    down: Affine
+
+
+class Multipliers(NamedTuple):
+    embedding: float = 1
+    attention: float | None = None  # by default, one over the root of a head's width
+    residual: float = 1  # on what each block adds to the hidden state
+    logits: float = 1
+
+
+def read_feed_forward(config: Config, layer: Weights) -> FeedForward:
+    hidden, inner = config.size("hidden_size"), config.size("intermediate_size")
+    may_have_bias = config.get("model_type", str) in ("llama", "granite")
+    bias = may_have_bias and config.get("mlp_bias", bool, False)
+    return FeedForward(
+        layer.affine("mlp.gate_proj", inner, hidden, bias=bias),
+        layer.affine("mlp.up_proj", inner, hidden, bias=bias),
+        layer.affine("mlp.down_proj", hidden, inner, bias=bias),
+    )
+
+
+def record(
+    config: Config,
+    weights: Weights,
+    multipliers: Multipliers = Multipliers(),  # noqa: B008
+    feed_forward: Callable[[Config, Weights], FeedForward] = read_feed_forward,
+) -> Graph:
     config.expect(rope_interleaved=False, is_causal=True)
     family = config.get("model_type", str)
-    hidden, inner = config.size("hidden_size"), config.size("intermediate_size")
-    heads = config.size("num_attention_heads")
+    hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
     head_width = config.size("head_dim", 128 if family == "qwen3" else hidden // heads)
     if head_width % 2:
         config.refuse("head_dim" if "head_dim" in config.fields else "num_attention_heads")
     q_width, kv_width = heads * head_width, config.size("num_key_value_heads", heads) * head_width
-    epsilon = config.positive("rms_norm_eps", 1e-6)
+    # The hidden state is kept divided by the residual multiplier, which only an epsilon can tell.
+    epsilon = config.positive("rms_norm_eps", 1e-6) / multipliers.residual**2
     activation = config.choice("hidden_act", ACTIVATIONS, "silu")
-    out_bias = family in ("llama", "qwen3") and config.get("attention_bias", bool, False)
+    out_bias = family not in ("mistral", "qwen2") and config.get("attention_bias", bool, False)
     qkv_bias = out_bias or family == "qwen2"
-    mlp_bias = family == "llama" and config.get("mlp_bias", bool, False)
     tied = config.get("tie_word_embeddings", bool, False)
     rotary = read_rotary(config, head_width)
 
     g = Graph(rotary.context)
     embedding = weights.embedding("embed_tokens", config.size("vocab_size"), hidden, tied=tied)
-    h = g.embed(embedding)
+    h = g.embed(embedding, scale=multipliers.embedding / multipliers.residual)
     angles = g.angles(rotary.frequencies, rotary.scale)
 
     for i, window in enumerate(_windows(config, family)):
@@ -41,21 +72,17 @@ def record(config: Config, weights: Weights) -> Graph:
             q = g.rms_norm(q, layer.affine("self_attn.q_norm", head_width), epsilon)
             k = g.rms_norm(k, layer.affine("self_attn.k_norm", head_width), epsilon)
         q, k = g.rotary(q, angles, head_width), g.rotary(k, angles, head_width)
-        x = g.attention(q, k, v, head_width, window=window)
+        x = g.attention(q, k, v, head_width, scale=multipliers.attention, window=window)
         h = g.linear(
             x, layer.affine("self_attn.o_proj", hidden, q_width, bias=out_bias), residual=h
         )
 
         x = g.rms_norm(h, layer.affine("post_attention_layernorm", hidden), epsilon)
-        x = g.linear(
-            x,
-            layer.affine("mlp.up_proj", inner, hidden, bias=mlp_bias),
-            gate=layer.affine("mlp.gate_proj", inner, hidden, bias=mlp_bias),
-            activation=activation,
-        )
-        h = g.linear(x, layer.affine("mlp.down_proj", hidden, inner, bias=mlp_bias), residual=h)
+        gate, up, down = feed_forward(config, layer)
+        h = g.linear(g.linear(x, up, gate=gate, activation=activation), down, residual=h)
 
-    x = g.rms_norm(h, weights.affine("norm", hidden), epsilon)
+    gain = weights.tensor("norm.weight", hidden).derived(lambda x: x * multipliers.logits)
+    x = g.rms_norm(h, Affine(gain), epsilon)
     g.head(x, weights.head(embedding, tied=tied))
     return g
 
@@ -72,6 +99,7 @@ def _windows(config: Config, family: str) -> list[int | None]:
     first = 0 if family == "mistral" else config.get("max_window_layers", int, 28)
     implied = ["sliding_attention" if i >= first else "full_attention" for i in range(layers)]
     kinds = config.get("layer_types", list, implied)
-    if len(kinds) != layers or any(k not in ("full_attention", "sliding_attention") for k in kinds):
+    known = ("attention", "full_attention", "sliding_attention")
+    if len(kinds) != layers or any(kind not in known for kind in kinds):
         config.refuse("layer_types")
     return [window if kind == "sliding_attention" else None for kind in kinds]
