@@ -21,7 +21,7 @@ from inferry.batching.options import Options as BatchingOptions
 from inferry.batching.stats import Stats
 from inferry.cli import app
 from inferry.compat import fastdeploy, service_streamer
-from inferry.core.generation import Options, TokenLogprob
+from inferry.core.generation import ChatOptions, Options, TokenLogprob
 from inferry.tasks import encoders
 from inferry.tasks.scores import Ranked
 
@@ -43,7 +43,7 @@ RETURNED_BY_ADAPTERS = [
 ]
 # Of these, the rest is for Inferry's own use.
 ONLY = {"Server": ["asgi"], "TensorSpec": ["datatype", "name", "optional", "shape"]}
-NOT_CONSTRUCTED = re.compile(r"Batched|Completion|EET\w+|Label|ModelFile|Options|Server")
+NOT_CONSTRUCTED = re.compile(r"Batched|Completion|EET\w+|Label|ModelFile|Options|Server|ToolCall")
 
 
 def signature(function):
@@ -101,6 +101,7 @@ def keywords():
     yield from (f"batched takes {each.name}" for each in fields(BatchingOptions))
     for owner, known in (
         ("a generating call", Options),
+        ("a chat", ChatOptions),
         ("an encoder", encoders._Keywords),
         ("ZeroShot.classify", encoders._Choosing),
     ):

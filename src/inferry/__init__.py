@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from inferry.backends.runtime import Runtime as Runtime
     from inferry.batching.decorator import Batched as Batched
     from inferry.batching.decorator import batched as batched
+    from inferry.core.conversation import ToolCall as ToolCall
     from inferry.core.errors import DeadlineError as DeadlineError
     from inferry.core.errors import InferryError as InferryError
     from inferry.core.errors import InvalidRequestError as InvalidRequestError
@@ -38,6 +39,7 @@ _HOMES = {
     "Reranker": "tasks.encoders",
     "Runtime": "backends.runtime",
     "Server": "server.app",
+    "ToolCall": "core.conversation",
     "WorkerError": "core.errors",
     "ZeroShot": "tasks.encoders",
     "batched": "batching.decorator",

@@ -94,7 +94,8 @@ def test_beams_stream_stop_and_are_cancelled(generator, endless):
 
     slow = inferry.Generator(endless)
     model = slow._model
-    with model.start([[5]], model.sampling({"num_beams": 3, "ignore_eos": True})):
+    sampling = model.sampling({"num_beams": 3, "ignore_eos": True})
+    with model.start([model.encode([5], sampling)], sampling):
         wait_until(lambda: reading(slow, "sequences_running") == 3)
     wait_until(lambda: reading(slow, "cache_usage_ratio") == 0)
 

@@ -84,8 +84,8 @@ def test_a_tensor_is_written_the_same_in_pieces(array, piece):
 @given(st.lists(st.sampled_from([*" '.?nvretsmx", " n't", " ' ", " 've"]), max_size=12))
 def test_gaps_close_the_same_however_the_text_is_cut(pieces):
     stream = TextStream(closes_gaps=True)
-    text = "".join(stream.push(piece.encode()) for piece in pieces) + stream.push(b"", last=True)
-    assert text == TextStream(closes_gaps=True).push("".join(pieces).encode(), last=True)
+    text = "".join(map(stream.push, pieces)) + stream.push("", last=True)
+    assert text == TextStream(closes_gaps=True).push("".join(pieces), last=True)
 
 
 VALUE = messages.encode({"a": [np.ones((2, 1), "f2"), np.array(["b"]), 1.5, b"c", None]}, "item")

@@ -1,12 +1,14 @@
 """One server with every kind of model, called by the clients that people have."""
 
 import shlex
+import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import cohere
 import httpx
+import huggingface_hub
 import numpy as np
 import pytest
 import tiny
@@ -16,7 +18,7 @@ from support import serving
 import inferry
 from inferry.core.model import Model
 from inferry.engine.loading import Settings
-from inferry.protocols.openai.routes import OpenAIProtocol
+from inferry.protocols.openai.routes import example
 from inferry.tasks.loading import load_task
 
 TEXTS = ["The ferry.", "渡船很好", "the ferry " * 9]
@@ -138,7 +140,7 @@ def test_an_encoder_decoder_completes_as_its_checkpoint_says(server, folders):
         ("embeddings", {"model": "embed", "input": []}, "input is empty"),
         ("embeddings", {"model": "embed", "input": ["a", ""]}, "input[1] is empty"),
         ("embeddings", {"model": "embed", "input": {"a": 1}}, "input must be text"),
-        ("embeddings", {"model": "embed", "input": [2, True, 3]}, "input holds True"),
+        ("embeddings", {"model": "embed", "input": [2, True, 3]}, "input[1] must be an integer"),
         ("embeddings", {"model": "embed", "input": ["a", LONG]}, "input[1] has 302 tokens"),
         ("embeddings", {"model": "embed", "input": ["a"] * 16385}, "limit is 16384"),
         ("embeddings", {"model": "embed", "input": "a", "dimensions": 73}, "from 1 to 72"),
@@ -169,9 +171,7 @@ def test_each_models_example_works(server, folders):
     assert b'"embedding":[' in subprocess.run(shlex.split(curl), capture_output=True).stdout
     routes = []
     for name, folder in folders.items():
-        route, body = OpenAIProtocol.example(
-            Model(name, task := load_task(str(folder), Settings()))
-        )
+        route, body = example(Model(name, task := load_task(str(folder), Settings())))
         task.close()
         routes.append(route.removeprefix("/v1/"))
         post(server, route, **body)
@@ -212,4 +212,101 @@ def test_truncation_is_counted_and_logged(folders, caplog):
         for _ in range(2):
             http.post("/v1/embeddings", json={"input": [LONG, "a", LONG], "truncate": True})
         assert 'inferry_truncated_inputs_total{model="m"} 4.0' in http.get("/metrics").text
-    assert caplog.text.count("2 of 3 inputs were cut to the context of 256 tokens") == 1
+    assert caplog.text.count("2 of 3 inputs were cut") == 1
+
+
+def test_text_embeddings_inference_with_the_hubs_client(server, folders):
+    def client(route):
+        return huggingface_hub.InferenceClient(f"{server.url}{route}", token=False)
+
+    plain = inferry.Embedder(folders["embed"]).embed(TEXTS)
+    unit = plain / np.linalg.norm(plain, axis=1, keepdims=True)
+    for route in ("", "/embed"):
+        np.testing.assert_allclose(client(route).feature_extraction(TEXTS), unit, 1e-5)
+    np.testing.assert_array_equal(
+        client("/embed").feature_extraction(TEXTS[0], normalize=False), plain[:1]
+    )
+    assert (
+        len(client("/embed").feature_extraction(LONG, truncate=True, truncation_direction="right"))
+        == 1
+    )
+
+    classifier = inferry.Classifier(folders["nli"])
+    [best] = client("/predict?model=nli").text_classification(TEXTS[0], top_k=1)
+    assert (best.label, best.score) == classifier.classify(TEXTS[0])[0]
+    pair = [each._asdict() for each in classifier.classify(("a", "b"))]
+    assert post(server, "/predict", model="nli", inputs=["a", "b"]) == pair
+    assert post(server, "/predict", model="nli", inputs=[["a"], ["a", "b"]])[1] == pair
+
+
+def test_rerank_and_info_in_teis_shapes(server, folders):
+    expected = inferry.Reranker(folders["rerank"]).rank("ferry", TEXTS)
+    answer = post(server, "/rerank", query="ferry", texts=TEXTS, return_text=True)
+    assert answer == [{"index": i, "score": score, "text": TEXTS[i]} for i, score in expected]
+    [raw, *_] = post(server, "/rerank", query="ferry", texts=TEXTS, raw_scores=True)
+    assert 1 / (1 + np.exp(-raw["score"])) == pytest.approx(expected[0].score)
+    assert (
+        post(server, "/rerank", query="ferry", documents=TEXTS)["results"][0]["index"]
+        == raw["index"]
+    )
+    refusal = server.http.post("/rerank", json={"query": "a", "texts": [LONG]}).json()
+    assert (refusal["error_type"], "truncate" in refusal["error"]) == ("Validation", True)
+    info = server.http.get("/info?model=embed").json()
+    assert (info["model_type"], info["max_input_length"]) == (
+        {"embedding": {"pooling": "mean"}},
+        256,
+    )
+    assert "model must be one of" in server.http.get("/info").json()["error"]
+
+
+def test_limits_on_tokens_in_cohere_and_vllms_names(server):
+    def rerank(document, **fields):
+        [result] = post(server, "/v2/rerank", query="a", documents=[document], **fields)["results"]
+        return result["relevance_score"], result["truncated"]
+
+    score, _ = rerank("the ferry")
+    assert rerank(f"the ferry {LONG}", max_tokens_per_doc=2) == (score, True)
+    assert rerank(f"the ferry {LONG}", truncate_prompt_tokens=6) == (score, True)
+    assert rerank(LONG, max_tokens_per_doc=4096)[1]
+    for limit, used in ((5, 5), (-1, 256)):
+        answer = post(server, "/v1/embeddings", input=LONG, truncate_prompt_tokens=limit)
+        assert answer["usage"]["total_tokens"] == used
+
+
+def test_a_server_wide_truncate_and_named_prompts(folders, tmp_path):
+    named = shutil.copytree(folders["embed"], tmp_path / "named")
+    tiny.edit_json(named / "config_sentence_transformers.json", prompts={"query": "the "})
+    with serving(named, folders["rerank"], "--truncate") as served:
+        assert post(served, "/v1/rerank", query="a", documents=[LONG])["results"][0]["truncated"]
+        assert (
+            served.http.post("/embed", json={"inputs": LONG, "truncate": False}).status_code == 400
+        )
+        prompted = post(served, "/embed", inputs="ferry", prompt_name="query")
+        assert prompted == post(served, "/embed", inputs="the ferry")
+        refusal = served.http.post("/v1/embeddings", json={"input": "a", "prompt_name": "b"})
+        assert "the model has query" in refusal.text
+
+
+def test_tokens_in_each_servers_fields(server):
+    expected = tiny.word_pieces()("The ferry.", return_offsets_mapping=True)
+    ids = expected.input_ids
+    answer = post(server, "/tokenize", model="embed", prompt="The ferry.")
+    assert (answer["tokens"], answer["count"], answer["max_model_len"]) == (ids, 5, 256)
+    assert post(server, "/tokenize", model="embed", content="The ferry.") == {"tokens": ids[1:-1]}
+    [listed] = post(server, "/tokenize", model="embed", inputs="The ferry.")
+    assert [(x["id"], (x["start"] or 0, x["stop"] or 0)) for x in listed] == [
+        *zip(ids, expected.offset_mapping, strict=True)
+    ]
+
+    messages = [{"role": "user", "content": "渡 it"}]
+    ids = post(server, "/tokenize", model="bart", messages=messages)["tokens"]
+    text = tiny.tokenizer().apply_chat_template(messages, tokenize=False)
+    assert post(server, "/detokenize", model="bart", tokens=ids) == {
+        "prompt": text,
+        "content": text,
+    }
+    pieces = post(server, "/tokenize", model="bart", content="a渡", with_pieces=True)["tokens"]
+    assert [each["piece"] for each in pieces] == ["a", *([byte] for byte in "渡".encode())]
+    assert (
+        server.http.post("/detokenize", json={"model": "bart", "tokens": [-1]}).status_code == 400
+    )

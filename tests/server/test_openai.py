@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import serving
 
-from inferry.core.generation import OPTION_NAMES
+from inferry.protocols.openai.chat import ChatRequest
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
@@ -126,17 +126,17 @@ def test_an_unknown_model_and_a_long_prompt(server):
 @pytest.mark.parametrize(
     "field",
     [
-        {"tools": [{"type": "function", "function": {"name": "f"}}]},
-        {"response_format": {"type": "json_object"}},
-        {"store": True},
-        {"reasoning_effort": "low"},
+        {"tools": [{"type": "custom", "custom": {"name": "f"}}]},
+        {"response_format": {"type": "structural_tag"}},
+        {"mirostat": 2},
+        {"cache_salt": "x"},
         {"temperature": -1},
         {"logit_bias": {"word": 1}},
         {"top_logprobs": 2},
         {"stream": "yes"},
         {"stream_options": {"other": True}},
         {"messages": []},
-        {"messages": [{"role": "tool", "content": "4"}]},
+        {"messages": [{"role": "function", "content": "4"}]},
         {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
         {"model": None},
     ],
@@ -176,8 +176,7 @@ def test_other_mistakes_in_http(server):
         assert connection.recv(99).startswith(b"HTTP/1.1 413")
 
 
-NAMES = [*OPTION_NAMES, "prompt", "messages", "model", "echo", "stream", "stream_options"]
-NAMES += ["best_of", "tools", "top_logprobs", "max_completion_tokens"]
+NAMES = [*ChatRequest.__struct_fields__, *ChatRequest.aliases, "prompt", "echo", "best_of"]
 VALUES = st.recursive(
     st.none()
     | st.booleans()
@@ -201,3 +200,28 @@ def test_no_request_causes_a_server_error(server, is_chat, fields):
     response = server.http.post(f"/v1/{route}completions", content=body)
     assert response.status_code in (200, 400, 404)
     assert "server_error" not in response.text
+
+
+def test_fields_in_other_servers_names(server, generator):
+    def complete(**fields):
+        body = {"model": "tiny", "prompt": tiny.PROSE[:150], "temperature": 0, **fields}
+        response = server.http.post("/v1/completions", json=body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def text(**fields):
+        return complete(**fields)["choices"][0]["text"]
+
+    assert complete(max_tokens=-1, ignore_eos=True)["usage"]["total_tokens"] == 256
+    assert text(n_predict=3, cache_prompt=True, keep_alive="5m", store=True, mirostat=0) == text(
+        max_tokens=3
+    )
+    assert text(logit_bias=[[40, 100], [41, False]]) == text(logit_bias={"40": 100})
+    assert text(repeat_penalty=9, repeat_last_n=0) == text()
+    recent = text(repeat_penalty=9)
+    assert recent == text(repetition_penalty=9, repeat_last_n=64) != text(repetition_penalty=9)
+    assert text(seed=-1, temperature=1, ignore_eos=True) != text(
+        seed=-1, temperature=1, ignore_eos=True
+    )
+    ids = generator.generate(tiny.PROSE[:150], temperature=0, max_tokens=3).token_ids
+    assert text(stop_token_ids=[ids[2]]) == text(max_tokens=ids.index(ids[2]))

@@ -54,7 +54,7 @@ def test_endings(generator):
     to_the_end = generator.generate([1] * 250, logit_bias={0: 100}, ignore_eos=True)
     assert (to_the_end.token_ids, to_the_end.finish_reason) == ([0] * 6, "length")
     by_name = generator.generate("Hi", logit_bias={0: 100}, ignore_eos=True, stop="<end>")
-    assert by_name == ended
+    assert vars(by_name) == vars(ended) | {"stop_string": "<end>"}
     assert generator.generate("Hi", max_tokens=0).token_ids == []
     [letter] = tiny.tokenizer()("x").input_ids
     stopped = generator.generate("Hi", logit_bias={letter: 100}, stop="xxx")
@@ -84,7 +84,7 @@ def test_endings(generator):
         ("a", {"temperature": float("nan")}, "temperature must be"),
         ("a", {"max_tokens": 1.5}, "max_tokens must be an integer"),
         ("a", {"n": 0}, "n must be"),
-        ("a", {"stop": [""]}, "stop must be"),
+        ("a", {"stop": [""]}, r"stop\[0\] must be text of 1 to 256 characters"),
         ("a", {"logit_bias": {999: 1}}, "logit_bias holds 999"),
     ],
 )

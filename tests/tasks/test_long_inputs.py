@@ -50,7 +50,7 @@ def test_little_of_a_huge_text_is_tokenized(llama, tmp_path):
     generator = inferry.Generator(llama)
     counters = []
     for tokenizer in (
-        capability_of(embedder)._reader._tokenizer,
+        capability_of(embedder).tokenizer,
         capability_of(generator).tokenizer,
     ):
         counters.append(Counting(tokenizer._inner))
@@ -66,8 +66,10 @@ def test_little_of_a_huge_text_is_tokenized(llama, tmp_path):
 
 
 def test_a_chat_of_too_many_turns_is_not_rendered(generator):
-    with pytest.raises(inferry.InvalidRequestError, match="has 450000 turns"):
+    with pytest.raises(inferry.InvalidRequestError, match="at most 65536 items"):
         generator.chat([None] * 450_000)
+    with pytest.raises(inferry.InvalidRequestError, match="has 300 turns"):
+        generator.chat([{"role": "user", "content": "a"}] * 300)
 
 
 @given(st.lists(st.integers(0, 3), min_size=2, max_size=30), st.integers(1, 5), st.integers(1, 9))
@@ -94,7 +96,7 @@ def test_a_history_knows_what_a_fresh_look_at_its_tokens_would(tokens, size, pro
 def test_a_stop_string_may_hold_special_tokens(pieces, text, stops):
     stream, given = TextStream(["<a>user", "<b>\n<a>"]), ""
     for piece in pieces:
-        if not stream.stopped:
+        if not stream.stop_string:
             is_special = piece in ("<a>", "<b>")
-            given += stream.push(b"", special=piece) if is_special else stream.push(piece.encode())
-    assert (given, stream.stopped) == (text, stops)
+            given += stream.push("", special=piece) if is_special else stream.push(piece)
+    assert (given, bool(stream.stop_string)) == (text, stops)

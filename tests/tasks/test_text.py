@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -13,12 +14,15 @@ from hypothesis import strategies as st
 from tokenizers import decoders, normalizers, processors
 
 import inferry
+from inferry.core.conversation import Text
 from inferry.core.generation import Sampling, TokenLogprob
 from inferry.engine.checkpoint import FolderCheckpoint
 from inferry.engine.hub import locate
-from inferry.protocols.openai.parsing import Call
-from inferry.protocols.openai.replies import CompletionReply
-from inferry.tasks.chat_template import ChatTemplate
+from inferry.protocols.openai.completions import CompletionRequest, CompletionTranslator
+from inferry.tasks.answers import Answer
+from inferry.tasks.chat.forms import Form
+from inferry.tasks.chat.template import ChatTemplate
+from inferry.tasks.generation import Prompt
 from inferry.tasks.job import Delta
 from inferry.tasks.text_stream import TextStream
 from inferry.tasks.tokenizer import Tokenizer
@@ -35,22 +39,27 @@ LETTERS = "ab é船🙂"
     st.lists(st.integers(0, 5), min_size=80, max_size=80),
 )
 def test_a_stream_ends_at_the_first_stop_string_however_it_is_cut(text, stop, sizes):
-    stream, content, received = TextStream(stop), text.encode(), ""
+    stream, rest, received = TextStream(stop), text, ""
     for size in sizes:
-        if not stream.stopped:
-            received += stream.push(content[:size])
-            content = content[size:]
-    if not stream.stopped:
-        received += stream.push(content, last=True)
+        if not stream.stop_string:
+            received += stream.push(rest[:size])
+            rest = rest[size:]
+    if not stream.stop_string:
+        received += stream.push(rest, last=True)
 
-    ends = [(i, i - len(s)) for i in range(len(text) + 1) for s in stop if text[:i].endswith(s)]
-    assert (received, stream.stopped) == ((text[: min(ends)[1]], True) if ends else (text, False))
+    ends = [(i, i - len(s), s) for i in range(len(text) + 1) for s in stop if text[:i].endswith(s)]
+    _, end, found = min(ends, default=(0, None, None))
+    assert (received, stream.stop_string) == (text[:end], found)
 
 
-def test_a_stream_holds_back_no_more_than_it_must():
-    stream = TextStream(["END"])
+def test_an_answer_holds_back_no_more_than_it_must():
     pieces = [b"an E", b"N", b"T \xe8\x88", b"\xb9\xff"]
-    assert list(map(stream.push, pieces)) == ["an ", "", "ENT ", "船\ufffd"]
+    tokenizer = SimpleNamespace(
+        piece=pieces.__getitem__, is_special=lambda _: False, closes_gaps=False
+    )
+    answer = Answer(tokenizer, Form(), ["END"], ())
+    expected = [[Text("an ")], [], [Text("ENT ")], [Text("船\ufffd")]]
+    assert [answer.read([token]) for token in range(4)] == expected
 
 
 @pytest.fixture(scope="module")
@@ -110,11 +119,18 @@ def test_tokenizer_config_applies_as_in_transformers(kind, config, tmp_path):
 def test_echoed_offsets_skip_what_the_tokenizer_added():
     tokenizer, text = Tokenizer(sentencepiece(), {}), "a b船"
     prompt = tokenizer.encode(text, add_specials=True)
-    reply = CompletionReply(
-        "m", Call([prompt], Sampling(logprobs=0), True, False, [text]), tokenizer
+    model = SimpleNamespace(
+        has_encoder=False,
+        tokenizer=tokenizer,
+        sampling=lambda options, **_: Sampling.read(options),
+        encode=lambda *_, **__: Prompt(prompt, Form()),
     )
+    request = CompletionRequest.read({"prompt": text, "echo": True, "logprobs": 0, "stream": True})
     scores = [TokenLogprob(token, 0, {}) for token in (*prompt[1:], 6, 2)]
-    [choice] = reply.chunk(Delta(0, " a", scores, "stop"))["choices"]
+    [chunk] = CompletionTranslator(request, model, "m").update(
+        Delta(0, [Text(" a")], scores, "stop")
+    )
+    [choice] = chunk["choices"]
     assert choice["logprobs"]["text_offset"] == [0, 0, 1, 2, 3, 3, 3, 4, 6]
 
 
@@ -176,7 +192,7 @@ def test_a_template_is_sandboxed_and_may_refuse_or_be_broken(caplog):
 @given(st.lists(st.sampled_from([" ", ".", ",", "'", "n", "t", "s", "ve", "x", " '"]), max_size=12))
 def test_gaps_are_closed_as_in_transformers_however_the_text_is_cut(pieces):
     stream = TextStream(closes_gaps=True)
-    text = "".join(stream.push(piece.encode()) for piece in pieces) + stream.push(b"", last=True)
+    text = "".join(map(stream.push, pieces)) + stream.push("", last=True)
     assert text == tiny.word_pieces().clean_up_tokenization("".join(pieces))
 
 

@@ -4,6 +4,7 @@ import sys
 
 import msgspec
 
+from inferry.core.conversation import Reasoning, Text
 from inferry.core.errors import InvalidRequestError, printable
 from inferry.core.model import Capability
 from inferry.tasks.generation import TextGeneration
@@ -24,11 +25,13 @@ def run_prompt(model: Capability, question: Question, prompt: str) -> None:
 
 
 def _stream(model: TextGeneration, question: Question, prompt: str) -> None:
-    sampling = question.sampling_for(model)
-    tokens = question.encode(model, prompt, sampling)
-    with model.start([tokens], sampling, streams=True, is_chat=question.is_chat(model)) as job:
-        for deltas in job:
-            _show("".join(delta.text for delta in deltas))
+    encoded, sampling = question.encode(model, prompt)
+    with model.start([encoded], sampling, streams=True) as job:
+        for event in (event for deltas in job for delta in deltas for event in delta.events):
+            if isinstance(event, Text):
+                _show(event.text)
+            elif isinstance(event, Reasoning):
+                print(printable(event.text), end="", file=sys.stderr, flush=True)
     _show("\n")
     if question.sampling["max_tokens"] is None and job.completions[0].finish_reason == "length":
         why = f"the context of {model.context} tokens is full"

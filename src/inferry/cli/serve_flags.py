@@ -80,6 +80,9 @@ class ModelFlags:
     step_tokens: Annotated[
         int | None, flag("step-tokens", "The most tokens in a step.", show_default="256")
     ] = None
+    truncate: Annotated[
+        bool, flag("truncate", "Encoders cut a text that is too long, rather than refusing it.")
+    ] = False
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,7 @@ def read_recipe(flags: ServeFlags, *, is_replica: bool = False) -> Recipe:
         flags.max_batch_size or 1,
         flags.max_queue,
         flags.step_tokens,
+        flags.truncate,
     )
     options = Options(
         settings,

@@ -1,17 +1,26 @@
 """What is asked of a language model, and what it answers."""
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
-from difflib import get_close_matches
-from numbers import Integral, Real
-from typing import Any, Literal, NamedTuple, TypedDict
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict
+
+from msgspec import Meta
 
 from inferry.core import limits
-from inferry.core.checks import check_number
+from inferry.core.bodies import Body, Json
+from inferry.core.conversation import ToolCall
 from inferry.core.errors import InvalidRequestError, quote
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
+Count = Annotated[int, Meta(ge=0)]
+Alternatives = Annotated[int, Meta(ge=0, le=limits.TOP_LOGPROBS)]
+Temperature = Annotated[float, Meta(ge=0, le=100)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+TopK = Annotated[int, Meta(ge=-1, le=2**31)]
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_Biases = dict[int, Annotated[float, Meta(ge=-100, le=100)]]
+_Stop = Annotated[str, Meta(min_length=1, max_length=limits.STOP_CHARACTERS)]
+Stops = Annotated[tuple[_Stop, ...], Meta(max_length=limits.STOP_STRINGS)]
 
 
 class Options(TypedDict, total=False):
@@ -35,121 +44,65 @@ class Options(TypedDict, total=False):
     num_beams: int | None
     length_penalty: float | None
     early_stopping: bool | Literal["never"] | None
+    repeat_last_n: int | None
+    stop_token_ids: Sequence[int] | None
+    response_format: Mapping[str, Any] | type | None
+    structured_outputs: Mapping[str, Any] | None
 
 
-# The kind, least and greatest value of each number.
-_RANGES: dict[str, tuple[type, float, float]] = {
-    "max_tokens": (Integral, 0, math.inf),
-    "temperature": (Real, 0, 100),
-    "top_k": (Integral, -1, 2**31),
-    "top_p": (Real, 0, 1),
-    "min_p": (Real, 0, 1),
-    "presence_penalty": (Real, -2, 2),
-    "frequency_penalty": (Real, -2, 2),
-    "repetition_penalty": (Real, 0.01, 100),
-    "seed": (Integral, -(2**63), 2**64 - 1),
-    "logprobs": (Integral, 0, limits.TOP_LOGPROBS),
-    "n": (Integral, 1, limits.CHOICES),
-    "min_tokens": (Integral, 0, math.inf),
-    "no_repeat_ngram_size": (Integral, 0, 2**16),
-    "num_beams": (Integral, 1, limits.BEAMS),
-    "length_penalty": (Real, -10, 10),
-}
+class ChatOptions(Options, total=False):
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    reasoning_effort: str | None
+    reasoning_format: str | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool | None
 
 
-@dataclass(frozen=True)
-class Sampling:
-    """Options that have been checked, with their defaults filled in."""
+class Sampling(Body, kw_only=True):
+    """How an answer's tokens are picked, and when it ends."""
 
-    max_tokens: int | None = None  # None runs to the end of the context
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    max_tokens: Count | None = None  # None runs to the end of the context
+    temperature: Temperature = 1.0
+    top_k: TopK = 0
+    top_p: Share = 1.0
+    min_p: Share = 0.0
+    presence_penalty: _Penalty = 0.0
+    frequency_penalty: _Penalty = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
+    repeat_last_n: Annotated[int, Meta(ge=-1, le=2**31)] = -1  # tokens that it counts; -1 for all
+    logit_bias: Annotated[_Biases, Meta(max_length=limits.LOGIT_BIASES)] = {}
     seed: int | None = None
-    stop: tuple[str, ...] = ()
-    logprobs: int | None = None  # how many alternatives to report beside each token
+    stop: _Stop | Stops = ()
+    stop_token_ids: Annotated[tuple[int, ...], Meta(max_length=limits.LOGIT_BIASES)] = ()
+    logprobs: Alternatives | None = None  # how many to report beside each token
     ignore_eos: bool = False
-    n: int = 1
-    min_tokens: int = 0
-    no_repeat_ngram_size: int = 0
-    num_beams: int = 1
-    length_penalty: float = 1.0
+    n: Annotated[int, Meta(ge=1, le=limits.CHOICES)] = 1
+    min_tokens: Count = 0
+    no_repeat_ngram_size: Annotated[int, Meta(ge=0, le=2**16)] = 0
+    num_beams: Annotated[int, Meta(ge=1, le=limits.BEAMS)] = 1
+    length_penalty: Annotated[float, Meta(ge=-10, le=10)] = 1.0
     early_stopping: bool | Literal["never"] = False
+
+    def __post_init__(self) -> None:
+        if self.seed and not -(2**63) <= self.seed < 2**64:
+            raise InvalidRequestError(
+                f"seed must be an integer of 64 bits, not {quote(self.seed)}.", param="seed"
+            )
 
     @property
     def width(self) -> int:
         """How many sequences each prompt becomes."""
         return self.num_beams if self.num_beams > 1 else self.n
 
-    @classmethod
-    def parse(cls, options: Mapping[str, object]) -> "Sampling":
-        """Checks options from any caller. Those that are `None` are left at their defaults."""
-        checked: dict[str, Any] = {}
-        for name, value in options.items():
-            if name not in OPTION_NAMES:
-                raise unknown_option(name)
-            if value is not None:
-                checked[name] = _check(name, value)
-        return cls(**checked)
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        return (self.stop,) if isinstance(self.stop, str) else self.stop
 
-
-OPTION_NAMES = tuple(option.name for option in fields(Sampling))
-
-
-def unknown_option(name: str) -> InvalidRequestError:
-    nearest = get_close_matches(name[:80], OPTION_NAMES, 1)
-    hint = "".join(f" Did you mean {near}?" for near in nearest)
-    return InvalidRequestError(f"{quote(name)} is not a supported parameter.{hint}", param=name)
-
-
-def _check(name: str, value: object) -> object:
-    if name in _RANGES:
-        return check_number(name, value, *_RANGES[name])
-    if name == "stop":
-        return _check_stop([value] if isinstance(value, str) else value)
-    if name == "logit_bias":
-        return _check_logit_bias(value)
-    if name == "early_stopping" and isinstance(value, str) and value == "never":
-        return value
-    if not isinstance(value, bool):
-        raise InvalidRequestError(f"{name} must be true or false, not {quote(value)}.", param=name)
-    return value
-
-
-def _check_stop(stop: object) -> tuple[str, ...]:
-    if (
-        isinstance(stop, Sequence)
-        and len(stop) <= limits.STOP_STRINGS
-        and all(isinstance(text, str) and 0 < len(text) <= limits.STOP_CHARACTERS for text in stop)
-    ):
-        return tuple(stop)
-    raise InvalidRequestError(
-        f"stop must be at most {limits.STOP_STRINGS} strings of 1 to {limits.STOP_CHARACTERS} "
-        f"characters, not {quote(stop)}.",
-        param="stop",
-    )
-
-
-def _check_logit_bias(biases: object) -> dict[int, float]:
-    if not isinstance(biases, Mapping) or len(biases) > limits.LOGIT_BIASES:
-        raise InvalidRequestError(
-            f"logit_bias must map at most {limits.LOGIT_BIASES} token ids to numbers.",
-            param="logit_bias",
-        )
-    checked = {}
-    for token, bias in biases.items():
-        digits = str(token)  # JSON's keys are strings
-        if not digits.isdecimal() or len(digits) > 10:
-            raise InvalidRequestError(
-                f"logit_bias has the key {quote(token)}, which is no token id.", param="logit_bias"
-            )
-        checked[int(digits)] = check_number("logit_bias", bias, Real, -100, 100)
-    return checked
+    def options(self) -> Json:
+        """Those that the caller chose."""
+        return self.given(Sampling.__struct_fields__)
 
 
 class TokenLogprob(NamedTuple):
@@ -170,3 +123,26 @@ class Completion:
     logprobs: list[TokenLogprob] | None = None  # one for each of `token_ids`, if asked for
     prompt_tokens: int = 0
     cached_tokens: int = 0  # how many of the prompt's tokens were found in the cache
+    stop_string: str | None = None  # the one that ended it
+    reasoning: str = ""
+    reasoning_tokens: int = 0
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    parsed: Any = None  # the text as the class or the JSON that was asked for, if it is whole
+
+    @property
+    def message(self) -> Json:
+        """The answer in OpenAI's shape, to add to a conversation."""
+        message: Json = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["content"] = self.text or None
+            message["tool_calls"] = [
+                {
+                    "id": call.id,
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": call.arguments_json},
+                }
+                for call in self.tool_calls
+            ]
+        return message

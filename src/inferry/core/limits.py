@@ -19,6 +19,14 @@ STOP_STRINGS = 16
 STOP_CHARACTERS = 256
 TOP_LOGPROBS = 20
 LOGIT_BIASES = 1024
+MESSAGES = 1 << 16
+TOOLS = 256
+TOOL_CALLS = 32  # in one answer
+TOOL_PARAMETERS = 256  # of a tool whose arguments aren't written as JSON
+GRAMMAR_CHARACTERS = 1 << 20
+GRAMMARS = 64  # that a model keeps compiled
+STORED_RESPONSES = 4096
+STORED_RESPONSE_BYTES = 64 << 20
 
 REDIS_MESSAGE_BYTES = 64 << 20
 REDIS_CALL_SECONDS = 60  # for a call with no timeout of its own

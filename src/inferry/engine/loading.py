@@ -45,6 +45,7 @@ class Settings:
     max_batch_size: int = 64
     max_queue: int = 1024
     step_tokens: int | None = None
+    truncate: bool = False  # whether an encoder cuts a long text, unless its request says not to
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"cpu|cuda(:\d{1,3})?", str(self.device)):
@@ -55,6 +56,8 @@ class Settings:
                 f"precision must be one of {', '.join(precisions)} on the device {self.device}, "
                 f"not {quote(self.precision)}."
             )
+        if not isinstance(self.truncate, bool):
+            raise LoadError(f"truncate must be true or false, not {quote(self.truncate)}.")
         for name, least, greatest in (
             ("threads", 1, 2**16),
             ("cache_tokens", 1, _MAX_CACHE_TOKENS),

@@ -12,6 +12,7 @@ import numpy as np
 from inferry.core.errors import InferryError, QueueFullError, UnavailableError
 from inferry.core.model import Reading
 from inferry.engine.beams import BeamSearch
+from inferry.engine.constraints import Constraint
 from inferry.engine.executors.base import Executor, Feed, Floats
 from inferry.engine.sampling import Sampler, log_softmax
 from inferry.engine.scheduler import Scheduler, Sequence
@@ -31,6 +32,7 @@ class Request(Sequence, ABC):
     """
 
     sampler: Sampler | None = None
+    constraint: Constraint | None = None
     beams: "Beams | None" = None  # if it is one of them
 
     def on_prompt_logits(self, position: int, logits: Floats) -> None:
@@ -182,11 +184,11 @@ class Engine:
             if request.sampler.adjusts:
                 raw = raw.copy()
                 request.sampler.adjust(logits[row - 1], request.tokens, request.num_prompt_tokens)
-            drawing.append((request, raw))
+            drawing.append((request, raw, logits[row - 1]))
             draws.append(request.sampler.plan_draw(row - 1, len(request.tokens)))
 
-        for (request, raw), token in zip(drawing, self._executor.draw(logits, draws), strict=True):
-            self._record(request, token, raw)
+        for drawn, token in zip(drawing, self._executor.draw(logits, draws), strict=True):
+            self._record(token, *drawn)
 
     def _report_prompt(self, request: Request, feed: Feed, logits: Floats) -> bool:
         """Passes on the last rows, if they are the prompt's. Returns whether all went well."""
@@ -199,8 +201,10 @@ class Engine:
                 return False
         return True
 
-    def _record(self, request: Request, token: int, logits: Floats) -> None:
+    def _record(self, token: int, request: Request, logits: Floats, adjusted: Floats) -> None:
         try:
+            if request.constraint and (token < 0 or not request.constraint.accept(token)):
+                token = self._draw_again(request, logits, adjusted)
             if token < 0:
                 raise InferryError(_NO_TOKEN)
             request.tokens.append(token)
@@ -211,6 +215,21 @@ class Engine:
             self._end(request, error)
         else:
             self._end(request)
+
+    def _draw_again(self, request: Request, logits: Floats, adjusted: Floats) -> int:
+        """Among the tokens that its grammar allows, even if the options have banned them all.
+
+        The two draws together give each token the chance that one masked draw would.
+        """
+        assert request.sampler
+        assert request.constraint
+        allowed = request.constraint.mask()
+        masked = np.where(allowed, adjusted, np.float32(-np.inf))
+        if masked.max() == -np.inf:
+            masked[allowed] = logits[allowed]
+        draw = request.sampler.plan_draw(0, len(request.tokens), is_second=True)
+        [token] = self._executor.draw(masked[None], [draw])
+        return token if token >= 0 and request.constraint.accept(token) else -1
 
     def _extend(self, beams: Beams, request: Request, sampler: Sampler, logits: Floats) -> None:
         """Offers one beam's next tokens. After the last beam's, all move on or all end."""

@@ -60,8 +60,10 @@ class Sampler:
             history.follow(tokens, num_prompt_tokens)
             seen, counts = history.distinct()
             if penalty != 1:  # as in transformers: the prompt counts
-                old = logits[seen]
-                logits[seen] = np.where(old > 0, old / penalty, old * penalty)
+                last = options.repeat_last_n
+                recent = seen if last < 0 else tokens[max(0, len(tokens) - last) :]
+                old = logits[recent]
+                logits[recent] = np.where(old > 0, old / penalty, old * penalty)
             if self._counts:  # as at OpenAI: only the answer counts
                 seen, counts = seen[counts > 0], counts[counts > 0]
                 logits[seen] -= options.presence_penalty + options.frequency_penalty * counts
@@ -80,10 +82,11 @@ class Sampler:
         elif length == 0 and bounds.first_token is not None:
             _force(logits, [bounds.first_token])
 
-    def plan_draw(self, row: int, position: int) -> Draw:
+    def plan_draw(self, row: int, position: int, *, is_second: bool = False) -> Draw:
         """The random number depends on the seed, the choice and the position, and on no state."""
         options = self._options
-        digest = blake2b(b"%b%d" % (self._stream, position), digest_size=8).digest()
+        key = b"%b%d%b" % (self._stream, position, b"/2" if is_second else b"")
+        digest = blake2b(key, digest_size=8).digest()
         uniform = (int.from_bytes(digest, "little") >> 11) / 2**53
         return Draw(row, options.temperature, options.top_k, options.top_p, options.min_p, uniform)
 

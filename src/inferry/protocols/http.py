@@ -71,6 +71,8 @@ class Exchange:
         self.path: str = scope["path"].removeprefix(scope.get("root_path", ""))
         self.status: int | None = None  # once the response has begun
         self.body_bytes = 0  # once the body has been read
+        # What ends a stream that fails, if not a plain server-sent event.
+        self.failure_event: Callable[[InferryError], bytes] | None = None
 
     @cached_property
     def headers(self) -> dict[bytes, bytes]:
@@ -171,9 +173,10 @@ class Exchange:
 
 class Route(NamedTuple):
     method: str  # "*" takes any
-    path: str  # one that ends in "/" takes every path that starts with it
+    path: str  # unless it is the root, one that ends in "/" takes every path that starts with it
     handler: Callable[[Exchange], Awaitable[None]]
     refusal: Callable[[InferryError], Reply] | None = None  # if not in OpenAI's shape
 
     def matches(self, path: str) -> bool:
-        return path.startswith(self.path) if self.path.endswith("/") else path == self.path
+        is_prefix = self.path.endswith("/") and self.path != "/"
+        return path.startswith(self.path) if is_prefix else path == self.path

@@ -18,7 +18,8 @@ from inferry.core.inference import Request, TensorModel
 from inferry.core.model import Model
 from inferry.core.statistics import Duration
 from inferry.core.tensors import Array, Tensors
-from inferry.protocols.openai.encoders import ENDPOINTS, Endpoint
+from inferry.protocols.endpoints import Endpoint
+from inferry.protocols.openai.encoders import ENDPOINTS
 from inferry.tasks.encoding import QueuedTask, Work
 
 T = TypeVar("T")
@@ -63,8 +64,8 @@ async def _answer_items(model: Model, items: Sequence[Any]) -> list[Any]:
     return [model.require(TensorModel)]  # which raises, and says why
 
 
-def _read_all(endpoint: Endpoint, task: QueuedTask, bodies: list[Any]) -> list[Work[Any]]:
-    return [endpoint.read(each, task) for each in bodies]
+def _read_all(endpoint: Endpoint[Any, Any], task: QueuedTask, bodies: list[Any]) -> list[Work[Any]]:
+    return [endpoint.read(each, task, "") for each in bodies]
 
 
 def sole_input(model: TensorModel) -> str:

@@ -21,6 +21,7 @@ from inferry.core.model import Model
 from inferry.core.statistics import Duration
 from inferry.core.tensors import Array, Tensors, strings
 from inferry.protocols import instances
+from inferry.protocols.endpoints import model_named
 from inferry.protocols.forms import Fields, read_fields
 from inferry.protocols.http import Exchange, Reply, Route, by_size
 from inferry.protocols.json_documents import (
@@ -31,7 +32,6 @@ from inferry.protocols.json_documents import (
 )
 from inferry.protocols.json_tensors import decode_data, plain
 from inferry.protocols.kserve.service import Service
-from inferry.protocols.openai.routes import model_named
 
 _PATH = re.compile(r"/predictions/(.*?)/?|/models/(.+)/invoke|/invocations", re.DOTALL)
 _NAMED = msgspec.json.Decoder(dict[str, msgspec.Raw])

@@ -134,7 +134,8 @@ class Builder:
         config, names = self._config, [each.name for each in fields(Settings)]
         note_ignored_parameters(config, names, self._report)
         given = {k: v for k, v in schema.parameters(config).items() if k in names}
-        typed = {name: int(text) if text.isdecimal() else text for name, text in given.items()}
+        flags = {"true": True, "false": False}
+        typed = {k: int(x) if x.isdecimal() else flags.get(x.lower(), x) for k, x in given.items()}
         settings = replace(self._around.options.settings, **typed)  # type: ignore[arg-type]
         task = await in_thread(
             partial(load_task, str(file if is_gguf(file) else file.parent), settings)

@@ -47,6 +47,8 @@ def text_capabilities(
             config.ClearField(field.name)
     if not isinstance(task, TextGeneration):
         return [task]
+    if task.can_chat:
+        task.prepare_grammars()
     for name, kind in _INPUTS.items():
         config.input.add(name=name, data_type=kind, dims=[1], optional=name != "text_input")
     config.output.add(name="text_output", data_type="TYPE_STRING", dims=[-1])
@@ -75,11 +77,11 @@ class TextExecutor(Executor):
             sampling = self._generation.sampling(_options(call))
             encode = partial(self._generation.encode, prompt, sampling, "text_input")
             is_short = len(prompt) <= _INLINE_CHARACTERS
-            tokens = encode() if is_short else await in_pool(encode)
+            encoded = encode() if is_short else await in_pool(encode)
         streams = bool(call.sink and inputs.get("stream", [call.request.prefers_pieces])[0])
         texts = ["" if inputs.get("exclude_input_in_output", [True])[0] else prompt] * sampling.n
         unfinished = sampling.n
-        with self._generation.start([tokens], sampling, streams=streams) as job:
+        with self._generation.start([encoded], sampling, streams=streams) as job:
             async for deltas in job:
                 for delta in deltas:
                     texts[delta.choice] += delta.text
@@ -87,8 +89,6 @@ class TextExecutor(Executor):
                 if unfinished:
                     call.emit(_response(texts)._replace(is_last=False))
                     texts = [""] * sampling.n
-        if not streams:
-            texts = [echo + each.text for echo, each in zip(texts, job.completions, strict=True)]
         self._statistics.note_batch(1, 1, (0, monotonic() - began, 0))
         return _response(texts)
 

@@ -6,7 +6,10 @@ from collections.abc import Callable, Mapping
 from inferry.core.errors import InferryError, NotFoundError, WrongMethodError, quote
 from inferry.core.model import Control, Model, Registry
 from inferry.core.statistics import Duration
+from inferry.protocols import tei, tokens
+from inferry.protocols.anthropic import routes as anthropic
 from inferry.protocols.console.routes import ConsoleProtocol
+from inferry.protocols.endpoints import Dispatcher
 from inferry.protocols.http import (
     Cancel,
     ClientLeftError,
@@ -22,9 +25,9 @@ from inferry.protocols.http import (
 from inferry.protocols.kserve.routes import KServeProtocol
 from inferry.protocols.kserve.service import Rules, Service
 from inferry.protocols.monitoring import Monitoring
-from inferry.protocols.openai.encoders import ENDPOINTS
-from inferry.protocols.openai.replies import error_json
-from inferry.protocols.openai.routes import OpenAIProtocol
+from inferry.protocols.ollama import routes as ollama
+from inferry.protocols.openai import routes as openai
+from inferry.protocols.openai.errors import error_json
 from inferry.protocols.openapi import OpenApiProtocol
 from inferry.protocols.predict import PredictProtocol
 from inferry.protocols.tfserving import TFServingProtocol
@@ -62,14 +65,18 @@ class App:
         self.service = Service(models, control, rules or Rules())
         self._monitoring = Monitoring(models, control)
         self._kserve = KServeProtocol(self.service)
+        apis = openai.api(models), anthropic.API, ollama.api(models), tei.api(models), tokens.API
+        dispatcher = Dispatcher(models, self._monitoring.note_first_token)
+        self._text_paths = {each.path for api in apis for each in api.endpoints} - {"/"}
+        self._text_routes = [route for api in apis for route in dispatcher.routes_of(api)]
         self._routes = [
-            *OpenAIProtocol(models, self._monitoring.note_first_token).routes,
+            *self._text_routes,
             *self._kserve.routes,
             *PredictProtocol(models).routes,
             *TFServingProtocol(self.service).routes,
             *TorchServeProtocol(self.service).routes,
             *self._monitoring.routes,
-            *OpenApiProtocol().routes,
+            *OpenApiProtocol(apis).routes,
             *ConsoleProtocol(models, control, self._text_requests).routes,
         ]
 
@@ -103,10 +110,14 @@ class App:
 
         return counted
 
+    def refusal(self, path: str, error: InferryError) -> Reply:
+        """For a request that is turned away before it reaches its route."""
+        routes = (each for each in (*self._text_routes, *self._kserve.routes) if each.matches(path))
+        return _refusal(next(routes, None), error)
+
     def _text_requests(self) -> Duration:
         """Those that are counted by their routes. A model of tensors keeps its own count."""
-        generating = ("/v1/chat/completions", "/v1/completions", "/predict/")
-        total = self._monitoring.time_spent_on([*generating, *(each.path for each in ENDPOINTS)])
+        total = self._monitoring.time_spent_on([*self._text_paths, "/predict/"])
         total.add(self.service.item_requests.seconds, self.service.item_requests.count)
         return total
 
@@ -138,13 +149,16 @@ def _no_route(path: str, routes: list[Route]) -> NotFoundError:
     return NotFoundError(f"There is no route {quote(path)}. Try {', '.join(known)}.")
 
 
+def _refusal(route: Route | None, error: InferryError) -> Reply:
+    own = route and route.refusal
+    return own(error) if own else Reply.json(error_json(error), error.status)
+
+
 async def _refuse(exchange: Exchange, route: Route | None, error: InferryError) -> int:
-    if route and route.refusal:
-        reply = route.refusal(error)
-    else:
-        reply = Reply.json(error_json(error), error.status)
+    reply = _refusal(route, error)
     if exchange.status is not None:  # too late for a status: a stream ends with an error event
-        await exchange.write(b"data: %b\n\n" % reply.body, last=True)
+        event = exchange.failure_event
+        await exchange.write(event(error) if event else b"data: %b\n\n" % reply.body, last=True)
         return reply.status
     if reply.status in (429, 503):
         reply.headers.append((b"retry-after", b"1"))

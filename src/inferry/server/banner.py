@@ -8,7 +8,7 @@ from inferry.core.errors import printable
 from inferry.core.model import Model, Registry
 from inferry.engine import _native
 from inferry.protocols.kserve.routes import KServeProtocol
-from inferry.protocols.openai.routes import OpenAIProtocol
+from inferry.protocols.openai import routes as openai
 
 
 def banner(models: Registry, urls: dict[str, str], *, has_key: bool) -> str:
@@ -48,7 +48,7 @@ def _curl(url: str, model: Model | None) -> str:
     example: tuple[str, object] = "/v2/repository/index", {}
     if model:
         predict = f"/predict/{model.name}", "an item"
-        example = OpenAIProtocol.example(model) or KServeProtocol.example(model) or predict
+        example = openai.example(model) or KServeProtocol.example(model) or predict
     route, body = example
     words = ["curl", url + urllib.parse.quote(route)]
     if body is not None:

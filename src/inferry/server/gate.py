@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from inferry.core.errors import InferryError, UnauthorizedError
 from inferry.protocols.access import Access, Need
 from inferry.protocols.http import Event, Exchange, Headers, Quick, Receive, Reply, Send
-from inferry.protocols.kserve.inference import refusal
-from inferry.protocols.openai.replies import error_json
 from inferry.protocols.request_log import RequestLog, is_logging_requests
 from inferry.server.app import App
 
@@ -68,9 +66,8 @@ class Gate:
                     return Reply(200, b"", "text/plain", [(b"access-control-allow-headers", asked)])
             self._access.check_key(_need(exchange.method, exchange.path), headers)
         except InferryError as error:
-            is_kserve = exchange.path.startswith("/v2") and exchange.path != "/v2/rerank"
             added += [_CHALLENGE] * isinstance(error, UnauthorizedError)
-            return refusal(error) if is_kserve else Reply.json(error_json(error), error.status)
+            return self._app.refusal(exchange.path, error)
         return None
 
 

@@ -12,7 +12,7 @@ from inferry.core.errors import InvalidRequestError
 from inferry.engine.checkpoint import Checkpoint
 from inferry.engine.executors.base import Floats
 from inferry.engine.loading import Settings, record
-from inferry.tasks.encoding import EngineTask, Work, check_flag
+from inferry.tasks.encoding import EngineTask, Work
 from inferry.tasks.inputs import Inputs, check_text
 from inferry.tasks.scores import Label, Ranked, Scores, best_first, sigmoid, softmax
 
@@ -33,12 +33,12 @@ class Classification(EngineTask):
         self._score = sigmoid if scoring is softmax and len(self.labels) == 1 else scoring
         self._load(checkpoint, record(checkpoint), settings)
 
-    def classify(self, inputs: Inputs, *, truncate: object = None) -> Work[list[list[Label]]]:
-        sequences, cuts = self._reader.read(inputs, check_flag("truncate", truncate, False))
-        return Work(sequences, cuts, self._labelled)
-
-    def _labelled(self, rows: list[Floats]) -> list[list[Label]]:
-        return [best_first(self.labels, self._score(row)) for row in rows]
+    def classify(
+        self, inputs: Inputs, *, truncate: object = None, raw_scores: bool = False
+    ) -> Work[list[list[Label]]]:
+        sequences, cuts = self._reader.read(inputs, self._truncates(truncate))
+        score = _SCORINGS["regression"] if raw_scores else self._score
+        return Work(sequences, cuts, lambda rows: [best_first(self.labels, score(x)) for x in rows])
 
 
 class Reranking(Classification):
@@ -47,25 +47,35 @@ class Reranking(Classification):
     action = "rerank documents"
 
     def rank(
-        self, query: object, documents: Inputs, *, top_n: object = None, truncate: object = None
+        self,
+        query: object,
+        documents: Inputs,
+        *,
+        top_n: object = None,
+        truncate: object = None,
+        document_tokens: int | None = None,
+        raw_scores: bool = False,
     ) -> Work[list[Ranked]]:
-        reader, truncate = self._reader, check_flag("truncate", truncate, False)
+        """`document_tokens` cuts each document first, and allows the rest of the cutting."""
+        reader, limit = self._reader, self._reader.limit_for(documents)
+        truncate = self._truncates(truncate, document_tokens is not None)
         count = None if top_n is None else check_number("top_n", top_n, Integral, 1, math.inf)
         if documents.is_lone or any(isinstance(each, tuple) for each in documents.items):
             raise InvalidRequestError("documents must be a list of texts.", param="documents")
         [[asked]] = reader.split(Inputs([check_text(query, "query")], "query", is_lone=True))
         sequences, cuts = [], []
         for index, [document] in enumerate(reader.split(documents)):
-            sequence, length = reader.join([asked, document], reader.limit)
-            if length > reader.limit and not truncate:
-                raise documents.too_long(index, length, reader.limit, " with the query")
+            kept = document[:document_tokens]
+            sequence, length = reader.join([asked, kept], limit)
+            if length > limit and not truncate:
+                raise documents.too_long(index, length, limit, " with the query")
             sequences.append(sequence)
-            cuts.append(length > reader.limit)
-        return Work(sequences, cuts, partial(_ranking, count))
+            cuts.append(length > limit or len(kept) < len(document))
+        return Work(sequences, cuts, partial(_ranking, count, raw_scores))
 
 
-def _ranking(count: int | None, rows: list[Floats]) -> list[Ranked]:
+def _ranking(count: int | None, raw_scores: bool, rows: list[Floats]) -> list[Ranked]:
     logits = [float(row[0]) for row in rows]
     order = sorted(range(len(rows)), key=lambda index: -logits[index])
-    scores = sigmoid(logits).tolist()
+    scores = logits if raw_scores else sigmoid(logits).tolist()
     return [Ranked(index, scores[index]) for index in order[:count]]

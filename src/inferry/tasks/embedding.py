@@ -9,7 +9,7 @@ from inferry.core.checks import check_number
 from inferry.engine.checkpoint import Checkpoint
 from inferry.engine.executors.base import Floats
 from inferry.engine.loading import Settings, record
-from inferry.tasks.encoding import EngineTask, Work, check_flag
+from inferry.tasks.encoding import EngineTask, Work
 from inferry.tasks.inputs import Inputs
 from inferry.tasks.sentence_modules import add_modules
 
@@ -21,22 +21,31 @@ class Embedding(EngineTask):
         graph = record(checkpoint)
         self._recipe = add_modules(checkpoint.path, graph)
         self._width, self.dimensions = graph.output.width, self._recipe.dimensions
+        self.pooling, self.truncates = self._recipe.pooling, self._recipe.truncates
         self._load(checkpoint, graph, settings, self._recipe.max_tokens)
 
     def describe(self) -> dict[str, str | int]:
         return {**super().describe(), "dimensions": self.dimensions}
 
     def embed(
-        self, inputs: Inputs, *, dimensions: object = None, truncate: object = None
+        self,
+        inputs: Inputs,
+        *,
+        dimensions: object = None,
+        truncate: object = None,
+        normalize: bool | None = None,
+        prompt_name: str | None = None,
     ) -> Work[Floats]:
+        """What is left out is as the checkpoint says."""
         width = self.dimensions if dimensions is None else dimensions
         width = check_number("dimensions", width, Integral, 1, self._width)
-        truncate = check_flag("truncate", truncate, self._recipe.truncates)
-        sequences, cuts = self._reader.read(inputs, truncate, self._recipe.edit)
-        return Work(sequences, cuts, partial(self._vectors, width))
+        truncate = self._truncates(truncate)
+        sequences, cuts = self._reader.read(inputs, truncate, self._recipe.editor(prompt_name))
+        normalizes = self._recipe.normalizes if normalize is None else normalize
+        return Work(sequences, cuts, partial(self._vectors, width, normalizes))
 
-    def _vectors(self, width: int, rows: list[Floats]) -> Floats:
+    def _vectors(self, width: int, normalizes: bool, rows: list[Floats]) -> Floats:
         vectors = np.array([row[:width] for row in rows], np.float32).reshape(-1, width)
-        if self._recipe.normalizes:
+        if normalizes:
             vectors /= np.sqrt(np.square(vectors).sum(axis=1, keepdims=True) + 1e-24)
         return vectors

@@ -15,7 +15,7 @@ import numpy as np
 from inferry.batching.capability import ItemBatching
 from inferry.batching.decorator import batched, batcher_of
 from inferry.core.errors import InferryError, InvalidRequestError, quote
-from inferry.core.model import Capability, Reading, State
+from inferry.core.model import Reading, State
 from inferry.core.throttle import Throttle
 from inferry.engine.checkpoint import Checkpoint
 from inferry.engine.config import read_json
@@ -25,6 +25,7 @@ from inferry.engine.graph import Graph
 from inferry.engine.loading import Settings
 from inferry.tasks.inputs import Reader
 from inferry.tasks.quota import Quota
+from inferry.tasks.text_task import TextTask
 from inferry.tasks.tokenizer_files import read_tokenizer
 
 T = TypeVar("T")
@@ -56,9 +57,12 @@ class Work(Generic[T]):
         return Work(self.sequences, self.truncated, lambda rows: convert(self.finish(rows)))
 
 
-class QueuedTask(Capability):
+class QueuedTask(TextTask):
     """Sequences from all callers leave together, up to a budget of tokens."""
 
+    action = "encode text"
+
+    truncates = False  # unless a call says otherwise
     _runs_anywhere = False  # on a caller's thread too
     _num_truncated = 0
 
@@ -72,6 +76,8 @@ class QueuedTask(Capability):
         def run(sequences: list[Any]) -> Any:
             return model(sequences)
 
+        self.settings, self.step_tokens = settings, step_tokens
+        self.truncates |= settings.truncate
         run.__name__ = "the model"  # as the queue's errors speak of it
         self._queue = batched(
             run,
@@ -121,6 +127,9 @@ class QueuedTask(Capability):
             return await asyncio.to_thread(lambda: work.finish(_checked(rows)))
         return work.finish(_checked(rows))
 
+    def _truncates(self, asked: object, by_default: bool = False) -> bool:
+        return check_flag("truncate", asked, by_default or self.truncates)
+
     @cached_property
     def _warnings(self) -> Throttle:
         return Throttle()
@@ -130,9 +139,9 @@ class QueuedTask(Capability):
         self._num_truncated += sum(truncated)
         if any(truncated) and self._warnings.allows():
             log.warning(
-                "%d of %d inputs were cut to the context of %s tokens, and their ends don't count. "
+                "%d of %d inputs were cut, and their ends don't count. The context is %s tokens. "
                 "Send shorter chunks. This is said at most once a minute.",
-                *(sum(truncated), len(truncated), self.describe()["context_tokens"]),
+                *(sum(truncated), len(truncated), self.context),
             )
 
 
@@ -153,6 +162,8 @@ class EngineTask(QueuedTask):
             graph.sample = tokenizer.sample()
         sizes = graph.table_size("token"), graph.table_size("type"), graph.context
         self._reader = Reader(tokenizer, *sizes)
+        self.tokenizer, self.vocabulary, self.context = tokenizer, sizes[0], graph.context
+        self.family = checkpoint.config.get("model_type", str)
         self._encoder = Encoder(folder, graph, settings)
         self._runs_anywhere = settings.device == "cpu"  # PyTorch has state for each thread
         self._start_queue(self._encoder.run, settings, self._encoder.step_tokens)

@@ -1,29 +1,43 @@
 """A language model with its tokenizer: what `Generator` and the protocols both call."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
-from inferry.core import limits
-from inferry.core.errors import ContextLengthError, InvalidRequestError, quote
+from inferry.core.conversation import Conversation, OutputFormat
+from inferry.core.errors import InvalidRequestError, quote
 from inferry.core.generation import Sampling
-from inferry.core.model import Capability, Reading, State
+from inferry.core.model import Reading, State
 from inferry.engine._native import PAGE_TOKENS
 from inferry.engine.checkpoint import Checkpoint
 from inferry.engine.executors.base import Floats
 from inferry.engine.loading import Settings, load, pages_for, record
 from inferry.engine.loop import Request
 from inferry.engine.sampling import Bounds
-from inferry.tasks.chat_template import ChatTemplate, Message
+from inferry.tasks.answers import Answer
+from inferry.tasks.chat.forms import Form, Forms
+from inferry.tasks.chat.prompting import Prompter
+from inferry.tasks.chat.template import ChatTemplate
 from inferry.tasks.generation_config import read_suggestions
 from inferry.tasks.job import Job
 from inferry.tasks.quota import Quota
 from inferry.tasks.requests import Beam, Choice, Logits
+from inferry.tasks.text_task import TextTask
 from inferry.tasks.tokenizer import check_ids
 from inferry.tasks.tokenizer_files import read_tokenizer
 
 
-class TextGeneration(Capability):
+class Prompt(NamedTuple):
+    """Tokens that are known to fit, and the form of their answer."""
+
+    tokens: list[int]
+    form: Form
+
+
+class TextGeneration(TextTask):
     """An encoder-decoder's prompt goes to its encoder, and its answer starts afresh."""
 
     action = "generate text"
@@ -31,13 +45,16 @@ class TextGeneration(Capability):
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         graph = record(checkpoint)
         self.tokenizer = read_tokenizer(checkpoint)
-        self._template = ChatTemplate.load(checkpoint, self.tokenizer.specials)
+        self.family = checkpoint.config.get("model_type", str)
+        template = ChatTemplate.load(checkpoint, self.tokenizer.specials)
+        self.prompter = Prompter(template, self.tokenizer.has_token) if template else None
         self.has_encoder = graph.encoder is not None
-        self._vocabulary = graph.output.width
+        self.vocabulary = graph.output.width
+        self._forms = Forms(self.tokenizer, self.vocabulary, self.prompter)
         start = graph.start_token if self.has_encoder else None
-        self._suggested = read_suggestions(checkpoint, self._vocabulary, start)
+        self._suggested = read_suggestions(checkpoint, self.vocabulary, start)
         ends = (*self._suggested.end_tokens, self.tokenizer.id_of("eos_token"))
-        self._end_tokens = frozenset(t for t in ends if t is not None and 0 <= t < self._vocabulary)
+        self._end_tokens = frozenset(t for t in ends if t is not None and 0 <= t < self.vocabulary)
         if settings.precision == "int4":
             graph.sample = self.tokenizer.sample()
         self._loaded = load(checkpoint.path, graph, settings)
@@ -46,7 +63,7 @@ class TextGeneration(Capability):
         self.capacity = self._engine.capacity  # the most choices that can be in flight
         # A server holds a place while it encodes a request's prompts.
         self.quota = Quota(self.capacity, "sequences", self._engine.count_held)
-        self.can_chat = self._template is not None
+        self.can_chat = self.prompter is not None
 
     @property
     def state(self) -> State:
@@ -71,56 +88,104 @@ class TextGeneration(Capability):
     def close(self) -> None:
         self._engine.close()
 
-    def sampling(self, options: Mapping[str, object]) -> Sampling:
+    def prepare_grammars(self) -> None:
+        """Does now what would else pause all streams when the first grammar comes."""
+        self._forms.compiler.vocabulary()
+
+    def sampling(self, options: Mapping[str, object], *, has_grammar: bool = False) -> Sampling:
         """Checks a caller's options. The checkpoint's suggestions fill the gaps."""
         suggested = self._suggested.options.items()
         defaults = {key: value for key, value in suggested if options.get(key) is None}
-        draws = Sampling.parse(options).temperature > 0 and options.get("temperature") is not None
-        if draws:
+        asked = Sampling.from_arguments(options)
+        draws = asked.temperature > 0 and options.get("temperature") is not None
+        if draws or has_grammar:
             defaults.pop("num_beams", None)
-        sampling = Sampling.parse({**options, **defaults})
-        check_ids(list(sampling.logit_bias), self._vocabulary, "logit_bias")
+        sampling = Sampling.from_arguments({**options, **defaults}) if defaults else asked
+        check_ids(list(sampling.logit_bias), self.vocabulary, "logit_bias")
+        check_ids(sampling.stop_token_ids, self.vocabulary, "stop_token_ids")
         if sampling.num_beams > 1:
             self._check_search(sampling, draws)
+        for name, is_set in (
+            ("num_beams", sampling.num_beams > 1),
+            ("ignore_eos", sampling.ignore_eos),
+        ):
+            if is_set and has_grammar:
+                raise InvalidRequestError(
+                    f"{name} can't be used with tools or typed output.", param=name
+                )
         return sampling
 
-    def encode(self, prompt: object, sampling: Sampling, name: str = "prompt") -> list[int]:
-        """The token ids of a text, or those given, once they are known to fit."""
+    def encode(
+        self,
+        prompt: object,
+        sampling: Sampling,
+        name: str = "prompt",
+        *,
+        wanted: OutputFormat | None = None,
+        add_specials: bool = True,
+    ) -> Prompt:
+        """From a text, or from token ids."""
         if isinstance(prompt, np.ndarray):
             prompt = prompt.tolist()
         if isinstance(prompt, str):
-            tokens = self._tokenize(prompt, name, add_specials=True)
+            tokens = self._tokenize_prompt(prompt, name, add_specials=add_specials)
         elif isinstance(prompt, Sequence) and not isinstance(prompt, bytes):
             tokens = list(prompt)
         else:
             raise InvalidRequestError(
                 f"{name} must be text or a list of token ids, not {quote(prompt)}.", param=name
             )
-        return self._check_prompt(tokens, sampling, name)
+        tokens = self._check_prompt(tokens, sampling, name)
+        return Prompt(tokens, self._forms.typed(wanted) if wanted else Form(self.has_encoder))
 
-    def encode_chat(self, messages: Sequence[Message], sampling: Sampling) -> list[int]:
-        if self._template is None:
+    def encode_chat(
+        self,
+        conversation: Conversation,
+        options: Mapping[str, object],
+        *,
+        fits_max_tokens: bool = False,
+        earlier: Sequence[int] = (),
+    ) -> tuple[Prompt, Sampling]:
+        """`fits_max_tokens` lowers one that is too large for the context, rather than refusing it.
+
+        `earlier` are tokens that go before the conversation.
+        """
+        sampling = self.sampling(
+            options, has_grammar=bool(conversation.tools or conversation.format)
+        )
+        if len(conversation.messages) > self.context:
+            raise self._too_long("messages", f"{len(conversation.messages)} turns")
+        text = self.render(conversation)
+        tokens = [*earlier, *self._tokenize_prompt(text, "messages", add_specials=False)]
+        if fits_max_tokens:
+            sampling = self.fitted(sampling, len(tokens))
+        tokens = self._check_prompt(tokens, sampling, "messages")
+        return Prompt(tokens, self._forms.for_chat(conversation, text)), sampling
+
+    def render(self, conversation: Conversation) -> str:
+        if self.prompter is None:
             raise InvalidRequestError(
                 "This model's files have no chat template. Send it a plain prompt: "
                 "/v1/completions, or `generate` in Python. If it should have one, its download "
                 "is incomplete: run `hf download` with its name.",
                 param="messages",
             )
-        if isinstance(messages, list) and len(messages) > self.context:
-            raise self._too_long("messages", f"{len(messages)} turns")
-        tokens = self._tokenize(self._template.render(messages), "messages", add_specials=False)
-        return self._check_prompt(tokens, sampling, "messages")
+        return self.prompter.render(conversation)
+
+    def fitted(self, sampling: Sampling, prompt_tokens: int) -> Sampling:
+        """Without a `max_tokens` that the context has no room for."""
+        fits = (sampling.max_tokens or 0) <= self._room(prompt_tokens, sampling)
+        return sampling if fits else replace(sampling, max_tokens=None)
 
     def start(
         self,
-        prompts: list[list[int]],
+        prompts: Sequence[Prompt],
         sampling: Sampling,
         *,
         streams: bool = False,
-        is_chat: bool = False,
         scores_prompt: bool = False,
     ) -> Job:
-        """Queues `n` choices for each encoded prompt.
+        """Queues `n` choices for each prompt. A grammar that isn't compiled yet is compiled here.
 
         With `scores_prompt`, a choice's logprobs begin with those of its prompt's second token.
         """
@@ -129,20 +194,23 @@ class TextGeneration(Capability):
                 "An encoder-decoder gives no log-probabilities for its prompt.", param="echo"
             )
         self.check_size(len(prompts) * sampling.width)
-        job, requests = self._new_job(len(prompts) * sampling.n, streams=streams)
+        stop, ends = sampling.stop_strings, self._ends(sampling)
+        answer = partial(Answer, self.tokenizer, stop=stop, end_tokens=ends)
+        answers = [answer(form) for _, form in prompts for _ in range(sampling.n)]
+        job, requests = self._new_job(answers, streams=streams)
         start = self._suggested.start_token
-        for number, prompt in enumerate(prompts):
-            bounds = self._bounds(prompt, sampling)
+        for number, (tokens, form) in enumerate(prompts):
+            bounds = self._bounds(tokens, sampling)
             choices = [
                 Choice(
                     job,
                     number * sampling.n + index,
-                    prompt if start is None else [start],
+                    tokens if start is None else [start],
                     sampling,
-                    source=None if start is None else prompt,
+                    source=None if start is None else tokens,
                     bounds=bounds,
-                    tokenizer=self.tokenizer,
-                    opens_text=is_chat or self.has_encoder,
+                    constraint=form.grammar.constraint(ends) if form.grammar else None,
+                    copy=answer(form) if stop else None,
                     scores_prompt=scores_prompt,
                 )
                 for index in range(sampling.n)
@@ -165,17 +233,16 @@ class TextGeneration(Capability):
                 "An encoder-decoder's logits need a source, and no other model's take one.",
                 param="source",
             )
-        prompt = self.encode(token_ids, Sampling(max_tokens=0), "token_ids")
+        prompt = self.encode(token_ids, Sampling(max_tokens=0), "token_ids").tokens
         read = None
         if self.has_encoder:
-            read = self.encode(source, Sampling(max_tokens=len(prompt) - 1), "source")
-        job, requests = self._new_job(1, streams=False)
-        request = Logits(job, prompt, read, self._vocabulary)
-        requests.append(request)
-        self._engine.submit(requests)
-        with job:
-            job.result()
-        return request.rows
+            read = self.encode(source, Sampling(max_tokens=len(prompt) - 1), "source").tokens
+        request = Logits(prompt, read, self.vocabulary)
+        self._engine.submit([request])
+        try:
+            return request.outcome.result()
+        finally:
+            self._engine.cancel([request])
 
     def _check_search(self, sampling: Sampling, draws: bool) -> None:
         beams, most = sampling.num_beams, self._loaded.max_running
@@ -206,12 +273,17 @@ class TextGeneration(Capability):
             max_tokens = min(
                 self._room(len(prompt), sampling), suggested.max_tokens or self.context
             )
-        bounds = Bounds(max_tokens, first_token=suggested.first_token, bans=suggested.bans)
-        if sampling.ignore_eos:
-            return bounds
-        return bounds._replace(end_tokens=self._end_tokens, last_tokens=suggested.last_tokens)
+        last_tokens = () if sampling.ignore_eos else suggested.last_tokens
+        return Bounds(
+            max_tokens, self._ends(sampling), suggested.first_token, last_tokens, suggested.bans
+        )
 
-    def _new_job(self, size: int, *, streams: bool) -> tuple[Job, list[Request]]:
+    def _ends(self, sampling: Sampling) -> frozenset[int]:
+        return frozenset(sampling.stop_token_ids).union(
+            () if sampling.ignore_eos else self._end_tokens
+        )
+
+    def _new_job(self, answers: list[Answer], *, streams: bool) -> tuple[Job, list[Request]]:
         """A job, and the list of the requests that cancelling it ends."""
         requests: list[Request] = []
 
@@ -219,14 +291,10 @@ class TextGeneration(Capability):
             self._engine.cancel(requests)
             requests.clear()  # they point back at the job, and would wait for the cycle collector
 
-        return Job(size, streams=streams, on_cancel=cancel), requests
+        return Job(answers, streams=streams, on_cancel=cancel), requests
 
-    def _tokenize(self, text: str, name: str, *, add_specials: bool) -> list[int]:
-        limit = max(limits.PROMPT_CHARACTERS, limits.CHARACTERS_PER_CONTEXT_TOKEN * self.context)
-        if len(text) > limit:
-            raise self._too_long(
-                name, f"{len(text)} characters, which is over the limit of {limit}"
-            )
+    def _tokenize_prompt(self, text: str, name: str, *, add_specials: bool) -> list[int]:
+        self.check_characters(len(text), name)
         if self.tokenizer.has_far_more_tokens(text, self.context):
             raise self._too_long(name, f"over {2 * self.context} tokens")
         return self.tokenizer.encode(text, add_specials=add_specials)
@@ -249,9 +317,4 @@ class TextGeneration(Capability):
             if room < self.context - (1 if self.has_encoder else len(tokens)):
                 bound += f", and cache_tokens leaves {max(0, room)} for each answer or beam"
             raise self._too_long(name, f"{len(tokens)} tokens{more}", bound)
-        return check_ids(tokens, self._vocabulary, name)
-
-    def _too_long(self, name: str, size: str, remark: str = "") -> ContextLengthError:
-        """LiteLLM knows the error by OpenAI's words for the limit."""
-        limit = f"this model's maximum context length is {self.context} tokens{remark}"
-        return ContextLengthError(f"{name} has {size}, but {limit}.", param=name)
+        return check_ids(tokens, self.vocabulary, name)

@@ -80,7 +80,7 @@ def read_suggestions(checkpoint: Checkpoint, vocabulary: int, start: int | None)
             max_tokens=_length(fields, "max"),
         )
     try:
-        Sampling.parse(options)
+        Sampling.read(options)
     except InvalidRequestError as error:
         raise LoadError(f"In the generation config of {folder}, {error}") from error
     return suggestions

@@ -14,13 +14,14 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 
 from inferry.core.errors import InvalidRequestError, QueueFullError, quote
-from inferry.core.generation import Completion, Options, Sampling
+from inferry.core.generation import ChatOptions, Completion, Options, Sampling
 from inferry.engine.executors.base import Floats
 from inferry.engine.hub import find_checkpoint
 from inferry.engine.loading import Settings
 from inferry.engine.models.outputs import Output
-from inferry.tasks.chat_template import Message
+from inferry.tasks.calls import Call, Message
 from inferry.tasks.front import Front
+from inferry.tasks.generation import Prompt as Encoded
 from inferry.tasks.generation import TextGeneration
 from inferry.tasks.job import Job
 
@@ -87,15 +88,15 @@ class Generator(Front[TextGeneration]):
         One prompt gives one `Completion`. A list of prompts, or any `n`, gives a list: the `n`
         choices of the first prompt, then those of the second, and so on.
         """
-        sampling = self._model.sampling({**options, "n": n})
+        call = Call.of_prompts(self._model, _named(prompts), {**options, "n": n})
         completions = []
-        with closing(self._jobs(self._encode(prompts, sampling), sampling)) as jobs:
+        with closing(self._jobs(call.prompts, call.sampling)) as jobs:
             for job in jobs:
                 if job:
                     completions += job.result()
                 else:
                     time.sleep(_ROOM_SECONDS)
-        return completions[0] if n is None and _is_one_prompt(prompts) else completions
+        return call.result(completions, is_lone=n is None and _is_one_prompt(prompts))
 
     @overload
     async def agenerate(
@@ -111,69 +112,70 @@ class Generator(Front[TextGeneration]):
     ) -> list[Completion]: ...
     async def agenerate(self, prompts: Any, *, n: int | None = None, **options: Any) -> Any:
         """`generate`, for asyncio. Cancelling the task ends its requests."""
-        sampling = self._model.sampling({**options, "n": n})
+        call = await asyncio.to_thread(
+            Call.of_prompts, self._model, _named(prompts), {**options, "n": n}
+        )
         completions = []
-        encoded = await asyncio.to_thread(self._encode, prompts, sampling)
-        with closing(self._jobs(encoded, sampling)) as jobs:
+        with closing(self._jobs(call.prompts, call.sampling)) as jobs:
             for job in jobs:
                 if job:
                     completions += await job.aresult()
                 else:
                     await asyncio.sleep(_ROOM_SECONDS)
-        return completions[0] if n is None and _is_one_prompt(prompts) else completions
+        return call.result(completions, is_lone=n is None and _is_one_prompt(prompts))
 
     @overload
     def chat(
-        self, messages: Sequence[Message], *, n: None = None, **options: Unpack[Options]
+        self, messages: Sequence[Message], *, n: None = None, **options: Unpack[ChatOptions]
     ) -> Completion: ...
     @overload
     def chat(
-        self, messages: Sequence[Message], *, n: int, **options: Unpack[Options]
+        self, messages: Sequence[Message], *, n: int, **options: Unpack[ChatOptions]
     ) -> list[Completion]: ...
     def chat(self, messages: Sequence[Message], *, n: int | None = None, **options: Any) -> Any:
-        """Answers a conversation, through the model's chat template. Any `n` gives a list."""
-        sampling = self._model.sampling({**options, "n": n})
-        prompt = self._model.encode_chat(messages, sampling)
-        with self._model.start([prompt], sampling, is_chat=True) as job:
-            completions = job.result()
-        return completions[0] if n is None else completions
+        """Answers a conversation, through the model's chat template. Any `n` gives a list.
+
+        The messages, `tools`, `tool_choice` and `response_format` have OpenAI's shapes. The last
+        may also be a class, of which the answer's `parsed` is then an instance.
+        """
+        call = Call.of_chat(self._model, messages, {**options, "n": n})
+        with self._model.start(call.prompts, call.sampling) as job:
+            return call.result(job.result(), is_lone=n is None)
 
     @overload
     async def achat(
-        self, messages: Sequence[Message], *, n: None = None, **options: Unpack[Options]
+        self, messages: Sequence[Message], *, n: None = None, **options: Unpack[ChatOptions]
     ) -> Completion: ...
     @overload
     async def achat(
-        self, messages: Sequence[Message], *, n: int, **options: Unpack[Options]
+        self, messages: Sequence[Message], *, n: int, **options: Unpack[ChatOptions]
     ) -> list[Completion]: ...
     async def achat(
         self, messages: Sequence[Message], *, n: int | None = None, **options: Any
     ) -> Any:
         """`chat`, for asyncio."""
-        sampling = self._model.sampling({**options, "n": n})
-        prompt = await asyncio.to_thread(self._model.encode_chat, messages, sampling)
-        with self._model.start([prompt], sampling, is_chat=True) as job:
-            completions = await job.aresult()
-        return completions[0] if n is None else completions
+        call = await asyncio.to_thread(Call.of_chat, self._model, messages, {**options, "n": n})
+        with self._model.start(call.prompts, call.sampling) as job:
+            return call.result(await job.aresult(), is_lone=n is None)
 
     def stream(
-        self, prompt: Prompt | Sequence[Message], **options: Unpack[Options]
+        self, prompt: Prompt | Sequence[Message], **options: Unpack[ChatOptions]
     ) -> Iterator[str]:
         """Yields the answer to a prompt or a conversation, piece by piece.
 
         Closing or dropping the iterator ends the request.
         """
-        tokens, sampling = self._prepare_stream(prompt, options)
-        with self._model.start([tokens], sampling, streams=True, is_chat=_is_chat(prompt)) as job:
+        call = self._prepare_stream(prompt, options)
+        with self._model.start(call.prompts, call.sampling, streams=True) as job:
             for deltas in job:
                 yield from (delta.text for delta in deltas if delta.text)
 
     async def astream(
-        self, prompt: Prompt | Sequence[Message], **options: Unpack[Options]
+        self, prompt: Prompt | Sequence[Message], **options: Unpack[ChatOptions]
     ) -> AsyncIterator[str]:
         """`stream`, for asyncio."""
-        tokens, sampling = await asyncio.to_thread(self._prepare_stream, prompt, options)
-        with self._model.start([tokens], sampling, streams=True, is_chat=_is_chat(prompt)) as job:
+        call = await asyncio.to_thread(self._prepare_stream, prompt, options)
+        with self._model.start(call.prompts, call.sampling, streams=True) as job:
             async for deltas in job:
                 for delta in deltas:
                     if delta.text:
@@ -186,13 +188,8 @@ class Generator(Front[TextGeneration]):
         """
         return self._model.logits(token_ids, source)
 
-    def _encode(self, prompts: Any, sampling: Sampling) -> list[list[int]]:
-        if _is_one_prompt(prompts):
-            return [self._model.encode(prompts, sampling)]
-        return [self._model.encode(p, sampling, f"prompts[{i}]") for i, p in enumerate(prompts)]
-
     def _jobs(
-        self, prompts: list[list[int]], sampling: Sampling
+        self, prompts: list[Encoded], sampling: Sampling
     ) -> abc.Generator[Job | None, None, None]:
         """Feeds a long list to the queue in slices, a few ahead, so that the batch stays full.
 
@@ -214,14 +211,25 @@ class Generator(Front[TextGeneration]):
                         raise
                 yield started.popleft() if started else None
 
-    def _prepare_stream(
-        self, prompt: Any, options: Mapping[str, object]
-    ) -> tuple[list[int], Sampling]:
-        sampling = self._model.sampling(options)
-        if sampling.n != 1 or sampling.logprobs is not None:
-            raise InvalidRequestError("A stream is plain text: n and logprobs need `generate`.")
-        encode = self._model.encode_chat if _is_chat(prompt) else self._model.encode
-        return encode(prompt, sampling), sampling
+    def _prepare_stream(self, prompt: Any, options: Mapping[str, Any]) -> Call:
+        if (
+            options.get("n") not in (None, 1)
+            or options.get("logprobs") is not None
+            or options.get("tools")
+        ):
+            raise InvalidRequestError(
+                "A stream is plain text: n, logprobs and tools need `generate` or `chat`."
+            )
+        if _is_chat(prompt):
+            return Call.of_chat(self._model, prompt, options)
+        return Call.of_prompts(self._model, {"prompt": prompt}, options)
+
+
+def _named(prompts: Any) -> dict[str, object]:
+    """By the names that their errors give them."""
+    if _is_one_prompt(prompts):
+        return {"prompt": prompts}
+    return {f"prompts[{index}]": prompt for index, prompt in enumerate(prompts)}
 
 
 def _is_one_prompt(prompts: object) -> bool:

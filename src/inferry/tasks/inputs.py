@@ -33,6 +33,7 @@ class Inputs(NamedTuple):
     # True: texts get the model's special tokens, and ids must have them. False: neither.
     # None: texts get them, and ids are used as given.
     specials: bool | None = None
+    max_tokens: int | None = None  # of each sequence, if that is less than the model's context
 
     @classmethod
     def of(cls, given: object, name: str, *, allows_blank_half: bool = False) -> "Inputs":
@@ -107,23 +108,23 @@ class Reader:
     """A model's tokenizer, and the sizes that its sequences must keep to."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, types: int, limit: int) -> None:
-        self._tokenizer, self._vocabulary, self._has_types = tokenizer, vocabulary, types > 1
+        self.tokenizer, self.vocabulary, self._has_types = tokenizer, vocabulary, types > 1
         self.limit = limit
 
     def split(self, inputs: Inputs, edit: Callable[[str], str] = str) -> Iterator[list[list[int]]]:
         """The tokens of each input's text, or of its two, with no special ones added."""
         parts = [item if isinstance(item, tuple) else (item,) for item in inputs.items]
         texts = (edit(text) for own in parts for text in own if isinstance(text, str))
-        encoded = self._tokenizer.encode_starts(texts, _counted(self.limit))
+        encoded = self.tokenizer.encode_starts(texts, _counted(self.limit))
         for index, own in enumerate(parts):
             name = inputs.name_of(index)
             if inputs.specials and isinstance(ids := inputs.items[index], list):
                 self._check_framed(ids, name)
             given = (next(encoded) if isinstance(text, str) else text for text in own)
-            yield [check_ids(ids, self._vocabulary, name) for ids in given]
+            yield [check_ids(ids, self.vocabulary, name) for ids in given]
 
     def _check_framed(self, ids: list[int], name: str) -> None:
-        if not self._tokenizer.is_framed(ids):
+        if not self.tokenizer.is_framed(ids):
             raise InvalidRequestError(
                 f"{name} is token ids without the special ones that this model's tokenizer adds, "
                 "so they may be another tokenizer's. Send text: in LangChain, set "
@@ -136,30 +137,34 @@ class Reader:
         self, inputs: Inputs, truncate: bool, edit: Callable[[str], str] = str
     ) -> tuple[list[Tokens], list[bool]]:
         """A sequence for each input, and whether it was cut. Token ids are used as given."""
+        limit = self.limit_for(inputs)
         sequences, cuts = [], []
         for index, parts in enumerate(self.split(inputs, edit)):
             if isinstance(inputs.items[index], list) or inputs.specials is False:
                 ids = list(chain(*parts))
-                sequence, length = Tokens(self._cut(ids, self.limit)), len(ids)
+                sequence, length = Tokens(self._cut(ids, limit)), len(ids)
             else:
-                sequence, length = self.join(parts, self.limit)
+                sequence, length = self.join(parts, limit)
             if not length:
                 raise InvalidRequestError(f"{inputs.name_of(index)} is empty.", param=inputs.name)
-            if length > self.limit and not truncate:
-                raise inputs.too_long(index, length, self.limit)
+            if length > limit and not truncate:
+                raise inputs.too_long(index, length, limit)
             sequences.append(sequence)
-            cuts.append(length > self.limit)
+            cuts.append(length > limit)
         return sequences, cuts
+
+    def limit_for(self, inputs: Inputs) -> int:
+        return min(self.limit, inputs.max_tokens or self.limit)
 
     def room(self, num_parts: int, limit: int) -> int:
         """What the special tokens leave of `limit`."""
-        return max(0, limit - self._tokenizer.frame(num_parts).num_specials)
+        return max(0, limit - self.tokenizer.frame(num_parts).num_specials)
 
     def join(
         self, parts: list[list[int]], limit: int, share: Sharing = longest_first
     ) -> tuple[Tokens, int]:
         """One text or two among their special tokens, cut to `limit`, and their length uncut."""
-        frame, room = self._tokenizer.frame(len(parts)), self.room(len(parts), limit)
+        frame, room = self.tokenizer.frame(len(parts)), self.room(len(parts), limit)
         length = sum(map(len, parts))
         if length > room:
             kept = share(len(parts[0]), len(parts[1]), room) if len(parts) == 2 else (room,)
@@ -170,4 +175,4 @@ class Reader:
         ), length + frame.num_specials
 
     def _cut(self, ids: list[int], count: int) -> list[int]:
-        return ids[max(0, len(ids) - count) :] if self._tokenizer.keeps_end else ids[:count]
+        return ids[max(0, len(ids) - count) :] if self.tokenizer.keeps_end else ids[:count]

@@ -7,34 +7,56 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
+from inferry.core.conversation import Event, Text
 from inferry.core.generation import Completion, FinishReason, TokenLogprob
+from inferry.tasks.answers import Answer
+
+_INLINE_TOKENS = 2048  # reading more would hold up an event loop
 
 
-class Delta(NamedTuple):
-    """What one choice has gained. Its last delta has a finish reason."""
+class Progress(NamedTuple):
+    """What the engine has added to one choice. Its last has a finish reason."""
 
     choice: int
-    text: str
+    tokens: list[int]
     logprobs: list[TokenLogprob]
     finish_reason: FinishReason | None
 
 
+class Delta(NamedTuple):
+    """The same, once it has been read."""
+
+    choice: int
+    events: list[Event]
+    logprobs: list[TokenLogprob]
+    finish_reason: FinishReason | None
+
+    @property
+    def text(self) -> str:
+        return "".join(each.text for each in self.events if isinstance(each, Text))
+
+
 class Job:
-    """The engine's thread posts to it, and one caller reads it, in a `with` block.
+    """The engine's thread posts tokens to it. One caller reads it, in a `with` block, and it is
+    that caller's thread that turns the tokens into text.
 
     Leaving the block cancels what is unfinished. A job that doesn't stream wakes its caller only
     at the end.
     """
 
-    def __init__(self, size: int, *, streams: bool, on_cancel: Callable[[], None]) -> None:
-        self.completions = [Completion() for _ in range(size)]
+    def __init__(
+        self, answers: list[Answer], *, streams: bool, on_cancel: Callable[[], None]
+    ) -> None:
+        self.completions = [each.completion for each in answers]
         self.streams = streams
         self.pace = 0.0  # seconds after a choice's delta in which its next tokens gather
+        self.first_token_time: float | None = None  # by `time.monotonic`
+        self._answers = answers
         self._on_cancel = on_cancel
         self._lock = threading.RLock()  # a finalizer may cancel while it is held
-        self._unfinished = size
+        self._unfinished = len(answers)
         self._error: BaseException | None = None
-        self._deltas: list[Delta] = []
+        self._posted: list[Progress] = []
         self._wake: Callable[[], object] | None = None
 
     def __enter__(self) -> "Job":
@@ -43,11 +65,10 @@ class Job:
     def __exit__(self, *_: object) -> None:
         self._on_cancel()
 
-    def post(self, delta: Delta) -> None:
+    def post(self, progress: Progress) -> None:
         with self._lock:
-            if self.streams:
-                self._deltas.append(delta)
-            if delta.finish_reason:
+            self._posted.append(progress)
+            if progress.finish_reason:
                 self._unfinished -= 1
             self._notify()
 
@@ -64,9 +85,10 @@ class Job:
             news = threading.Event()
             self._call_on_news(news.set)
             news.wait()
-            if not (deltas := self._take()):
+            if not (posted := self._take()):
                 return
-            yield deltas
+            if deltas := self._read(posted):
+                yield deltas
 
     async def __aiter__(self) -> AsyncIterator[list[Delta]]:
         loop = asyncio.get_running_loop()
@@ -74,9 +96,15 @@ class Job:
             news = loop.create_future()
             self._call_on_news(partial(_resolve_from_any_thread, loop, news))
             await news
-            if not (deltas := self._take()):
+            if not (posted := self._take()):
                 return
-            yield deltas
+            is_short = sum(len(each.tokens) for each in posted) <= _INLINE_TOKENS
+            if (
+                deltas := self._read(posted)
+                if is_short
+                else await asyncio.to_thread(self._read, posted)
+            ):
+                yield deltas
 
     def result(self) -> list[Completion]:
         for _ in self:
@@ -94,16 +122,28 @@ class Job:
             self._notify()
 
     def _notify(self) -> None:
-        if self._wake and (self._deltas or self._error or not self._unfinished):
+        if self._wake and ((self.streams and self._posted) or self._error or not self._unfinished):
             wake, self._wake = self._wake, None
             wake()
 
-    def _take(self) -> list[Delta]:
+    def _take(self) -> list[Progress]:
         with self._lock:
-            deltas, self._deltas = self._deltas, []
-            if self._error and not deltas:
+            posted, self._posted = self._posted, []
+            if self._error and not (posted and self.streams):
                 raise self._error
-            return deltas
+            return posted
+
+    def _read(self, posted: list[Progress]) -> list[Delta]:
+        deltas = []
+        for choice, tokens, logprobs, ending in posted:
+            events = self._answers[choice].read(tokens, ending)
+            if events or logprobs or ending:
+                deltas.append(
+                    Delta(
+                        choice, events, logprobs, ending and self.completions[choice].finish_reason
+                    )
+                )
+        return deltas
 
 
 def _resolve_from_any_thread(loop: asyncio.AbstractEventLoop, news: asyncio.Future[None]) -> None:

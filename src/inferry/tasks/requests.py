@@ -1,22 +1,26 @@
-"""What the engine's results become: text that knows when to stop, or plain logits."""
+"""What becomes of the engine's results: the tokens of an answer, or plain logits."""
 
 import time
+from concurrent.futures import Future
 
 import numpy as np
 
 from inferry.core.errors import InferryError
 from inferry.core.generation import FinishReason, Sampling, TokenLogprob
 from inferry.engine.beams import BeamSearch
+from inferry.engine.constraints import Constraint
 from inferry.engine.executors.base import Floats
 from inferry.engine.loop import Beams, Request
 from inferry.engine.sampling import Bounds, Sampler, logprob_of
-from inferry.tasks.job import Delta, Job
-from inferry.tasks.text_stream import TextStream
-from inferry.tasks.tokenizer import Tokenizer
+from inferry.tasks.answers import Answer
+from inferry.tasks.job import Job, Progress
 
 
 class Choice(Request):
-    """One answer to a prompt, posted to a job as it grows."""
+    """One answer to a prompt, posted to a job as it grows.
+
+    A stop string must end it at once, so with any it reads a `copy` of the answer itself.
+    """
 
     def __init__(
         self,
@@ -27,22 +31,20 @@ class Choice(Request):
         *,
         source: list[int] | None,
         bounds: Bounds,
-        tokenizer: Tokenizer,
-        opens_text: bool,
+        constraint: Constraint | None,
+        copy: Answer | None,
         scores_prompt: bool,
     ) -> None:
         super().__init__(prompt, source=source, wants_prompt_logits=scores_prompt)
         self.sampler = Sampler(options, index % options.n, bounds) if bounds.max_tokens else None
+        self.constraint = constraint
         self._job, self._index = job, index
         self._alternatives = options.logprobs
         self._last_position = len(prompt) + bounds.max_tokens
         self._bounds = bounds
-        self._tokenizer = tokenizer
-        self._opens_text = opens_text
-        self._stream = TextStream(options.stop, closes_gaps=tokenizer.closes_gaps)
-        self._texts: list[str] = []
+        self._copy = copy
         self._logprobs: list[TokenLogprob] = []
-        self._num_posted_texts = self._num_posted_logprobs = 0
+        self._num_posted_tokens, self._num_posted_logprobs = len(prompt), 0
         self._due = 0.0
         self._finish_reason: FinishReason = "length"
 
@@ -51,32 +53,30 @@ class Choice(Request):
             self._score(token, row)
 
     def on_token(self, token: int, logits: Floats) -> bool:
+        job, now = self._job, time.monotonic()
+        job.first_token_time = job.first_token_time or now
         self._score(token, logits)
-        ends = token in self._bounds.end_tokens
         is_full = len(self.tokens) == self._last_position
-        last = ends or is_full
-        if self._tokenizer.is_special(token):
-            text = self._stream.push(b"", special=self._tokenizer.piece(token).decode(), last=last)
-        else:
-            text = self._stream.push(b"" if ends else self._piece(token), last=last)
-        self._texts.append(text)
         was_forced = is_full and token in self._bounds.last_tokens  # so the length is the reason
-        if (ends and not was_forced) or self._stream.stopped:
+        if self._copy:
+            self._copy.read([token])
+        if (
+            (token in self._bounds.end_tokens and not was_forced)
+            or (self._copy and self._copy.has_stopped)
+            or (self.constraint and self.constraint.is_complete)
+        ):
             self._finish_reason = "stop"
             return False
-        if self._job.streams and self._texts[-1] and not last and time.monotonic() >= self._due:
-            self._due = time.monotonic() + self._job.pace
+        if job.streams and not is_full and now >= self._due:
+            self._due = now + job.pace
             self._post(None)
-        return not last
+        return not is_full
 
     def on_end(self, error: Exception | None) -> None:
         if error:
             self._job.fail(error)
             return
         completion = self._job.completions[self._index]
-        completion.text = "".join(self._texts)
-        completion.token_ids = self.tokens[self.num_prompt_tokens :]
-        completion.finish_reason = self._finish_reason
         completion.logprobs = None if self._alternatives is None else self._logprobs
         completion.prompt_tokens = self.num_input_tokens
         completion.cached_tokens = self.num_cached_tokens or 0
@@ -95,15 +95,11 @@ class Choice(Request):
         if self._alternatives is not None:
             self._logprobs.append(logprob_of(token, logits, self._alternatives))
 
-    def _piece(self, token: int) -> bytes:
-        opens, self._opens_text = self._opens_text, False
-        return self._tokenizer.opening_piece(token) if opens else self._tokenizer.piece(token)
-
     def _post(self, finish_reason: FinishReason | None) -> None:
-        text = "".join(self._texts[self._num_posted_texts :])
+        tokens = self.tokens[self._num_posted_tokens :]
         logprobs = self._logprobs[self._num_posted_logprobs :]
-        self._num_posted_texts, self._num_posted_logprobs = len(self._texts), len(self._logprobs)
-        self._job.post(Delta(self._index, text, logprobs, finish_reason))
+        self._num_posted_tokens, self._num_posted_logprobs = len(self.tokens), len(self._logprobs)
+        self._job.post(Progress(self._index, tokens, logprobs, finish_reason))
 
 
 class Beam(Request):
@@ -137,18 +133,16 @@ class Beam(Request):
 class Logits(Request):
     """The logits at every position of a prompt."""
 
-    def __init__(
-        self, job: Job, prompt: list[int], source: list[int] | None, vocabulary_size: int
-    ) -> None:
+    def __init__(self, prompt: list[int], source: list[int] | None, vocabulary_size: int) -> None:
         super().__init__(prompt, source=source, wants_prompt_logits=True)
-        self._job = job
-        self.rows = np.empty((len(prompt), vocabulary_size), np.float32)
+        self._rows = np.empty((len(prompt), vocabulary_size), np.float32)
+        self.outcome: Future[Floats] = Future()
 
     def on_prompt_logits(self, position: int, logits: Floats) -> None:
-        self.rows[position : position + len(logits)] = logits
+        self._rows[position : position + len(logits)] = logits
 
     def on_end(self, error: Exception | None) -> None:
         if error:
-            self._job.fail(error)
+            self.outcome.set_exception(error)
         else:
-            self._job.post(Delta(0, "", [], "length"))
+            self.outcome.set_result(self._rows)

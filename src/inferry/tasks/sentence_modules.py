@@ -1,9 +1,10 @@
 """What sentence-transformers adds to a checkpoint: pooling, dense layers and normalisation."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from inferry.core.errors import LoadError, quote
+from inferry.core.errors import InvalidRequestError, LoadError, quote
 from inferry.engine.checkpoint import FolderCheckpoint
 from inferry.engine.config import Config, read_json, read_json_list
 from inferry.engine.graph import Activation, Graph, Pooling
@@ -35,12 +36,21 @@ class Recipe:
     truncates: bool
     max_tokens: int | None
     prefix: str
+    prompts: Mapping[str, str]  # other prefixes, by name
     lowers_case: bool
     dimensions: int  # how many of a vector's values are kept, unless a caller says otherwise
+    pooling: Pooling
 
-    def edit(self, text: str) -> str:
-        text = self.prefix + text
-        return text.lower() if self.lowers_case else text
+    def editor(self, prompt_name: str | None) -> Callable[[str], str]:
+        """What is done to each text."""
+        if prompt_name is not None and prompt_name not in self.prompts:
+            known = ", ".join(self.prompts) or "none that Inferry can use"
+            raise InvalidRequestError(
+                f"prompt_name is {quote(prompt_name)}, and the model has {known}.",
+                param="prompt_name",
+            )
+        prefix = self.prefix if prompt_name is None else self.prompts[prompt_name]
+        return lambda text: (prefix + text).lower() if self.lowers_case else prefix + text
 
 
 def add_modules(folder: Path, graph: Graph) -> Recipe:
@@ -55,7 +65,7 @@ def add_modules(folder: Path, graph: Graph) -> Recipe:
             f"Transformer, a Pooling, any Dense layers and a Normalize, in that order. {WAYS_ROUND}"
         )
     pooling = Config.read(modules[1][1] / "config.json") if modules else Config({})
-    graph.pool(*_poolings(pooling))
+    graph.pool(*(poolings := _poolings(pooling)))
     for _, path in dense:
         _add_dense(path, graph)
 
@@ -69,7 +79,12 @@ def add_modules(folder: Path, graph: Graph) -> Recipe:
     reading = Config(read_json(file, optional=True), str(file))
     max_tokens = reading.size("max_seq_length") if reading.fields.get("max_seq_length") else None
     lowers_case = reading.get("do_lower_case", bool, False)
-    return Recipe(normalizes, file.exists(), max_tokens, prefix, lowers_case, dimensions)
+    # Leaving a prompt's tokens out of the pooling isn't implemented.
+    named = settings.get("prompts", dict, {}) if pooling.get("include_prompt", bool, True) else {}
+    prompts = {name: text for name, text in named.items() if isinstance(text, str)}
+    return Recipe(
+        normalizes, file.exists(), max_tokens, prefix, prompts, lowers_case, dimensions, poolings[0]
+    )
 
 
 def _read_modules(folder: Path) -> list[tuple[str, Path]]:

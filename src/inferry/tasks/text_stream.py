@@ -1,10 +1,8 @@
-"""Turning an answer's bytes into text as they arrive."""
+"""Finding stop strings in an answer's text as it arrives."""
 
-import codecs
 import re
 from collections.abc import Sequence
 
-_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 _MARK = re.compile("[\ud800-\udfff]")
 # What transformers closes up, in this order, for a tokenizer with `clean_up_tokenization_spaces`.
 _GAPS = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
@@ -13,28 +11,28 @@ _INSIDE_GAPS = "".join(gap[:-1] for gap in _GAPS)
 
 
 class TextStream:
-    """Gives out whole characters only, and nothing that may yet turn out to be a stop string."""
+    """Gives out nothing that may yet turn out to be a stop string."""
 
     def __init__(self, stop: Sequence[str] = (), *, closes_gaps: bool = False) -> None:
         self._spelled = self._marked = self._stop = stop
         self._closes_gaps = closes_gaps
         self._marks: dict[str, str] = {}
-        self._decoder = _Utf8Decoder("replace")
         self._held = self._loose = ""
-        self.stopped = False
+        self.stop_string: str | None = None  # once one is found
 
-    def push(self, piece: bytes, *, special: str = "", last: bool = False) -> str:
+    def push(self, text: str, *, special: str = "", last: bool = False) -> str:
         """Returns the text that is now certain.
 
         `special` is the spelling of a token that the text leaves out, and a stop string may hold.
         """
-        text = self._decoder.decode(piece, last) + (special and self._mark(special))
+        text += special and self._mark(special)
         text = self._held + (self._close_gaps(text, last) if self._closes_gaps else text)
         end = len(text)
         # The stop string that is completed first wins, however the text was cut into pieces.
-        if found := [(at + len(stop), at) for stop in self._stop if (at := text.find(stop)) >= 0]:
-            self.stopped = True
-            end = min(found)[1]
+        places = ((text.find(stop), index, stop) for index, stop in enumerate(self._stop))
+        if self._stop and (found := [(at + len(x), at, i) for at, i, x in places if at >= 0]):
+            _, end, index = min(found)
+            self.stop_string = self._spelled[index % len(self._spelled)]
         elif self._stop and not last:
             end = next((i for i in range(end) if self._begins_stop(text[i:])), end)
         self._held = text[end:]

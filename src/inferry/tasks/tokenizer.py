@@ -1,7 +1,7 @@
 """Text to token ids, and token ids to bytes."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -149,6 +149,24 @@ class Tokenizer:
     def is_special(self, token: int) -> bool:
         return token in self._added and self._added[token].special
 
+    def has_token(self, text: str) -> bool:
+        """Whether the text is one of the tokens that were added to the vocabulary."""
+        return any(token.content == text for token in self._added.values())
+
+    def specials_in(self, text: str) -> frozenset[int]:
+        return frozenset(i for i, x in self._added.items() if x.special and x.content in text)
+
+    def text_pieces(self, count: int, spelled: Collection[int]) -> list[bytes]:
+        """What each token adds to an answer's text. Only the special ones named add any."""
+        hidden = {token for token in self._added if self.is_special(token)}.difference(spelled)
+        return [b"" if token in hidden else self._find_piece(token) for token in range(count)]
+
+    def spans(self, text: str, *, add_specials: bool) -> list[tuple[int, int, int]]:
+        """Each token of a text, with the characters at which it begins and ends."""
+        self.encode("a", add_specials=False)  # refused, if the model takes no text
+        [encoding] = self._inner.encode_batch([text], add_special_tokens=add_specials)
+        return [(token, *span) for token, span in zip(encoding.ids, encoding.offsets, strict=True)]
+
     def piece(self, token: int) -> bytes:
         """What a token stands for in mid-text, which may be part of a character."""
         piece = self._pieces.get(token)
@@ -166,9 +184,9 @@ class Tokenizer:
         name: str | None = self._inner.id_to_token(token)
         if name is None:  # a model's vocabulary may be padded beyond its tokenizer's
             return b""
-        if self._is_byte_level and all(letter in _byte_alphabet() for letter in name):
+        if self._is_byte_level and _byte_alphabet().keys() >= {*name}:
             if token not in self._added:
-                return bytes(_byte_alphabet()[letter] for letter in name)
+                return bytes(map(_byte_alphabet().__getitem__, name))
         elif match := _BYTE_TOKEN.fullmatch(name):
             return bytes.fromhex(match[1])
         if token in self._added:
@@ -195,7 +213,7 @@ class NumberTokenizer(Tokenizer):
     def decode(self, tokens: list[int]) -> str:
         return b"".join(map(self.piece, tokens)).decode()
 
-    def piece(self, token: int) -> bytes:
+    def _find_piece(self, token: int) -> bytes:
         return b" %d" % token
 
 

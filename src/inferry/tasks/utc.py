@@ -56,6 +56,8 @@ class Utc(ZeroShotTask):
 
     def __init__(self, graph: Path, settings: Settings, backend: str | None = None) -> None:
         self._reader, self._format = _read_vocabulary(graph.parent)
+        self.tokenizer, self.vocabulary = self._reader.tokenizer, self._reader.vocabulary
+        self.family, self.context = "utc", self.usual_length
         runtime = Runtime(graph, backend=backend, device=settings.device, threads=settings.threads)
         names = sorted(spec.name for spec in runtime.inputs if not spec.optional)
         if names != sorted(INPUTS):

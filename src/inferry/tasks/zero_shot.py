@@ -58,7 +58,7 @@ class ZeroShotTask(QueuedTask):
             _check_labels(labels),
             None if multi_label is None else check_flag("multi_label", multi_label, False),
             check_number("max_length", limit, Integral, 1, self.longest),
-            check_flag("truncate", truncate, max_length is not None),
+            self._truncates(truncate, max_length is not None),
             _check_template(hypothesis_template),
         )
         work = self._score_labels(inputs, question)

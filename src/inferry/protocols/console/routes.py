@@ -21,20 +21,13 @@ _HEADERS = [
 ]
 
 
-class _Root(Route):
-    """As a prefix, `/` would take every path."""
-
-    def matches(self, path: str) -> bool:
-        return path == "/"
-
-
 class ConsoleProtocol:
     def __init__(
         self, models: Registry, control: Control | None, text_requests: Callable[[], Duration]
     ) -> None:
         self._models, self._control, self._text_requests = models, control, text_requests
         self.routes = [
-            _Root("GET", "/", _send_file),
+            Route("GET", "/", _send_file),
             Route("GET", "/console/state", self._send_state),
             Route("GET", "/console/", _send_file),
         ]

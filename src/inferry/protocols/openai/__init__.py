@@ -1,1 +1,1 @@
-"""OpenAI's completions, chat and models routes."""
+"""OpenAI's routes, with the fields that vLLM, llama.cpp and Cohere add to them."""

@@ -3,147 +3,147 @@
 import base64
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from msgspec import Raw, json
+from msgspec import Meta, Struct
 
-from inferry.core import limits
-from inferry.core.errors import InvalidRequestError, quote
+from inferry.core.bodies import Json
 from inferry.engine.executors.base import Floats
-from inferry.protocols.http import Exchange
-from inferry.protocols.openai.replies import Json
+from inferry.protocols.endpoints import Endpoint
+from inferry.protocols.text_fields import (
+    ModelRequest,
+    Text,
+    Texts,
+    check_count,
+    inputs_of,
+    vector_json,
+)
 from inferry.tasks.classification import Classification, Reranking
 from inferry.tasks.embedding import Embedding
-from inferry.tasks.encoding import QueuedTask, Work, check_flag
+from inferry.tasks.encoding import Work
 from inferry.tasks.inputs import Inputs
 from inferry.tasks.scores import Label, Ranked
 from inferry.tasks.zero_shot import Entailment, ZeroShotTask
 
 
-@dataclass(frozen=True)
-class Endpoint:
-    path: str
-    task: type[Any]  # the capability that it needs
-    required: tuple[str, ...]
-    optional: tuple[str, ...]
-    # Given the task and the fields by name, returns work that finishes with the answer's fields.
-    parse: Callable[..., Work[Json]]
-    example: Json
+class EncoderRequest(ModelRequest, kw_only=True):
+    aliases = {"truncation": "truncate"}  # Jina's
+    hints = ("user", "priority", "request_id", "keep_alive")
+    unsupported = {
+        "truncation_side": ("right",),
+        "embed_dtype": ("float32",),
+        "endianness": ("native", "little"),
+        "use_activation": (True,),
+        "rank_fields": (["text"],),
+        "max_chunks_per_doc": (1,),
+    }
 
-    def read(self, body: Json, task: QueuedTask) -> Work[Json]:
-        fields = {k: v for k, v in body.items() if v is not None and k not in ("model", "user")}
-        known = (*self.required, *self.optional)
-        if (name := next((name for name in fields if name not in known), None)) is not None:
-            raise InvalidRequestError(
-                f"{quote(name)} is not a supported parameter. There are: {', '.join(known)}.",
-                param=name,
-            )
-        if name := next((name for name in self.required if name not in fields), None):
-            raise InvalidRequestError(f"{name} is required.", param=name)
-        return self.parse(task, **fields)
+    truncate: bool | None = None
 
 
-async def answer(exchange: Exchange, result: Json, work: Work[Json], model: str) -> None:
-    tokens = work.num_tokens
-    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    await exchange.respond_json({**result, "model": model, "usage": usage})
+class CuttingRequest(EncoderRequest, kw_only=True):
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] = 0  # -1 is the model's context
+
+    def cut(self, inputs: Inputs) -> tuple[Inputs, bool | None]:
+        """The inputs with their limit, and whether to truncate."""
+        if not self.truncate_prompt_tokens:
+            return inputs, self.truncate
+        return inputs._replace(max_tokens=max(0, self.truncate_prompt_tokens)), True
 
 
-def _embeddings(
-    task: Embedding,
-    input: object,
-    encoding_format: object = "float",
-    add_special_tokens: object = None,
-    **options: object,
-) -> Work[Json]:
-    if encoding_format not in ("float", "base64"):
-        raise InvalidRequestError(
-            f"encoding_format must be float or base64, not {quote(encoding_format)}.",
-            param="encoding_format",
-        )
+class ClassifyRequest(CuttingRequest, kw_only=True):
+    input: Texts
+    add_special_tokens: bool = True
 
+    def inputs(self) -> tuple[Inputs, bool | None]:
+        return self.cut(inputs_of(self.input, "input")._replace(specials=self.add_special_tokens))
+
+
+class EmbeddingRequest(ClassifyRequest, kw_only=True):
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    normalize: bool | None = None
+    prompt_name: str | None = None
+
+
+class Document(Struct):
+    text: Text
+
+
+class RerankRequest(CuttingRequest, kw_only=True):
+    query: Text
+    documents: list[Text | Document]
+    top_n: int | None = None
+    return_documents: bool = False
+    max_tokens_per_doc: Annotated[int, Meta(ge=1)] | None = None
+
+
+class ZeroShotRequest(EncoderRequest, kw_only=True):
+    input: Texts
+    labels: list[str]
+    multi_label: bool | None = None
+    threshold: float | None = None
+    max_length: int | None = None
+    hypothesis_template: str | None = None
+
+
+def _embed(request: EmbeddingRequest, task: Embedding, model: str) -> Work[Json]:
     def entry(vector: Floats) -> Json:
-        if encoding_format == "base64":
-            return {"object": "embedding", "embedding": _base64(vector)}
-        # As Python's floats, many vectors would take four times the memory of their JSON.
-        return {"object": "embedding", "embedding": Raw(json.encode(vector.tolist()))}
+        is_text = request.encoding_format == "base64"
+        return {"object": "embedding", "embedding": (_base64 if is_text else vector_json)(vector)}
 
-    return _listed(task.embed(_texts_or_ids(input, add_special_tokens), **options), entry)
-
-
-def _classify(
-    task: Classification, input: object, add_special_tokens: object = None, **options: object
-) -> Work[Json]:
-    return _listed(task.classify(_texts_or_ids(input, add_special_tokens), **options), _labelled)
+    inputs, truncate = request.inputs()
+    options = request.given(["dimensions", "normalize", "prompt_name"])
+    return _listed(task.embed(inputs, truncate=truncate, **options), entry, model)
 
 
-def _zero_shot(task: ZeroShotTask, input: object, labels: object, **options: object) -> Work[Json]:
-    inputs = _inputs(input, "input", allows_blank_half=True)
-    if isinstance(task, Entailment) and isinstance(labels, list):
-        _check_count(len(inputs.items) * len(labels), "pairs of a text and a label", "input")
-    return _listed(task.choose(inputs, labels, **options), _labelled)
+def _classify(request: ClassifyRequest, task: Classification, model: str) -> Work[Json]:
+    inputs, truncate = request.inputs()
+    return _listed(task.classify(inputs, truncate=truncate), _labelled, model)
 
 
-def _rerank(
-    task: Reranking,
-    query: object,
-    documents: object,
-    return_documents: object = None,
-    **options: object,
-) -> Work[Json]:
-    echoes = check_flag("return_documents", return_documents, False)
-    if "truncation" in options:  # Jina's name for it
-        options.setdefault("truncate", options.pop("truncation"))
-    texts = documents
-    if isinstance(documents, list):
-        texts = [each.get("text", each) if isinstance(each, dict) else each for each in documents]
-    inputs = _inputs(texts, "documents")
-    work = task.rank(query, inputs, **options)
+def _zero_shot(request: ZeroShotRequest, task: ZeroShotTask, model: str) -> Work[Json]:
+    inputs = inputs_of(request.input, "input", allows_blank_half=True)
+    if isinstance(task, Entailment):
+        check_count(len(inputs.items) * len(request.labels), "pairs of a text and a label", "input")
+    options = request.given({*request.__struct_fields__} - {"model", "input"})
+    return _listed(task.choose(inputs, **options), _labelled, model)
 
-    def result(ranked: Ranked) -> Json:
-        index = ranked.index
-        entry = {
-            "index": index,
-            "relevance_score": ranked.score,
-            "truncated": work.truncated[index],
-        }
-        return {**entry, "document": {"text": inputs.items[index]}} if echoes else entry
 
-    return work.then(
-        lambda ranking: {"id": secrets.token_hex(12), "results": [*map(result, ranking)]}
+def _rerank(request: RerankRequest, task: Reranking, model: str) -> Work[Json]:
+    texts = [each.text if isinstance(each, Document) else each for each in request.documents]
+    inputs, truncate = request.cut(inputs_of(texts, "documents"))
+    work = task.rank(
+        request.query,
+        inputs,
+        top_n=request.top_n,
+        truncate=truncate,
+        document_tokens=request.max_tokens_per_doc,
     )
 
+    def result(ranked: Ranked) -> Json:
+        index, score = ranked
+        entry = {"index": index, "relevance_score": score, "truncated": work.truncated[index]}
+        return {**entry, "document": {"text": texts[index]}} if request.return_documents else entry
 
-def _texts_or_ids(given: object, add_special_tokens: object) -> Inputs:
-    specials = check_flag("add_special_tokens", add_special_tokens, True)
-    return _inputs(given, "input")._replace(specials=specials)
-
-
-def _inputs(given: object, name: str, *, allows_blank_half: bool = False) -> Inputs:
-    if given == []:
-        raise InvalidRequestError(f"{name} is empty.", param=name)
-    if isinstance(given, list) and not isinstance(given[0], int):
-        _check_count(len(given), "texts", name)
-    return Inputs.of(given, name, allows_blank_half=allows_blank_half)
+    head = {"id": secrets.token_hex(12), **_head(work, model)}
+    return work.then(lambda ranking: {**head, "results": [*map(result, ranking)]})
 
 
-def _check_count(count: int, what: str, name: str) -> None:
-    if count > limits.TEXTS:
-        raise InvalidRequestError(
-            f"The request has {count} {what}, and the limit is {limits.TEXTS}.", param=name
-        )
-
-
-def _listed(work: Work[Any], entry: Callable[[Any], Json]) -> Work[Json]:
+def _listed(work: Work[Any], entry: Callable[[Any], Json], model: str) -> Work[Json]:
     def listing(results: Any) -> Json:
         data = [
             {"index": index, **entry(result), "truncated": work.truncated[index]}
             for index, result in enumerate(results)
         ]
-        return {"object": "list", "data": data}
+        return {"object": "list", "data": data, **_head(work, model)}
 
     return work.then(listing)
+
+
+def _head(work: Work[Any], model: str) -> Json:
+    tokens = work.num_tokens
+    return {"model": model, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
 
 
 def _labelled(labels: list[Label]) -> Json:
@@ -154,42 +154,35 @@ def _base64(vector: Floats) -> str:
     return base64.b64encode(vector.astype("<f4").tobytes()).decode()
 
 
-_TEXT = "The ferry left on time."
+def rerank_at(path: str) -> Endpoint[RerankRequest, Reranking]:
+    summary = "Order documents by how well they answer a query"
+    example = {
+        "query": "What is a ferry?",
+        "documents": ["A small bird.", "A boat for passengers."],
+    }
+    return Endpoint(path, summary, RerankRequest, Reranking, _rerank, example)
+
+
+_INPUT = {"input": "The ferry left on time."}
 # A model's example is that of the first which it can answer.
-ENDPOINTS = (
-    Endpoint(
-        "/v1/embeddings",
-        Embedding,
-        ("input",),
-        ("encoding_format", "dimensions", "truncate", "add_special_tokens"),
-        _embeddings,
-        {"input": _TEXT},
-    ),
-    *(
-        Endpoint(
-            path,
-            Reranking,
-            ("query", "documents"),
-            ("top_n", "return_documents", "truncate", "truncation"),
-            _rerank,
-            {"query": "What is a ferry?", "documents": ["A small bird.", "A boat for passengers."]},
-        )
-        for path in ("/v1/rerank", "/v2/rerank")
-    ),
+ENDPOINTS: tuple[Endpoint[Any, Any], ...] = (
+    Endpoint("/v1/embeddings", "Embed texts", EmbeddingRequest, Embedding, _embed, _INPUT),
+    rerank_at("/v1/rerank"),
+    rerank_at("/v2/rerank"),
     Endpoint(
         "/v1/zero-shot",
+        "Classify texts by the labels given",
+        ZeroShotRequest,
         ZeroShotTask,
-        ("input", "labels"),
-        ("multi_label", "threshold", "max_length", "truncate", "hypothesis_template"),
         _zero_shot,
-        {"input": _TEXT, "labels": ["travel", "cooking"]},
+        {**_INPUT, "labels": ["travel", "cooking"]},
     ),
     Endpoint(
         "/v1/classify",
+        "Classify texts by the model's own labels",
+        ClassifyRequest,
         Classification,
-        ("input",),
-        ("truncate", "add_special_tokens"),
         _classify,
-        {"input": _TEXT},
+        _INPUT,
     ),
 )

@@ -10,10 +10,10 @@ from inferry.core.errors import InferryError, InvalidRequestError, quote
 from inferry.core.generation import Sampling
 from inferry.core.model import Registry
 from inferry.core.text import decode, with_line_feeds
+from inferry.protocols.endpoints import model_named
 from inferry.protocols.http import Event, Receive, Send, by_size
 from inferry.protocols.json_documents import decode_strictly
 from inferry.protocols.openai.encoders import ENDPOINTS
-from inferry.protocols.openai.routes import model_named
 from inferry.protocols.spool.options import SpoolOptions
 from inferry.tasks.generation import TextGeneration
 
@@ -49,7 +49,7 @@ class Answerer:
         if model is None:
             raise InvalidRequestError("No model here generates text. Send a NAME.request.json.")
         generation = model.require(TextGeneration)
-        tokens = await asyncio.to_thread(generation.encode, with_line_feeds(prompt), Sampling())
+        tokens, _ = await asyncio.to_thread(generation.encode, with_line_feeds(prompt), Sampling())
         used = 1 if generation.has_encoder else len(tokens)
         wanted = self._options.tokens - used if used < self._options.tokens else _LATE_TOKENS
         body = {"model": model.name, "prompt": tokens, "temperature": self._options.temperature}
@@ -66,7 +66,7 @@ class Answerer:
             return "/v1/completions"
         if "inputs" in body:
             return f"/v2/models/{model_named(self._models, body.pop('model', None)).name}/infer"
-        if fitting := [each for each in ENDPOINTS if body.keys() >= {*each.required}]:
+        if fitting := [each for each in ENDPOINTS if body.keys() >= each.request.required()]:
             model = model_named(self._models, body.get("model"))
             return next((each for each in fitting if model.offer(each.task)), fitting[0]).path
         raise InvalidRequestError(

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+from inferry.core.conversation import Conversation, Message
 from inferry.core.errors import InvalidRequestError
 from inferry.core.generation import Sampling
 from inferry.core.model import Capability
@@ -13,7 +14,7 @@ from inferry.engine.executors.base import Floats
 from inferry.tasks.classification import Classification, Reranking
 from inferry.tasks.embedding import Embedding
 from inferry.tasks.encoding import QueuedTask, Work
-from inferry.tasks.generation import TextGeneration
+from inferry.tasks.generation import Prompt, TextGeneration
 from inferry.tasks.inputs import Inputs
 from inferry.tasks.scores import Label, Ranked
 from inferry.tasks.tokenizer import check_unicode
@@ -53,19 +54,13 @@ class Question:
                 flag = name.replace("_", "-")
                 raise InvalidRequestError(f"--{flag} is of no use when asked to {model.action}.")
 
-    def encode(self, model: TextGeneration, prompt: str, sampling: Sampling) -> list[int]:
-        if not self.is_chat(model):
-            return model.encode(prompt, sampling)
-        turns = {"system": self.system, "user": prompt}
-        messages = [{"role": role, "content": text} for role, text in turns.items() if text]
-        return model.encode_chat(messages, sampling)
-
-    def is_chat(self, model: TextGeneration) -> bool:
-        return self.system is not None or (model.can_chat and not self.raw)
-
-    def sampling_for(self, model: TextGeneration) -> Sampling:
+    def encode(self, model: TextGeneration, prompt: str) -> tuple[Prompt, Sampling]:
         self.allow(model, "raw", "system", *self.sampling)
-        return model.sampling(self.sampling)
+        if self.system is None and (self.raw or not model.can_chat):
+            sampling = model.sampling(self.sampling)
+            return model.encode(prompt, sampling), sampling
+        turns = Message("system", self.system or ""), Message("user", prompt)
+        return model.encode_chat(Conversation([each for each in turns if each.text]), self.sampling)
 
 
 class Task(NamedTuple):
@@ -91,14 +86,13 @@ def task_for(model: Capability, question: Question) -> Task:
 
 
 def _generation(model: TextGeneration, question: Question) -> Task:
-    sampling, is_chat = question.sampling_for(model), question.is_chat(model)
-    question.encode(model, "a", sampling)
+    _, sampling = question.encode(model, "a")
     places = asyncio.Semaphore(max(1, model.capacity // sampling.width))
 
     async def answer(texts: list[str]) -> list[Fields]:
         async with places:
-            prompts = [question.encode(model, text, sampling) for text in texts]
-            with model.start(prompts, sampling, is_chat=is_chat) as job:
+            prompts = [question.encode(model, text)[0] for text in texts]
+            with model.start(prompts, sampling) as job:
                 completions = await job.aresult()
         return [{"output": each.text, "finish_reason": each.finish_reason} for each in completions]
 

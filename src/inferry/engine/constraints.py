@@ -1,0 +1,84 @@
+"""Holding an answer to a grammar, with llguidance."""
+
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from numpy.typing import NDArray
+
+from inferry.core.errors import InvalidRequestError
+
+_LIMITS = LLParserLimits(verbose_errors=False)  # its own limits on work, for compiling and a token
+
+
+class _Pieces:
+    """What llguidance asks of a tokenizer. Its end token is a spare one, after the model's."""
+
+    is_tokenizer_wrapper = True
+    bos_token_id = None
+
+    def __init__(self, pieces: list[bytes], encode: Callable[[str], list[int]]) -> None:
+        self._encode = encode
+        self.eos_token_id = len(pieces)
+        self.tokens = [piece or b"<[%d]>" % i for i, piece in enumerate([*pieces, b""])]
+        self.special_token_ids = [i for i, piece in enumerate([*pieces, b""]) if not piece]
+
+    def __call__(self, text: str) -> list[int]:
+        return self._encode(text)
+
+
+class Vocabulary:
+    """A token whose piece is empty matches no grammar. Building one holds the GIL for a while."""
+
+    def __init__(self, pieces: list[bytes], encode: Callable[[str], list[int]]) -> None:
+        self._tokenizer = LLTokenizer(_Pieces(pieces, encode))  # type: ignore[arg-type]
+
+    def compile(self, grammar: str) -> LLMatcher:
+        """Other threads run meanwhile. Ask the result for its error."""
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+        matcher.compute_bitmask()  # which builds most of its lexer
+        return matcher
+
+
+class Constraint:
+    """One answer's place in some grammars, of which it must match one.
+
+    llguidance's lexer never backs up, so alternatives that begin alike need a grammar each.
+    """
+
+    def __init__(self, grammars: Sequence[LLMatcher], end_tokens: Collection[int]) -> None:
+        self._matchers = [each.deep_copy() for each in grammars]
+        self._end_tokens = end_tokens
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the text matches, and nothing more can follow."""
+        return all(each.is_stopped() and each.is_accepting() for each in self._matchers)
+
+    def accept(self, token: int) -> bool:
+        """Moves on, if the token may come next. This takes microseconds, and a mask hundreds."""
+        if token in self._end_tokens:
+            return self._may_end()
+        fitting = [each for each in self._matchers if each.try_consume_tokens([token])]
+        self._check()
+        self._matchers = fitting or self._matchers
+        return bool(fitting)
+
+    def mask(self) -> NDArray[np.bool_]:
+        """Which tokens may come next."""
+        masks = [np.frombuffer(each.compute_logit_bias(), np.uint8) for each in self._matchers]
+        self._check()
+        allowed: NDArray[np.bool_] = np.any(masks, axis=0)[:-1]
+        allowed[list(self._end_tokens)] = self._may_end()
+        if not allowed.any():
+            raise InvalidRequestError("The model has no token with which the grammar can go on.")
+        return allowed
+
+    def _may_end(self) -> bool:
+        return any(each.is_accepting() for each in self._matchers)
+
+    def _check(self) -> None:
+        for matcher in self._matchers:
+            if matcher.is_error():
+                cause = matcher.get_error().partition("\n")[0][:200]
+                raise InvalidRequestError(f"The grammar can't be followed any further: {cause}.")

@@ -1,0 +1,212 @@
+"""What the APIs for text have in common: reading a request, running it, and streaming the answer.
+
+Each API declares its requests as Structs, and translates to and from the one form inside.
+"""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from typing import Any, ClassVar, Generic, TypeVar
+
+import msgspec
+
+from inferry.core.bodies import Body, Json
+from inferry.core.child import in_pool
+from inferry.core.errors import InferryError, InvalidRequestError, quote
+from inferry.core.generation import Sampling
+from inferry.core.model import Capability, Model, Registry
+from inferry.protocols.http import EVENT_STREAM, STREAM_HEADERS, Exchange, Reply, Route
+from inferry.tasks.encoding import QueuedTask, Work
+from inferry.tasks.generation import Prompt, TextGeneration
+from inferry.tasks.job import Delta, Job
+from inferry.tasks.text_task import TextTask
+
+B = TypeVar("B", bound=Body)
+T = TypeVar("T", bound=TextTask)
+
+# Tokenizing a body this small takes less time than handing it to a thread.
+_INLINE_BYTES = 2048
+# An event costs the server, and a client beside it, time that the kernels could use. So with many
+# streams open, tokens share events: about 500 a second in all, or 25 for each stream.
+_SECONDS_PER_EVENT, _SLOWEST_PACE = 0.002, 0.04
+
+
+class Translator(ABC):
+    """One request to a language model, and its answer in one API's shapes."""
+
+    content_type: ClassVar[str] = EVENT_STREAM
+    scores_prompt = False
+
+    def __init__(self, prompts: Sequence[Prompt], sampling: Sampling, *, streams: bool) -> None:
+        self.prompts, self.sampling, self.streams = prompts, sampling, streams
+
+    @abstractmethod
+    def whole(self, job: Job) -> Json:
+        """The answer, unless it is streamed."""
+
+    def opening(self) -> Iterable[Json]:
+        return ()
+
+    @abstractmethod
+    def update(self, delta: Delta) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def closing(self, job: Job) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def failure(self, error: InferryError) -> Json:
+        """The last event of a stream that fails."""
+
+    def encode(self, events: Iterable[Json], *, last: bool = False) -> bytes:
+        """As server-sent events, named by their types."""
+        return b"".join(
+            b"event: %b\ndata: %b\n\n" % (each["type"].encode(), msgspec.json.encode(each))
+            for each in events
+        )
+
+
+@dataclass(frozen=True)
+class Endpoint(Generic[B, T]):
+    """One kind of request that can be posted to a path. A path may take several."""
+
+    path: str
+    summary: str
+    request: type[B]
+    task: type[T]  # what its model must be able to do
+    # Given the model's name too, returns a `Translator`, an encoder's `Work`, or else the answer.
+    prepare: Callable[[B, T, str], Any]
+    example: Json | None = None
+    is_light: bool = True  # a small body means little work
+
+    def read(self, body: Json, task: T, name: str) -> Any:
+        return self.prepare(self.request.read(body), task, name)
+
+
+@dataclass(frozen=True)
+class Api:
+    name: str
+    endpoints: Sequence[Endpoint[Any, Any]]
+    error_json: Callable[[InferryError], Json]
+    routes: Sequence[Route] = ()  # those that run no model
+    find: Callable[[Registry, str], Model] = Registry.find
+
+    def refusal(self, error: InferryError) -> Reply:
+        return Reply.json(self.error_json(error), error.status)
+
+
+class Dispatcher:
+    def __init__(self, models: Registry, note_first_token: Callable[[str, float], None]) -> None:
+        self._models = models
+        self._note_first_token = note_first_token
+        self._num_streams = 0
+        # One at a time, so that compiling takes one core at most, and no thread of other requests.
+        self._compiler = ThreadPoolExecutor(1, "inferry-grammars")
+
+    def routes_of(self, api: Api) -> list[Route]:
+        by_path = groupby(api.endpoints, lambda each: each.path)
+        posts = [Route("POST", path, partial(self._answer, api, [*own])) for path, own in by_path]
+        return [route._replace(refusal=api.refusal) for route in (*posts, *api.routes)]
+
+    async def _answer(self, api: Api, kinds: list[Endpoint[Any, Any]], exchange: Exchange) -> None:
+        body = await read_object(exchange)
+        arrived = time.perf_counter()
+        names = ["model", *(x for x, own in kinds[0].request.aliases.items() if own == "model")]
+        name = next((body[x] for x in names if body.get(x) is not None), None)
+        name = exchange.query.get("model") if name is None else name
+        endpoint, model = self._choose(api, kinds, body, name)
+        task: TextTask = model.require(endpoint.task)
+        with task.quota:
+            read = partial(endpoint.read, body, task, model.name)
+            is_quick = endpoint.is_light and exchange.body_bytes <= _INLINE_BYTES
+            answer = read() if is_quick else await exchange.unless_left(in_pool(read))
+            if isinstance(answer, Work):
+                assert isinstance(task, QueuedTask)
+                answer = await exchange.unless_left(task.arun_admitted(answer))
+            elif isinstance(answer, Translator):
+                await self._compile(exchange, answer.prompts[0])
+        if isinstance(answer, Translator):
+            await self._generate(exchange, model, answer, arrived)
+        else:
+            await exchange.respond_json(answer)
+
+    def _choose(
+        self, api: Api, kinds: list[Endpoint[Any, Any]], body: Json, name: object
+    ) -> tuple[Endpoint[Any, Any], Model]:
+        """The kind of request whose fields are there, and which a model can answer."""
+        models = [api.find(self._models, name)] if isinstance(name, str) else list(self._models)
+        if len(kinds) > 1:
+            kinds = [each for each in kinds if each.request.required() <= body.keys()] or kinds
+        kind = next((x for x in kinds if any(model.offer(x.task) for model in models)), kinds[0])
+        return kind, models[0] if isinstance(name, str) else model_named(
+            self._models, name, kind.task
+        )
+
+    async def _compile(self, exchange: Exchange, prompt: Prompt) -> None:
+        if (grammar := prompt.form.grammar) and not grammar.is_compiled:
+            await exchange.unless_left(asyncio.wrap_future(self._compiler.submit(grammar.compile)))
+
+    async def _generate(
+        self, exchange: Exchange, model: Model, translator: Translator, arrived: float
+    ) -> None:
+        job = model.require(TextGeneration).start(
+            translator.prompts,
+            translator.sampling,
+            streams=translator.streams,
+            scores_prompt=translator.scores_prompt,
+        )
+        with job, exchange.on_leaving(job.fail):
+            if translator.streams:
+                await self._stream(exchange, job, translator, model, arrived)
+                return
+            await job.aresult()
+            if translator.sampling.logprobs is None:
+                await exchange.respond_json(translator.whole(job))
+            else:  # that is a lot of JSON to build
+                await exchange.respond_json(await asyncio.to_thread(translator.whole, job))
+
+    async def _stream(
+        self, exchange: Exchange, job: Job, translator: Translator, model: Model, arrived: float
+    ) -> None:
+        encode = translator.encode
+        exchange.failure_event = lambda error: encode([translator.failure(error)])
+        await exchange.begin(200, translator.content_type, STREAM_HEADERS)
+        await exchange.write(encode(translator.opening()))
+        first = True
+        self._num_streams += 1
+        try:
+            async for deltas in job:
+                job.pace = min((self._num_streams - 1) * _SECONDS_PER_EVENT, _SLOWEST_PACE)
+                await exchange.write(encode(x for each in deltas for x in translator.update(each)))
+                if first:
+                    first = False
+                    self._note_first_token(model.name, time.perf_counter() - arrived)
+        finally:
+            self._num_streams -= 1
+        await exchange.write(encode(translator.closing(job), last=True), last=True)
+
+
+def model_named(models: Registry, name: object, task: type[Capability] = Capability) -> Model:
+    """The only model that can do the task needn't be named."""
+    if isinstance(name, str):
+        return models.find(name)
+    # One that is still loading may turn out to be able.
+    able = [model for model in models if model.offer(task) or not model.capabilities]
+    candidates = able or list(models)
+    if name is None and len(candidates) == 1:
+        return candidates[0]
+    if not able and candidates:
+        raise InvalidRequestError(f"No model here can {task.action}.", param="model")
+    names = ", ".join(model.name for model in candidates)
+    raise InvalidRequestError(f"model must be one of {names}, not {quote(name)}.", param="model")
+
+
+async def read_object(exchange: Exchange) -> Json:
+    body = await exchange.read_json()
+    if not isinstance(body, dict):
+        raise InvalidRequestError(f"The body must be a JSON object, not {quote(body)}.")
+    return body

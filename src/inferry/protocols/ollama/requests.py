@@ -1,0 +1,132 @@
+"""Ollama's requests."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from inferry.core.bodies import Json
+from inferry.core.conversation import Conversation, Message, OutputFormat, thinking_variables
+from inferry.core.generation import Alternatives, Sampling
+from inferry.protocols.text_fields import (
+    LLAMA_CPP_SAMPLERS,
+    ModelRequest,
+    alternatives,
+    with_llama_cpp_defaults,
+)
+from inferry.tasks.chat.openai_shapes import FunctionTool, Nothing, PastCall
+
+
+class ModelOptions(Sampling, kw_only=True):
+    """What a request has as its `options`."""
+
+    aliases = {"num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}
+    # Here the server's flags say how a model is loaded.
+    hints = (
+        *("num_ctx", "num_keep", "num_batch", "num_thread", "num_gpu", "main_gpu", "low_vram"),
+        *("numa", "f16_kv", "use_mmap", "use_mlock", "logits_all", "vocab_only", "embedding_only"),
+        *("mirostat_tau", "mirostat_eta", "penalize_newline"),
+    )
+    unsupported = LLAMA_CPP_SAMPLERS
+
+    max_tokens: Annotated[int, Meta(ge=-2)] | None = None  # below 1, there is no limit
+    n: Literal[1] = 1
+
+    @classmethod
+    def adapt(cls, fields: Json) -> Json:
+        return with_llama_cpp_defaults(fields)
+
+
+class OllamaRequest(ModelRequest, kw_only=True):
+    hints = ("keep_alive",)
+    unsupported = {
+        **dict.fromkeys(["suffix", "template"], ("",)),
+        **dict.fromkeys(["truncate", "shift"], (False,)),
+        "images": ([],),
+    }
+
+    options: Json = {}
+
+
+class GeneratingRequest(OllamaRequest, kw_only=True):
+    stream: bool = True
+    format: Literal["", "json"] | Json = ""
+    think: bool | str | None = None
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+
+    def sampling_options(self) -> Json:
+        given = ModelOptions.read(self.options)
+        return {
+            **given.options(),
+            "max_tokens": max(0, given.max_tokens or 0) or None,
+            "logprobs": alternatives(self.logprobs, self.top_logprobs),
+        }
+
+    def output_format(self) -> OutputFormat | None:
+        schema = {"type": "object"} if self.format == "json" else self.format
+        return None if schema == "" else OutputFormat("json", schema, "format")
+
+
+class OllamaMessage(Struct):
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str | None = None
+    thinking: str | None = None
+    tool_calls: list[PastCall] | None = None
+    tool_name: str | None = None
+    tool_call_id: str | None = None
+    images: Nothing = None
+
+    def message(self) -> Message:
+        return Message(
+            self.role,
+            self.content or "",
+            name=self.tool_name or "",
+            reasoning=self.thinking or "",
+            calls=[each.function.call(each.id or "") for each in self.tool_calls or ()],
+            call_id=self.tool_call_id or "",
+        )
+
+
+class OllamaChat(GeneratingRequest, kw_only=True):
+    messages: list[OllamaMessage] = []
+    tools: list[FunctionTool] = []
+
+    def conversation(self) -> Conversation:
+        last = self.messages[-1]
+        return Conversation(
+            [each.message() for each in self.messages],
+            tools=[each.function.tool() for each in self.tools],
+            format=self.output_format(),
+            variables=thinking_variables(self.think),
+            continues=last.role == "assistant" and not last.tool_calls,
+        )
+
+
+class OllamaGenerate(GeneratingRequest, kw_only=True):
+    prompt: str = ""
+    system: str = ""
+    raw: bool = False
+    context: list[int] = []
+
+    def conversation(self) -> Conversation:
+        turns = Message("system", self.system), Message("user", self.prompt)
+        return Conversation(
+            [each for each in turns if each.text],
+            format=self.output_format(),
+            variables=thinking_variables(self.think),
+        )
+
+
+class OllamaEmbed(OllamaRequest, kw_only=True):
+    input: str | list[str] = ""
+    truncate: bool = True
+    dimensions: int | None = None
+
+
+class OllamaOldEmbed(OllamaRequest, kw_only=True):
+    prompt: str = ""
+
+
+class OllamaShow(ModelRequest, kw_only=True):
+    aliases = {"name": "model"}
+    hints = ("verbose", "options", "system", "template")

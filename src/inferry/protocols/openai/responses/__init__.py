@@ -1,0 +1,1 @@
+"""OpenAI's Responses API, in which a conversation is a list of items."""

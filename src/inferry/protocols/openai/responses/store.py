@@ -1,0 +1,78 @@
+"""The latest responses, which later requests can continue."""
+
+import threading
+from collections import OrderedDict
+from typing import NamedTuple
+
+import msgspec
+
+from inferry.core import limits
+from inferry.core.bodies import Json
+from inferry.core.errors import NotFoundError, quote
+from inferry.protocols.openai.responses.request import Item
+
+
+class _Entry(NamedTuple):
+    """As JSON, whose size is known."""
+
+    history: bytes  # every item before the response's own
+    response: bytes
+
+
+class MissingResponseError(NotFoundError):
+    code = "previous_response_not_found"
+
+
+class ResponseStore:
+    """In memory. When it is full, those that were used longest ago make way."""
+
+    def __init__(self) -> None:
+        self._entries: OrderedDict[str, _Entry] = OrderedDict()
+        self._bytes = 0
+        self._lock = threading.Lock()
+
+    def add(self, history: list[Item], response: Json) -> None:
+        entry = _Entry(msgspec.json.encode(history), msgspec.json.encode(response))
+        with self._lock:
+            self._entries[response["id"]] = entry
+            self._bytes += sum(map(len, entry))
+            while (
+                len(self._entries) > limits.STORED_RESPONSES
+                or self._bytes > limits.STORED_RESPONSE_BYTES
+            ):
+                self._bytes -= sum(map(len, self._entries.popitem(last=False)[1]))
+
+    def response(self, response_id: str) -> bytes:
+        return self._find(response_id).response
+
+    def items(self, response_id: str) -> list[Item]:
+        """The whole conversation, up to the end of the response."""
+        history, response = self._find(response_id)
+        output = msgspec.json.decode(response)["output"]
+        whole = [x for x in output if x["type"] != "function_call" or x["status"] == "completed"]
+        return msgspec.json.decode(history, type=list[Item]) + msgspec.convert(whole, list[Item])
+
+    def item(self, item_id: str) -> Item:
+        """An item's id is a prefix, the digits of its response's id, and its place."""
+        digits = "".join(item_id.split("_")[1:2])
+        for item in msgspec.json.decode(self.response(f"resp_{digits}"))["output"]:
+            if item["id"] == item_id:
+                found: Item = msgspec.convert(item, Item)
+                return found
+        raise MissingResponseError(f"There is no item {quote(item_id)}.", param="input")
+
+    def remove(self, response_id: str) -> None:
+        self._find(response_id)
+        with self._lock:
+            self._bytes -= sum(map(len, self._entries.pop(response_id, ())))
+
+    def _find(self, response_id: str) -> _Entry:
+        with self._lock:
+            if response_id not in self._entries:
+                raise MissingResponseError(
+                    f"There is no response {quote(response_id)}. The server keeps only its latest, "
+                    "in memory. Send the whole conversation as input instead.",
+                    param="previous_response_id",
+                )
+            self._entries.move_to_end(response_id)
+            return self._entries[response_id]

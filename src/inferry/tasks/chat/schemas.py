@@ -1,0 +1,173 @@
+"""Users' JSON schemas, made ready for llguidance."""
+
+import json
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from inferry.core import limits
+from inferry.core.bodies import Json
+from inferry.core.conversation import Tool
+from inferry.core.errors import InvalidRequestError, quote
+
+# Left unbounded, white space is where a lost model stays for ever.
+_SPACES = r" |\n[ \t]{0,32}"
+_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+_SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
+_SCHEMAS = ("items", "additionalProperties")
+_OPENS = {"additionalProperties", "patternProperties", "minProperties", "anyOf", "$ref"}
+_ON_STRINGS = {"pattern", "format", "minLength", "maxLength", "allOf", "oneOf", "not"}
+# A list of parameters can't be held to these.
+_ON_OBJECTS = (
+    *("anyOf", "oneOf", "allOf", "not", "if", "enum", "const", "minProperties", "maxProperties"),
+    *("dependencies", "dependentRequired", "dependentSchemas", "propertyNames"),
+    "patternProperties",
+)
+_LOOKAROUND = re.compile(r"\(\?<?[=!]")
+_KEY = re.compile(r"[^\s=<>(),]{1,128}")
+
+
+def enforced(schema: Json, passed_over: list[str] | None = None) -> Json:
+    """With the options for compiling it. Given `passed_over`, it is lenient and notes its gaps.
+
+    An object that lists its properties gets no others, unless it says that it may. Beside `allOf`
+    or `oneOf` that could change what is valid, so such a schema stays as it is.
+    """
+    closes = not re.search('"(allOf|oneOf)": ', json.dumps(schema))
+
+    def edit(node: Json) -> Json:
+        node = {key: x for key, x in node.items() if x is not None or key == "const"}
+        properties, required = node.get("properties"), node.get("required", [])
+        is_listed = isinstance(properties, dict) and isinstance(required, list)
+        if closes and is_listed and not node.keys() & _OPENS:
+            assert properties is not None
+            if properties and all(str(key) in properties for key in required):
+                node["additionalProperties"] = False
+        if passed_over is not None and _LOOKAROUND.search(str(node.get("pattern"))):
+            passed_over.append(f"pattern {quote(node.pop('pattern'))}")
+        return node
+
+    options = {"whitespace_pattern": _SPACES, "lenient": passed_over is not None}
+    return {**_edited(schema, edit), "x-guidance": options}
+
+
+def arguments_of(tool: Tool) -> Json:
+    """The schema of a tool's arguments."""
+    schema = {"type": "object", **(tool.parameters or {})}
+    if schema["type"] != "object":
+        raise tool_error(
+            tool, f"must have parameters of the type object, not {quote(schema['type'])}"
+        )
+    takes_none = not (schema.get("properties") or schema.get("required"))
+    if takes_none and not schema.keys() & {*_OPENS, *_ON_OBJECTS}:
+        schema["additionalProperties"] = False
+    return schema
+
+
+class Parameter:
+    """One property of a tool's arguments, for the formats that write each by itself."""
+
+    def __init__(self, key: str, schema: Any, root: Json, is_required: bool) -> None:
+        self.key, self.is_required = key, is_required
+        self._schema, self._root = schema if isinstance(schema, dict) else {}, root
+        node = _resolved(self._schema, root)
+        listed = node.get("anyOf")
+        is_union = isinstance(listed, list) and not node.keys() & {"type", "enum", *_ON_STRINGS}
+        self._branches = [_resolved(each, root) for each in listed or ()] if is_union else [node]
+
+    @classmethod
+    def all_of(cls, tool: Tool, root: Json) -> list["Parameter"]:
+        node = _resolved(root, root)
+        if keyword := next((each for each in (*_ON_OBJECTS, "$ref") if each in node), None):
+            raise tool_error(
+                tool, f"has {keyword} at its top, which this model's calls can't follow"
+            )
+        properties, required = node.get("properties", {}), node.get("required", [])
+        if not isinstance(properties, dict) or not isinstance(required, list):
+            raise tool_error(tool, "needs an object as its properties, and a list as its required")
+        keys = [*dict.fromkeys([*properties, *map(str, required)])]
+        if len(keys) > limits.TOOL_PARAMETERS:
+            raise tool_error(tool, f"has over {limits.TOOL_PARAMETERS} parameters")
+        if bad := [key for key in keys if not _KEY.fullmatch(key)]:
+            raise tool_error(
+                tool, f"has the parameter {quote(bad[0])}, which this model can't write"
+            )
+        other = node.get("additionalProperties", {})
+        schemas = {key: properties.get(key, other) for key in keys}
+        if bad := [key for key in required if schemas[str(key)] is False]:
+            raise tool_error(tool, f"both forbids and requires {quote(bad[0])}")
+        return [cls(key, x, root, key in required) for key, x in schemas.items() if x is not False]
+
+    @property
+    def schema(self) -> Json:
+        """A whole one, in which references still lead where they did."""
+        alone = {**self._schema, "x-guidance": self._root["x-guidance"]}
+        if '"$ref"' not in json.dumps(alone):
+            return alone
+
+        def move(node: Json) -> Json:
+            target = node.get("$ref")
+            is_local = isinstance(target, str) and target.startswith("#")
+            return {**node, "$ref": f"#/$defs/root{node['$ref'][1:]}"} if is_local else node
+
+        return {**_edited(alone, move), "$defs": {"root": _edited(self._root, move)}}
+
+    def takes(self, kind: str) -> bool:
+        """Whether every value of a JSON type is valid."""
+        rules = {"enum", "const", "anyOf", "$ref", *_ON_STRINGS}
+        return any(kind in _types(x) and not x.keys() & rules for x in self._branches)
+
+    @property
+    def is_text(self) -> bool:
+        """Whether it is any string, or one of some, and else only null."""
+        types = {kind for branch in self._branches for kind in _types(branch)}
+        return types - {"null"} == {"string"} and (self.takes("string") or bool(self.choices))
+
+    @property
+    def choices(self) -> list[str]:
+        """The strings that it is one of, leaving out those that text would confuse."""
+        plain = (x for x in self._branches if not x.keys() & {"anyOf", "$ref", *_ON_STRINGS})
+        listed = ([x["const"]] if "const" in x else x.get("enum") for x in plain)
+        values = [x for each in listed if isinstance(each, list) for x in each]
+        return [x for x in values if isinstance(x, str) and "</parameter>" not in x]
+
+
+def tool_error(tool: Tool, complaint: str) -> InvalidRequestError:
+    return InvalidRequestError(f"The tool {quote(tool.name)} {complaint}.", param="tools")
+
+
+def _types(node: Json) -> list[str]:
+    named = node.get("type")
+    if named is None and isinstance(values := node.get("enum", [node.get("const", 0)]), list):
+        return ["string" if isinstance(each, str) else "any" for each in values]
+    return list(map(str, named)) if isinstance(named, list) else [str(named)]
+
+
+def _resolved(node: Any, root: Json) -> Json:
+    """Follows a reference within the schema, if it has no rule beside it."""
+    if not isinstance(node, dict):
+        return {"not": node}
+    rules = node.keys() & {"properties", "required", "enum", "const", *_ON_STRINGS, *_ON_OBJECTS}
+    if not rules and str(node.get("$ref")).startswith("#/"):
+        with suppress(LookupError, TypeError, ValueError):
+            target: Any = root
+            for name in node["$ref"].split("/")[1:]:
+                target = target[name]
+            return dict(target)
+    return node
+
+
+def _edited(node: Any, edit: Callable[[Json], Json]) -> Any:
+    """A copy, with every schema in it edited."""
+    if not isinstance(node, dict):
+        return node
+    node = dict(edit(node))
+    for key, value in node.items():
+        if key in _SCHEMA_MAPS and isinstance(value, dict):
+            node[key] = {name: _edited(each, edit) for name, each in value.items()}
+        elif key in _SCHEMA_LISTS and isinstance(value, list):
+            node[key] = [_edited(each, edit) for each in value]
+        elif key in _SCHEMAS:
+            node[key] = _edited(value, edit)
+    return node
