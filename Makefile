@@ -19,6 +19,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: serve test lint format bench bench-serving bench-large bench-batching bench-tensors
 .PHONY: bench-encoders bench-gpu bench-runtimes bench-spool bench-redis bench-ray bench-limits
 .PHONY: bench-accuracy peers gpu-wheels gpu-check chart soak fuzz sanitize wheel check-wheel
+.PHONY: check-agents bench-constraints bench-tool-calls
 
 serve: $(VENV)/built
 	exec $(BIN)/inferry serve $(MODEL) --precision int8 $(ARGS)
@@ -49,6 +50,14 @@ check-wheel: wheel
 	PATH="$$empty/bin" $(BIN)/python -m pip --python "$$empty/bin/python" install --quiet \
 	    --only-binary :all: dist/inferry-*.whl && \
 	"$$empty/bin/python" scripts/check_install.py $(MODEL)
+
+check-agents: $(VENV)/built $(PEERS)/agents/installed
+	$(PEERS)/agents/bin/python scripts/agents/check.py $(BIN)/inferry ibm-granite/granite-4.0-350m $(ARGS)
+
+$(PEERS)/agents/installed: scripts/agents/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement $<
+	touch $@
 
 sanitize: $(VENV)/tools
 	set -e; for kind in address,undefined thread; do \
@@ -96,6 +105,12 @@ gpu-check:
 
 bench-serving: $(VENV)/built $(VENV)/tools
 	$(BIN)/python benchmarks/serving.py $(ARGS)
+
+bench-constraints: $(VENV)/built
+	$(BIN)/python benchmarks/constraints.py $(ARGS)
+
+bench-tool-calls: $(VENV)/built $(VENV)/tools
+	$(BIN)/python benchmarks/tool_calls.py $(ARGS)
 
 bench-spool: $(VENV)/built $(VENV)/tools
 	$(BIN)/python benchmarks/spool.py $(ARGS)

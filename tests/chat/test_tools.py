@@ -218,7 +218,7 @@ HISTORY = Conversation(
     [
         Message("user", "Q"),
         Message("assistant", "", calls=[ToolCall("1", "f", '{"a": 1}')]),
-        Message("tool", "R"),
+        Message("tool", "R", call_id="1"),
     ],
     [Tool("f", "Does it")],
 )
@@ -231,7 +231,7 @@ def test_a_template_that_knows_no_tools_gets_a_general_prompt(source, first, cap
     assert text.startswith(first)
     assert "Does it" in text
     call = prompter.tools.format.write(HISTORY.messages[1].calls)
-    assert text.endswith(f"Q<assistant>{call}<user><tool_response>\nR\n</tool_response>")
+    assert f"Q<assistant>{call}<user>The tool f returned: R\n" in text
     prompter.render(HISTORY)
     assert caplog.text.count("described in a general prompt") == 1
 

@@ -157,7 +157,8 @@ def test_reasoning_may_come_before_a_typed_answer(agent, say):
         ({"guided_regex": "a" * (limits.GRAMMAR_CHARACTERS + 1)}, "over 1048576 characters"),
         ({"guided_grammar": "root ::= ("}, "neither Lark"),
         ({"guided_grammar": "start: missing"}, "missing"),
-        ({"guided_grammar": "start: " + "(" * 99_999}, "can't be enforced"),
+        ({"guided_grammar": "start: " + "(" * 30_000}, "can't be enforced"),
+        ({"guided_grammar": "start: " + " " * 40_000}, "over 32768 characters"),
         ({"guided_choice": []}, "at least 1"),
         ({"guided_choice": ["a"], "guided_regex": "a"}, "not both"),
         ({"structured_outputs": {"whitespace_pattern": " "}}, "whitespace_pattern"),
@@ -168,6 +169,11 @@ def test_reasoning_may_come_before_a_typed_answer(agent, say):
 def test_what_cannot_be_enforced_is_refused_with_its_cause(agent, option, message):
     with pytest.raises(inferry.InvalidRequestError, match=message):
         agent.generate("Hi", **option)
+
+
+def test_a_long_chain_of_references_does_not_exhaust_the_stack(agent):
+    chain = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(25_000)} | {"25000": {"const": 7}}
+    assert agent.generate("Hi", json_schema={"$ref": "#/$defs/0", "$defs": chain}).parsed == 7
 
 
 def test_a_grammar_is_compiled_once_while_it_is_among_the_latest(agent, monkeypatch):

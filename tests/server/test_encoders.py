@@ -217,7 +217,7 @@ def test_truncation_is_counted_and_logged(folders, caplog):
 
 def test_text_embeddings_inference_with_the_hubs_client(server, folders):
     def client(route):
-        return huggingface_hub.InferenceClient(f"{server.url}{route}", token=False)
+        return huggingface_hub.InferenceClient(f"{server.url}{route}", token="-")
 
     plain = inferry.Embedder(folders["embed"]).embed(TEXTS)
     unit = plain / np.linalg.norm(plain, axis=1, keepdims=True)

@@ -1,6 +1,8 @@
 """Holding an answer to a grammar, with llguidance."""
 
+import threading
 from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -9,6 +11,10 @@ from numpy.typing import NDArray
 from inferry.core.errors import InvalidRequestError
 
 _LIMITS = LLParserLimits(verbose_errors=False)  # its own limits on work, for compiling and a token
+# Its compiler follows a chain of rules or references by recursion, and would end the process on a
+# usual stack. The longest chain that fits the limit on a grammar's size takes under half of this.
+_STACK_BYTES = 1 << 29
+_stack_size_lock = threading.Lock()
 
 
 class _Pieces:
@@ -35,6 +41,16 @@ class Vocabulary:
 
     def compile(self, grammar: str) -> LLMatcher:
         """Other threads run meanwhile. Ask the result for its error."""
+        with ThreadPoolExecutor(1, "inferry-compiler") as thread:
+            with _stack_size_lock:
+                usual = threading.stack_size(_STACK_BYTES)
+                try:
+                    compiled = thread.submit(self._compile, grammar)
+                finally:
+                    threading.stack_size(usual)
+            return compiled.result()
+
+    def _compile(self, grammar: str) -> LLMatcher:
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # which builds most of its lexer
         return matcher

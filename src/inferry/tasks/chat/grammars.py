@@ -86,7 +86,7 @@ def _refusal(source: Source, error: str) -> InvalidRequestError:
     found = _ERROR.fullmatch(error)
     assert found
     owner = "".join(source.owners[int(found[1]) - 1 :][:1]) if found[1] else ""
-    cause = " ".join(found[2].split())
+    cause = " ".join(found[2].partition("<backtrace>")[0].split())
     cause = cause.replace("Unimplemented keys", "it has the keywords")
     cause = re.sub(r"regex parse error: (.{0,80}).*error:", r"in the pattern \1", cause)
     cause = cause.partition(". Enable 'coerce_one_of'")[0]

@@ -42,7 +42,7 @@ def typed_grammar(markup: Markup, wanted: OutputFormat) -> Source:
         return rules.source(markup, rules.add_json(enforced(definition)))
     if wanted.kind == "choice":
         return rules.source(markup, rules.add(_one_of(definition), is_lexeme=True))
-    rules.count(definition)
+    rules.count(definition, limits.RULE_CHARACTERS if wanted.kind == "grammar" else None)
     try:
         lark = any_to_lark(definition) if wanted.kind == "grammar" else _regex_rule(definition)
     except Exception as error:  # its converter raises all kinds
@@ -132,12 +132,11 @@ class _Rules:
     def add_json(self, schema: Json) -> str:
         return self.add(f"%json {json.dumps(schema)}")
 
-    def count(self, text: str) -> None:
+    def count(self, text: str, limit: int | None = None) -> None:
         self._size += len(text)
-        if self._size > limits.GRAMMAR_CHARACTERS:
+        if self._size > (limit := limit or limits.GRAMMAR_CHARACTERS):
             raise InvalidRequestError(
-                f"The grammar of {self._param} has over {limits.GRAMMAR_CHARACTERS} characters.",
-                param=self._param,
+                f"The grammar of {self._param} has over {limit} characters.", param=self._param
             )
 
     def source(self, markup: Markup, answer: str, *others: Json) -> Source:

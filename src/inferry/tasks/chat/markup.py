@@ -89,7 +89,7 @@ def to_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-HERMES = CallFormat(
+_HERMES = CallFormat(
     "Hermes",
     ("<tool_call>",),
     opening='\n{"name": "',
@@ -98,8 +98,10 @@ HERMES = CallFormat(
     separator='\n<tool_call>\n{"name": "',
 )
 _JSON_LIST = replace(
-    HERMES, opening='[{"name": "', after_arguments="}", separator=', {"name": "', closing="]"
+    _HERMES, opening='[{"name": "', after_arguments="}", separator=', {"name": "', closing="]"
 )
+# For a model whose template has none. SmolLM2 was trained on it.
+GENERAL = replace(_JSON_LIST, name="general", closing="]</tool_call>")
 _PYTHONIC = CallFormat(
     "pythonic",
     ("[",),
@@ -115,7 +117,7 @@ _LLAMA_STARTS = ('{"name": "', '{"type": "function", "name": "')
 
 # A checkpoint has the first that fits it.
 CALL_FORMATS = (
-    HERMES,
+    _HERMES,
     CallFormat(
         "Qwen's XML",
         ("<tool_call>",),

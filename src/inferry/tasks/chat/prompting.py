@@ -13,23 +13,22 @@ from typing import NamedTuple
 from inferry.core.bodies import Json
 from inferry.core.conversation import Conversation, Message, Tool, ToolCall
 from inferry.core.errors import InferryError, InvalidRequestError, quote
-from inferry.tasks.chat.markup import CALL_FORMATS, HERMES, REASONING_TAGS, CallFormat, to_json
+from inferry.tasks.chat.markup import CALL_FORMATS, GENERAL, REASONING_TAGS, CallFormat, to_json
 from inferry.tasks.chat.template import ChatTemplate
 
 log = logging.getLogger("inferry")
 
+# Small models follow this wording. Given results in tags, they tend to repeat the tags.
 _GENERAL_PROMPT = """\
-You can call these functions:
-<tools>
-{tools}
-</tools>
+You have access to the following tools:
+<tools>[{tools}]</tools>
 
-When one of them is needed, reply with nothing but its call, in this form:
-<tool_call>
-{{"name": "the function's name", "arguments": {{"a parameter's name": "its value"}}}}
-</tool_call>
-Its result comes back in <tool_response>. When you have the results that you need, or need none, \
-answer in plain words."""
+To use tools, reply in exactly this format, with no other text:
+<tool_call>[{{"name": "tool_name", "arguments": {{"parameter": "value"}}}}]</tool_call>
+
+If no tool is needed, or you already have the results, answer in plain words."""
+_GENERAL_RESULT = "The tool {name} returned: {text}\n"
+_AFTER_RESULTS = "Now answer my request in plain words, or call another tool if you need more."
 
 # A conversation in which each thing that a template may write has a word of its own.
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}}
@@ -70,7 +69,7 @@ class Prompter:
             for each in CALL_FORMATS if _TRIAL_CALL.name not in text else ():
                 if self._has_token(each.triggers[0]):
                     return ToolSupport(each, lists_tools=True, writes_calls=False)
-        return ToolSupport(HERMES, lists_tools=False, writes_calls=False)
+        return ToolSupport(GENERAL, lists_tools=False, writes_calls=False)
 
     def render(self, conversation: Conversation) -> str:
         messages, tools = list(conversation.messages), conversation.tools
@@ -78,6 +77,7 @@ class Prompter:
             raise InvalidRequestError("messages is empty.", param="messages")
         if tools or any(each.calls or each.role == "tool" for each in messages):
             _check_calls(messages)
+            messages = _with_named_results(messages)
             if not self.tools.writes_calls:
                 messages = [_with_written_calls(each, self.tools.format) for each in messages]
             if not self.tools.lists_tools:
@@ -113,8 +113,8 @@ class Prompter:
         turns: list[Message] = []
         for are_results, run in groupby(messages, lambda each: each.role == "tool"):
             if are_results:
-                results = (f"<tool_response>\n{each.text}\n</tool_response>" for each in run)
-                turns.append(Message("user", "\n".join(results)))
+                results = (_GENERAL_RESULT.format(name=x.name, text=x.text) for x in run)
+                turns.append(Message("user", "".join(results) + _AFTER_RESULTS))
             else:
                 turns += run
         if not tools:
@@ -126,7 +126,7 @@ class Prompter:
                 "described in a general prompt. Calls will be well-formed, but may be badly chosen."
             )
         prompt = _GENERAL_PROMPT.format(
-            tools="\n".join(to_json(_described(x)["function"]) for x in tools)
+            tools=", ".join(to_json(_described(x)["function"]) for x in tools)
         )
         first, *rest = turns
         if first.role == "system":
@@ -150,6 +150,11 @@ def _check_calls(messages: Sequence[Message]) -> None:
             )
 
 
+def _with_named_results(messages: list[Message]) -> list[Message]:
+    names = {call.id: call.name for message in messages for call in message.calls if call.id}
+    return [replace(each, name=each.name or names.get(each.call_id, "")) for each in messages]
+
+
 def _with_written_calls(message: Message, form: CallFormat) -> Message:
     if not message.calls:
         return message
@@ -164,17 +169,15 @@ def _described(tool: Tool) -> Json:
 
 def _shaped(messages: Sequence[Message]) -> Iterator[Json]:
     """As transformers gives them to a template."""
-    names: dict[str, str] = {}
     for message in messages:
         shaped: Json = {"role": message.role, "content": message.text}
-        if name := message.name or names.get(message.call_id):
-            shaped["name"] = name
+        if message.name:
+            shaped["name"] = message.name
         if message.reasoning:
             shaped["reasoning_content"] = message.reasoning
         if message.role == "tool":
             shaped["tool_call_id"] = _short_id(message.call_id)
         for call in message.calls:
-            names |= {call.id: call.name} if call.id else {}
             function = {"name": call.name, "arguments": call.arguments}
             entry = {"id": _short_id(call.id), "type": "function", "function": function}
             shaped.setdefault("tool_calls", []).append(entry)
