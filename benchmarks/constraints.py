@@ -3,8 +3,8 @@ compiling causes in another stream."""
 
 import argparse
 import statistics
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import inferry
@@ -38,18 +38,19 @@ def rate(generator: inferry.Generator, streams: int, options: dict) -> float:
 
 def longest_gap(generator: inferry.Generator, beside: dict | None) -> float:
     """Between the pieces of a stream, while another request with a new grammar begins."""
-    other = {"prompts": "A", "max_tokens": 1, "json_schema": beside}
-    thread = threading.Timer(0.1, generator.generate, kwargs=other)
-    thread.start()
     pieces = generator.stream(QUESTION, max_tokens=2 * TOKENS, ignore_eos=True, temperature=0)
-    times = [time.perf_counter() for _ in pieces]
-    thread.join()
+    next(pieces)
+    with ThreadPoolExecutor() as threads:
+        other = threads.submit(generator.generate, "A", max_tokens=1, json_schema=beside)
+        times = [time.perf_counter(), *(time.perf_counter() for _ in pieces)]
+        other.result()
     return max(after - before for before, after in pairwise(times))
 
 
 def large_schema(number: int) -> dict:
     field = {"type": "string", "pattern": "^[a-z]{3,40}$"}
-    return {"type": "object", "properties": {f"p{number}_{i}": field for i in range(1000)}}
+    fields = {f"p{number}_{i}": field for i in range(1000)}
+    return {"type": "object", "properties": fields, "required": [*fields]}
 
 
 def main() -> None:
@@ -70,10 +71,8 @@ def main() -> None:
                     ]
                     plain = statistics.median(each for each, _ in pairs)
                     share = statistics.median(held / free for free, held in pairs)
-                    print(
-                        f"{name}, {streams} {label}: {plain:.0f} tokens/s, {share:.1%} with a grammar",
-                        flush=True,
-                    )
+                    figures = f"{plain:.0f} tokens/s, {share:.1%} with a grammar"
+                    print(f"{name}, {streams} {label}: {figures}", flush=True)
             gaps = [[longest_gap(generator, x) for x in (None, large_schema(i))] for i in rounds]
             usual, compiling = (1000 * statistics.median(each) for each in zip(*gaps, strict=True))
             print(f"{name}, longest gap: {usual:.0f} ms, {compiling:.0f} ms beside a compilation")

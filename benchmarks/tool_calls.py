@@ -1,6 +1,7 @@
 """How many of 50 calls are well-formed, with the grammar and without.
 
 A call is well-formed if it is whole JSON in the model's format, names a tool, and fits its schema.
+Those that would be, but for having their arguments in a string, are counted apart.
 The questions and the tool that each needs were written by a model.
 """
 
@@ -8,6 +9,7 @@ import argparse
 import json
 import re
 from collections import Counter
+from contextlib import suppress
 
 import jsonschema
 
@@ -52,6 +54,10 @@ QUESTIONS = [
 
 def verdict(call: object, wanted: str) -> Counter[str]:
     match call:
+        case {"name": name, "arguments": str(text)}:  # a lenient parser would take these
+            with suppress(ValueError, TypeError):
+                mended = verdict({"name": name, "arguments": dict(json.loads(text))}, wanted)
+                return Counter(as_string=mended["well_formed"], right_tool=mended["right_tool"])
         case {"name": str(name), "arguments": arguments} if name in PARAMETERS:
             checker = jsonschema.FormatChecker()
             validator = jsonschema.Draft202012Validator(PARAMETERS[name], format_checker=checker)
@@ -84,8 +90,8 @@ def without_grammar(generator: inferry.Generator, chat: dict, choice: str, seed:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=MODELS)
-    print("| Model | tool_choice | Grammar | Well-formed | And the right tool |")
-    print("|---" * 5 + "|")
+    print("| Model | tool_choice | Grammar | Well-formed | As a string | The right tool |")
+    print("|---" * 6 + "|")
     for name in parser.parse_args().models:
         with inferry.Generator(name, precision="int8") as generator:
             for choice in ("auto", "required"):
@@ -94,7 +100,7 @@ def main() -> None:
                     for seed, (wanted, question) in enumerate(QUESTIONS):
                         chat = {"messages": [{"role": "user", "content": question}], "tools": TOOLS}
                         total += verdict(ask(generator, chat, choice, seed), wanted)
-                    figures = total["well_formed"], total["right_tool"]
+                    figures = total["well_formed"], total["as_string"], total["right_tool"]
                     print("", name, choice, label, *figures, "", sep=" | ", flush=True)
 
 

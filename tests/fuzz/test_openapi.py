@@ -10,7 +10,10 @@ from schemathesis.specs.openapi.checks import content_type_conformance, response
 
 MODELS = {
     "completions": ["tiny", "bart"],
-    "embeddings": ["embed"],
+    **dict.fromkeys(["responses", "messages", "count_tokens", "chat", "generate"], ("tiny",)),
+    **dict.fromkeys(["tokenize", "detokenize", "show"], ("tiny", "embed", "utc")),
+    **dict.fromkeys(["embeddings", "embed"], ("embed",)),
+    "predict": ["nli"],
     "rerank": ["rerank"],
     "classify": ["nli"],
     "zero-shot": ["nli", "utc"],
@@ -32,7 +35,7 @@ def session():
 
 
 @pytest.mark.parametrize("mode", schemathesis.GenerationMode)
-@fuzzing(60, share=0.4)
+@fuzzing(90, share=0.4)
 @given(st.data())
 def test_no_request_is_the_servers_fault(whole_server, operations, session, mode, data):
     is_valid = mode is schemathesis.GenerationMode.POSITIVE

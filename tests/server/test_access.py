@@ -7,7 +7,9 @@ import ssl
 import subprocess
 from contextlib import closing
 
+import anthropic
 import httpx
+import ollama
 import openai
 import pytest
 import ray_cluster
@@ -68,6 +70,18 @@ def test_every_route_but_the_health_checks_needs_the_key(guarded):
         }
     assert guarded.http.get(f"http://{guarded.address('Metrics')}/metrics").status_code == 401
     assert KEY not in guarded.banner
+
+
+def test_each_api_takes_the_key_as_its_client_sends_it_and_refuses_in_its_own_shape(guarded):
+    request = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}]}
+    with anthropic.Anthropic(base_url=guarded.url, api_key=KEY) as client:
+        assert client.messages.count_tokens(**request).input_tokens
+        with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
+            client.with_options(api_key="wrong").messages.count_tokens(**request)
+    assert ollama.Client(guarded.url, headers=bearer(KEY), trust_env=False).list().models
+    with pytest.raises(ollama.ResponseError, match=r"^This server needs a key"):
+        ollama.Client(guarded.url, trust_env=False).list()
+    assert guarded.http.post("/embed").json().keys() == {"error", "error_type"}
 
 
 def test_the_ways_of_sending_a_key(guarded):

@@ -104,7 +104,8 @@ class GgufCheckpoint(Checkpoint):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         header = read_model(path)
-        self._tensors, self._settings = header.tensors, Config(header.settings, str(path))
+        settings = {key: _for_all_layers(key, value) for key, value in header.settings.items()}
+        self._tensors, self._settings = header.tensors, Config(settings, str(path))
         self._settings.expect(**{"general.type": "model"})  # not an adapter, nor a vision part
         self._family = self._settings.choice("general.architecture", _FAMILIES)
         self._kind = self._settings.get("general.architecture", str)
@@ -193,6 +194,12 @@ class GgufCheckpoint(Checkpoint):
         fields = self._settings.fields
         keys = {name: f"{prefix}.{own}" for name, own in names.items()}
         return {name: fields[key] for name, key in keys.items() if key in fields}
+
+
+def _for_all_layers(key: str, value: Any) -> Any:
+    """A number of heads may be given for each layer, even where all have the same."""
+    is_listed = ".head_count" in key and isinstance(value, list)
+    return value[0] if is_listed and value and value.count(value[0]) == len(value) else value
 
 
 def _stored(tensor: Tensor, head_width: int = 0) -> Stored:

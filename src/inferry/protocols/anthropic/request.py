@@ -99,7 +99,7 @@ class OutputConfig(Struct):
 class CountRequest(ModelRequest, kw_only=True):
     hints = (
         *("metadata", "cache_control", "service_tier", "speed", "inference_geo"),
-        *("context_management", "user_profile_id", "workspace_id"),
+        *("user_profile_id", "workspace_id"),
     )
 
     messages: list[Turn]
