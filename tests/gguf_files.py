@@ -53,7 +53,7 @@ def save(made, file, type_of=lambda name: "F32", edit=lambda writer: None, **spl
         name, values = names.get_name(own, (".weight", ".bias")), parameter.detach().numpy()
         values = values.T if kind == "gpt2" and ".c_" in own else values
         rows = np.arange(len(values))
-        if kind == "llama" and ("q_proj" in own or "k_proj" in own):
+        if kind in ("llama", "granite") and ("q_proj" in own or "k_proj" in own):
             rows = rows.reshape(-1, 2, made.config.head_dim // 2).swapaxes(1, 2).ravel()
         stored = Type[type_of(name)] if values.ndim == 2 else Type.F32
         content = quantized(np.ascontiguousarray(values[rows]), stored, rng)
@@ -81,6 +81,12 @@ def _describe(config, writer):
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     rotary = config.rope_parameters
     writer.add_rope_freq_base(rotary["rope_theta"])
+    if config.model_type == "granite":
+        writer.add_head_count_kv([config.num_key_value_heads] * config.num_hidden_layers)
+        writer.add_embedding_scale(config.embedding_multiplier)
+        writer.add_attention_scale(config.attention_multiplier)
+        writer.add_residual_scale(config.residual_multiplier)
+        writer.add_logit_scale(config.logits_scaling)
     if config.model_type == "qwen3":
         writer.add_key_length(config.head_dim)
         writer.add_value_length(config.head_dim)

@@ -8,14 +8,12 @@ import pytest
 import tiny
 import torch
 import transformers
-from tiny import LLAMA3, YARN
+from tiny import GRANITE, LLAMA3, YARN
 
 import inferry
 from inferry.engine import _native
 
 YARN_TUNED = {**YARN, "beta_fast": 4.0, "mscale": 1.0, "mscale_all_dim": 0.5, "truncate": False}
-GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.4}
-GRANITE |= {"logits_scaling": 1.5, "rms_norm_eps": 0.01}
 DENSE = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "num_experts_per_tok": 0}
 DENSE |= {"position_embedding_type": "rope", "shared_intermediate_size": 90, "mamba_n_heads": 4}
 VARIANTS = {

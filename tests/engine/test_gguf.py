@@ -74,6 +74,7 @@ def test_weights_take_little_more_memory_than_their_file(kind, tmp_path):
         ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}}),
         ("qwen2", {"rope_parameters": tiny.YARN}),
         ("qwen3", {"head_dim": 128}),
+        ("granite", {**tiny.GRANITE, "head_dim": 64}),
         ("gpt2", {}),
     ],
 )

@@ -28,7 +28,7 @@ def test_the_table_is_true_and_whole(title):
     section = (ROOT / "docs/fields.md").read_text().split(f"## {title}\n")[1].split("##")[0]
 
     def listed(kind):
-        rows = re.findall(rf"^\| {kind} .*", section.replace(" with a `top_k`", ""), re.MULTILINE)
+        rows = re.findall(rf"^\| {kind} .*", section, re.MULTILINE)
         return set(re.findall(r"`(\w+)`", "".join(rows)))
 
     requests = REQUESTS[title]

@@ -172,7 +172,7 @@ def test_the_description_is_valid_and_has_every_route(description):
     paths = [re.sub(r"\{\w+\}", "x", path) for path in description["paths"]]
     routes = inferry.Server({}).asgi._routes
     missing = {route.path for route in routes if not any(map(route.matches, paths))}
-    assert missing == {"/", "/console/", "/console/state"}
+    assert missing == {"/console/", "/console/state"}
 
 
 def test_real_answers_fit_their_descriptions(server, description):
@@ -181,9 +181,21 @@ def test_real_answers_fit_their_descriptions(server, description):
         jsonschema.validate(value, {**schema, "components": description["components"]})
 
     tensor = {"name": "x", "datatype": "FP32", "shape": [1, 4], "data": [1, 2, 3, 4]}
+    chat = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}]}
     bodies = {
-        "chat/completions": {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}]},
+        "chat/completions": chat,
         "completions": {"model": "tiny", "prompt": "Hi", "logprobs": 1},
+        "responses": {"model": "tiny", "input": "Hi"},
+        **dict.fromkeys(["messages", "count_tokens"], chat),
+        "api/chat": {**chat, "stream": False},
+        "api/generate": {"model": "tiny", "prompt": "Hi", "stream": False},
+        "api/embed": {"model": "embed", "input": "a"},
+        "api/embeddings": {"model": "embed", "prompt": "a"},
+        "api/show": {"model": "tiny"},
+        **dict.fromkeys(["embed", ""], {"model": "embed", "inputs": "a"}),
+        "predict": {"model": "classify", "inputs": "a"},
+        "tokenize": {"model": "tiny", "prompt": "Hi"},
+        "detokenize": {"model": "tiny", "tokens": [1]},
         "embeddings": {"model": "embed", "input": ["a"]},
         "rerank": {"model": "rerank", "query": "a", "documents": ["b"]},
         "zero-shot": {"model": "nli", "input": "a", "labels": ["b"]},
@@ -201,7 +213,7 @@ def test_real_answers_fit_their_descriptions(server, description):
             body = next((bodies[end] for end in bodies if path.endswith(f"/{end}")), {})
             if "requestBody" in operation:
                 check(body, operation["requestBody"])
-            url = path.format(model="double", version="2", region="r")
+            url = path.format(model="double", version="2", region="r", id="none")
             response = server.http.request(method, url, json=body if method == "post" else None)
             assert response.status_code != 405, url
             assert "There is no route" not in response.text
@@ -221,4 +233,6 @@ def test_real_answers_fit_their_descriptions(server, description):
         "double",
         "invoke",
         "invocations",
+        "none",
+        "info",
     }

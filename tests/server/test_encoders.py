@@ -232,7 +232,7 @@ def test_text_embeddings_inference_with_the_hubs_client(server, folders):
     )
 
     classifier = inferry.Classifier(folders["nli"])
-    [best] = client("/predict?model=nli").text_classification(TEXTS[0], top_k=1)
+    best = client("/predict?model=nli").text_classification(TEXTS[0])  # it keeps TEI's first
     assert (best.label, best.score) == classifier.classify(TEXTS[0])[0]
     pair = [each._asdict() for each in classifier.classify(("a", "b"))]
     assert post(server, "/predict", model="nli", inputs=["a", "b"]) == pair

@@ -2,9 +2,6 @@
 
 from functools import partial
 from importlib.metadata import version
-from typing import Annotated
-
-from msgspec import Meta, Struct
 
 from inferry.core import limits
 from inferry.core.bodies import Json
@@ -13,7 +10,7 @@ from inferry.core.model import Registry
 from inferry.protocols.endpoints import Api, Endpoint, model_named
 from inferry.protocols.http import Exchange, Route
 from inferry.protocols.openai.encoders import rerank_at
-from inferry.protocols.text_fields import ModelRequest, Texts, inputs_of, vector_json
+from inferry.protocols.text_fields import EMPTY, ModelRequest, Texts, inputs_of, vector_json
 from inferry.tasks.classification import Classification, Reranking
 from inferry.tasks.embedding import Embedding
 from inferry.tasks.encoding import QueuedTask, Work
@@ -24,7 +21,7 @@ _POOLINGS = {"first": "cls", "last": "last_token"}
 
 
 class TeiRequest(ModelRequest, kw_only=True):
-    unsupported = {"truncation_direction": ("Right", "right")}
+    unsupported = {"truncation_direction": ("Right", "right"), "parameters": EMPTY}
 
     truncate: bool | None = None
 
@@ -36,16 +33,9 @@ class TeiEmbed(TeiRequest, kw_only=True):
     dimensions: int | None = None
 
 
-class Parameters(Struct, forbid_unknown_fields=True):
-    """What `huggingface_hub` sends."""
-
-    top_k: Annotated[int, Meta(ge=1)] | None = None
-
-
 class TeiPredict(TeiRequest, kw_only=True):
     inputs: str | list[str | list[str]]
     raw_scores: bool = False
-    parameters: Parameters | None = None
 
 
 class TeiRerank(TeiRequest, kw_only=True):
@@ -95,10 +85,10 @@ def _predict(request: TeiPredict, task: Classification, _: str) -> Work[object]:
         items = [x[0] if isinstance(x, list) and len(x) == 1 else x for x in request.inputs]
         is_one = 1 <= len(items) <= 2 and all(isinstance(x, str) for x in request.inputs)
         given = (tuple(items) if len(items) == 2 else items[0]) if is_one else items
-    inputs, top_k = inputs_of(given, "inputs"), (request.parameters or Parameters()).top_k
+    inputs = inputs_of(given, "inputs")
 
     def listed(answers: list[list[Label]]) -> object:
-        rows = [[each._asdict() for each in labels[:top_k]] for labels in answers]
+        rows = [[each._asdict() for each in labels] for labels in answers]
         return rows[0] if inputs.is_lone else rows
 
     return task.classify(inputs, **request.given(["truncate", "raw_scores"])).then(listed)

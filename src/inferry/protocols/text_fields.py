@@ -12,6 +12,8 @@ from inferry.engine.executors.base import Floats
 from inferry.tasks.inputs import Inputs
 from inferry.tasks.tokenizer import Tokenizer
 
+EMPTY: tuple[object, ...] = ([], {}, "")
+
 Text = str | list[int]
 # A text, or a list of texts and of pairs. Token ids may stand for any text.
 Texts = str | list[int | str | list[int | Text]]

@@ -43,7 +43,7 @@ def _cased_words(ending: str, digits: str) -> str:
 _SPLITTINGS = {
     name: splitting
     for names, splitting in {
-        "gpt-2 phi-2 mpt olmo": _Splitting((_GPT2,)),
+        "gpt-2 phi-2 mpt olmo granite-docling": _Splitting((_GPT2,)),
         "smollm starcoder refact command-r codeshell exaone": _Splitting((r"\p{N}", _GPT2)),
         "llama-bpe llama3 llama-v3 falcon3": _Splitting((word_pattern("{1,3}"),), whole_words=True),
         "dbrx smaug-bpe": _Splitting((word_pattern("{1,3}"),)),

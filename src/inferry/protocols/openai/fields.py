@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from inferry.core.bodies import Json
 from inferry.core.generation import Sampling
-from inferry.protocols.text_fields import LLAMA_CPP_SAMPLERS, with_llama_cpp_defaults
+from inferry.protocols.text_fields import EMPTY, LLAMA_CPP_SAMPLERS, with_llama_cpp_defaults
 
 MaxTokens = Annotated[int, Meta(ge=-1)]  # -1 is no limit
 
@@ -27,14 +27,13 @@ HINTS = (
     *("dry_sequence_breakers", "xtc_threshold", "mirostat_tau", "mirostat_eta"),
 )
 _OFF = (False,)
-_EMPTY: tuple[object, ...] = ([], {}, "")
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **LLAMA_CPP_SAMPLERS,
     **dict.fromkeys(["dynatemp_range", "dry_multiplier", "xtc_probability", "n_probs"], _OFF),
     **dict.fromkeys(["n_indent", "t_max_predict_ms", "return_tokens", "post_sampling_probs"], _OFF),
     **dict.fromkeys(["use_beam_search", "include_stop_str_in_output", "priority"], _OFF),
     **dict.fromkeys(["return_token_ids", "return_tokens_as_token_ids", "return_prompt_text"], _OFF),
-    **dict.fromkeys(["functions", "suffix", "bad_words", "lora", "response_fields"], _EMPTY),
+    **dict.fromkeys(["functions", "suffix", "bad_words", "lora", "response_fields"], EMPTY),
     **dict.fromkeys(["skip_special_tokens", "spaces_between_special_tokens", "best_of"], (1,)),
     "top_n_sigma": (-1,),
     "function_call": ("none", "auto"),
