@@ -34,8 +34,8 @@ enum class Format {
 };
 constexpr int kFormats = int(Format::codes8) + 1;
 
-// How the cache keeps keys and values, and a table its embeddings.
-enum class Width { fp32, bf16 };
+// How the cache keeps keys and values. With int8, embeddings and full attention stay in bf16.
+enum class Width { fp32, bf16, int8 };
 
 constexpr Index kMaxWidth = 1 << 24;
 constexpr Index kPageTokens = 32;    // keys and values are cached in pages of this many tokens
@@ -190,7 +190,7 @@ struct Kernels {
   const char* name;
   Index panel_width;
   FormatKernels formats[kFormats];
-  CacheKernels caches[2];  // by `Width`
+  CacheKernels caches[3];  // by `Width`
 
   void (*read_row)(const Source&, Index row, float* out);
   void (*round_to_bfloat16)(const float* in, Index count, std::uint16_t* out);

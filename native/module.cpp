@@ -188,7 +188,10 @@ NB_MODULE(_native, m) {
   m.def("amx_refusal", amx_refusal);
   bind_matrices(m);
 
-  nb::enum_<Width>(m, "Width").value("fp32", Width::fp32).value("bf16", Width::bf16);
+  nb::enum_<Width>(m, "Width")
+      .value("fp32", Width::fp32)
+      .value("bf16", Width::bf16)
+      .value("int8", Width::int8);
   nb::enum_<Activation>(m, "Activation")
       .value("none", Activation::none)
       .value("relu", Activation::relu)

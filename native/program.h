@@ -135,7 +135,7 @@ class Program {
   void begin_step(const std::vector<Feed>& feeds);
 
   const Kernels& kernels_;
-  const CacheKernels& caching_;
+  const CacheKernels &caching_, &uncached_;  // the second is for full attention
   const Width width_;
   const Limits limits_;
 

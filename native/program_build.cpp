@@ -12,6 +12,7 @@ namespace inferry {
 Program::Program(const Kernels& kernels, std::shared_ptr<Arena> weights, Width width, Limits limits)
     : kernels_(kernels),
       caching_(kernels.caches[int(width)]),
+      uncached_(kernels.caches[int(std::min(width, Width::bf16))]),
       width_(width),
       limits_(limits),
       weights_(std::move(weights)),
@@ -217,7 +218,7 @@ void Program::add_causal_attention(View out, View queries, View keys, View value
 void Program::add_full_attention(View out, View queries, View keys, View values,
                                  const Scoring& scoring) {
   Attention* layer = &new_self_attention(out, queries, keys, values, scoring);
-  layer->page_bytes = caching_.cached_head_bytes(layer->head_width);
+  layer->page_bytes = uncached_.cached_head_bytes(layer->head_width);
   add_together([=](Team& team) { attend_fully(*layer, team); });
   needs_whole_sequences_ = true;
 }
@@ -287,7 +288,8 @@ void Program::finish(std::optional<View> output, std::shared_ptr<Cache> cache) {
   std::iota(consecutive_pages_.begin(), consecutive_pages_.end(), 0);
   Index private_page_bytes = 0;  // so far, only the layers with full attention have a page size
   for (const Attention& layer : attentions_) {
-    const Index bytes = caching_.attention_scratch_bytes(layer.head_width, limits_.context);
+    const CacheKernels& own = layer.page_bytes ? uncached_ : caching_;
+    const Index bytes = own.attention_scratch_bytes(layer.head_width, limits_.context);
     scores_bytes_ = std::max(scores_bytes_, round_up(bytes, 128));
     private_page_bytes = std::max(private_page_bytes, layer.page_bytes);
   }

@@ -144,10 +144,10 @@ void Program::attend_fully(const Attention& layer, Team& team) const {
     own.cache = scratch + scores_bytes_;
     Span span = spans_[task / shares / layer.kv_heads];
     span.pages = consecutive_pages_.data();
-    caching_.remember_all(own, span, head);
+    uncached_.remember_all(own, span, head);
     for (Index i = 0, turn = 0; i < span.tokens; ++turn) {
       const Span piece = piece_of(layer, span, i);
-      if (turn % shares == share) caching_.attend(own, piece, head, scratch);
+      if (turn % shares == share) uncached_.attend(own, piece, head, scratch);
       i += piece.tokens;
     }
   });

@@ -29,6 +29,8 @@ class VectorAttention : public AttentionRows<Dot, kTileRows> {
   }
 
  private:
+  static constexpr Index kStep = P::kStoredStepBytes;
+
   template <int kRows>
   NOINLINE void score(Index first) const {
     float units[kRows];
@@ -51,7 +53,7 @@ class VectorAttention : public AttentionRows<Dot, kTileRows> {
     for (int p = 0; p < kPages; ++p) {
       const Index next = first + p + kPages;
       panels[p] = page(first + p).keys, key_units[p] = page(first + p).key_units();
-      prefetchers[p] = {next < pages_ ? page(next).keys : page(next - pages_).values(), kStepBytes};
+      prefetchers[p] = {next < pages_ ? page(next).keys : page(next - pages_).values(), kStep};
     }
     float* scores = scores_ + first * kPageTokens;
     for (Index key = 0; key < kPageTokens; key += kPanelWidth) {
@@ -59,8 +61,8 @@ class VectorAttention : public AttentionRows<Dot, kTileRows> {
       for (Index step = 0; step < steps; ++step) {
         UNROLL for (int p = 0; p < kPages; ++p) {
           prefetchers[p].step();
-          tiles[p].add_step(queries, P::padded(width) * sizeof(Input), step, panels[p]);
-          panels[p] += kStepBytes;
+          tiles[p].add_lanes(queries, P::padded(width) * sizeof(Input), step, P::lanes(panels[p]));
+          panels[p] += kStep;
         }
       }
       UNROLL for (int p = 0; p < kPages; ++p) {
@@ -74,7 +76,7 @@ class VectorAttention : public AttentionRows<Dot, kTileRows> {
       }
     }
     for (Prefetcher& prefetcher : prefetchers) {
-      for (Index unit = 0; unit < P::kUnitBytes; unit += kStepBytes) prefetcher.step();
+      for (Index unit = 0; unit < P::kUnitBytes; unit += kStep) prefetcher.step();
     }
   }
 
@@ -95,11 +97,12 @@ class VectorAttention : public AttentionRows<Dot, kTileRows> {
           // After the last page comes the first page's next panel, or else the next head's keys.
           const Byte* next =
               i + 1 < pages_ ? page(i + 1).values() : page(0).values() + P::kValuePanelBytes;
-          Prefetcher prefetcher{next + offset, kStepBytes};
+          Prefetcher prefetcher{next + offset, kStep};
           const Index steps = ceil_div(min(kPageTokens, keys.end - key), Dot::kWeights);
           for (Index step = 0; step < steps; ++step) {
             prefetcher.step();
-            tile.add_step(weights + key * sizeof(Input), stride, step, panel + step * kStepBytes);
+            tile.add_lanes(weights + key * sizeof(Input), stride, step,
+                           P::lanes(panel + step * kStep));
           }
         }
         for_each_sum<kRows>([&](int r, int v) {

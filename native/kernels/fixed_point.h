@@ -29,17 +29,23 @@ INLINE float unit_by_norm(Read read, Index count) {
   return unit_of<15>(__builtin_sqrtf(sum_of(squares)));
 }
 
-// The unit for values that will each be summed with one from kGroup other such vectors: 2^8 values
-// under 2^12 are under 2^16 long, which still fits.
+// The largest magnitude, which is never 0. NaN if any value is not finite.
 template <class Read>
-INLINE float unit_by_largest(Read read, Index count) {
-  static_assert(kGroup <= 1 << 8);
+INLINE float largest_of(Read read, Index count) {
   Floats largest = splat(kLeastSquare * 0x1p12f), nans{};
   for (Index i = 0; i < count; i += kLanes) {
     const Floats x = read(i);
     largest = max(largest, abs(x)), nans += x - x;
   }
-  return unit_of<12>(max_of(largest) + sum_of(nans));
+  return max_of(largest) + sum_of(nans);
+}
+
+// The unit for values that will each be summed with one from kGroup other such vectors: 2^8 values
+// under 2^12 are under 2^16 long, which still fits.
+template <class Read>
+INLINE float unit_by_largest(Read read, Index count) {
+  static_assert(kGroup <= 1 << 8);
+  return unit_of<12>(largest_of(read, count));
 }
 
 // `out` may overlay what has been read.

@@ -5,15 +5,21 @@
 // tokens' keys and then of their values lie between the two.
 #pragma once
 
+// Fixed point, with keys and values kept as bytes and widened on their way to the multiply. Every
+// lane and step is then half as large. Queries and the softmax's weights keep their 16 bits.
+struct ByteCacheDot : Int16Dot {};
+
 template <class Dot>
 struct Pages {
-  static constexpr Index kValuePanelBytes = kPageTokens / Dot::kWeights * kStepBytes;
+  static constexpr bool kInBytes = std::is_same_v<Dot, ByteCacheDot>;
+  static constexpr Index kLaneBytes = kInBytes ? 2 : 4, kStoredStepBytes = kLaneBytes * kPanelWidth;
+  static constexpr Index kValuePanelBytes = kPageTokens / Dot::kWeights * kStoredStepBytes;
   static constexpr Index kUnitBytes = kFixedPoint<Dot> ? 2 * kPageTokens * sizeof(float) : 0;
 
   static Index padded(Index head_width) { return round_up(head_width, kPanelWidth); }
   static Index key_steps(Index head_width) { return padded(head_width) / Dot::kWeights; }
   static Index key_bytes(Index head_width) {
-    return padded(head_width) * kPageTokens * sizeof(Weight<Dot>);
+    return key_steps(head_width) * kPageTokens * kLaneBytes;
   }
   static Index head_bytes(Index head_width) { return 2 * key_bytes(head_width) + kUnitBytes; }
 
@@ -31,11 +37,12 @@ struct Pages {
     Byte* values() const { return keys + key_bytes(width) + kUnitBytes; }
 
     Byte* key(Index slot) const {
-      return keys + slot / kPanelWidth * key_steps(width) * kStepBytes + slot % kPanelWidth * 4;
+      return keys + slot / kPanelWidth * key_steps(width) * kStoredStepBytes +
+             slot % kPanelWidth * kLaneBytes;
     }
     Byte* value(Index slot, Index column) const {
-      return values() + slot / Dot::kWeights * kStepBytes +
-             column / kPanelWidth * kValuePanelBytes + column % kPanelWidth * 4;
+      return values() + slot / Dot::kWeights * kStoredStepBytes +
+             column / kPanelWidth * kValuePanelBytes + column % kPanelWidth * kLaneBytes;
     }
     void clear_values(Index first) const {
       for (Index column = 0; column < width; column += kPanelWidth) {
@@ -43,6 +50,33 @@ struct Pages {
                          (kPageTokens - first) / Dot::kWeights * kStepBytes);
       }
     }
+  };
+
+  // One step's lanes, as a tile takes them.
+  static INLINE auto lanes(const Byte* step) {
+    return [step](int v) {
+      const Byte* from = step + v * kLanes * kLaneBytes;
+      return kInBytes ? load_byte_pairs(from) : load<Bits>(from);
+    };
+  }
+
+  // Keys have a few large columns, which would leave the others few of a byte's levels. So they are
+  // spread out, if the width allows, and queries likewise: see hadamard.h.
+  class Spread {
+   public:
+    INLINE Spread(const float* head, Index width) : data_(head), width_(width) {
+      if (!kInBytes || width % kBlock || width > kWidest) return;
+      static_assert(kBlock == 8 * 8);
+      WithinBlocks::transform([&](Index i) { return load(head + i) * 0.125f; }, width, spread_);
+      data_ = spread_;
+    }
+    INLINE Floats operator()(Index i) const { return load_some(data_ + i, width_ - i); }
+
+   private:
+    static constexpr Index kWidest = kInBytes ? 512 : 1;
+    const float* data_;
+    const Index width_;
+    float spread_[kWidest];
   };
 
   // Reads a token's key or value as it is to be stored, with zeros after its end.
@@ -80,8 +114,38 @@ struct Pages {
     else return __builtin_convertvector(to_bfloat16(x), Bits);
   }
 
+  static void remember_bytes(const Attention& layer, const Span& span, Index token, Index kv_head) {
+    const Index width = layer.head_width, slot = (span.position + token) % kPageTokens;
+    const Head to(layer, span, (span.position + token) / kPageTokens, kv_head);
+    const auto head_of = [&](const Rows& array) {
+      return array.data + (span.row + token) * array.stride + kv_head * width;
+    };
+    const Spread key(head_of(layer.keys), width);
+    const Reader value{head_of(layer.values), width};
+    const auto rounding = [&](const auto& read, float& unit) {
+      unit = largest_of([&](Index i) { return read(i); }, width) / 127;
+      return [&read, factor = 1 / unit](Index i) {
+        return convert<std::int8_t>(round_to_ints(read(i) * factor));
+      };
+    };
+    const auto key_bytes = rounding(key, to.key_units()[slot]);
+    const auto value_bytes = rounding(value, to.value_units()[slot]);
+    for (Index i = 0; i < width; i += kLanes) {
+      const auto keys = key_bytes(i), values = value_bytes(i);
+      Byte *column = to.key(slot) + i / 2 * kStoredStepBytes, *row = to.value(slot, i) + slot % 2;
+      UNROLL for (int j = 0; j < kLanes; j += 2) {
+        store(column + j / 2 * kStoredStepBytes, load<std::uint16_t>((const Byte*)&keys + j));
+      }
+      UNROLL for (int j = 0; j < kLanes; ++j) row[2 * j] = values[j];
+    }
+  }
+
   // Writes one token's keys and values into its page.
   static void remember(const Attention& layer, const Span& span, Index token) {
+    if constexpr (kInBytes) {
+      for (Index head = 0; head < layer.kv_heads; ++head) remember_bytes(layer, span, token, head);
+      return;
+    }
     const Index width = layer.head_width;
     const Index page = (span.position + token) / kPageTokens;
     const Index slot = (span.position + token) % kPageTokens;
@@ -112,6 +176,10 @@ struct Pages {
 
   // The same for one head of a whole sequence, a vector of tokens at a time.
   static void remember_all(const Attention& layer, const Span& span, Index kv_head) {
+    if constexpr (kInBytes) {
+      for (Index i = 0; i < span.tokens; ++i) remember_bytes(layer, span, i, kv_head);
+      return;
+    }
     const Index width = layer.head_width;
     for (Index first = 0; first < span.tokens; first += kLanes) {
       const Head to(layer, span, first / kPageTokens, kv_head);

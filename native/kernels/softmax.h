@@ -62,9 +62,8 @@ class AttentionRows {
   // Converts the query of a row, the tile's r-th, and returns its unit.
   INLINE float admit_query(Index row, Index r) const {
     const Index width = layer_.head_width, padded = P::padded(width);
-    const auto read = [query = part_of(layer_.queries, row), width](Index i) {
-      return load_some(query + i, width - i);
-    };
+    const typename P::Spread query(part_of(layer_.queries, row), width);
+    const auto read = [&](Index i) { return query(i); };
     return to_inputs(read, padded, reinterpret_cast<Input*>(queries_) + r * padded);
   }
 

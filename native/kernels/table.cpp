@@ -86,7 +86,7 @@ const Kernels INFERRY_ISA = {
         Blocks<OwnLevels<6>, 16>::kKernels,
         Blocks<OwnLevels<8>, 32>::kKernels,
     },
-    {cache_kernels<Fp32Dot>(), cache_kernels<Bf16Dot>()},
+    {cache_kernels<Fp32Dot>(), cache_kernels<Bf16Dot>(), cache_kernels<ByteCacheDot>()},
     read_row,
     round_to_bfloat16,
     norm,

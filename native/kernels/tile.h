@@ -17,10 +17,6 @@ template <class Dot, int kRows>
 struct Tile {
   typename Dot::Sum sums[kRows][kPanelVectors] = {};
 
-  INLINE void add_step(const Byte* inputs, Index stride, Index step, const Byte* lanes) {
-    add_lanes(inputs, stride, step, [&](int v) { return load<Bits>(lanes + v * sizeof(Bits)); });
-  }
-
   // The step's weights are lanes(0) to lanes(kPanelVectors).
   template <class Lanes>
   INLINE void add_lanes(const Byte* inputs, Index stride, Index step, Lanes lanes) {

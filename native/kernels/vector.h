@@ -159,6 +159,19 @@ INLINE Ints from_int8(Lanes<std::int8_t> bytes) {
 #endif
 }
 
+// Two signed bytes for each lane, widened to its two halves.
+INLINE Bits load_byte_pairs(const Byte* from) {
+#if defined(__AVX512F__)
+  return Bits(_mm512_cvtepi8_epi16(load<__m256i>(from)));
+#elif defined(__AVX2__)
+  return Bits(_mm256_cvtepi8_epi16(load<__m128i>(from)));
+#else
+  typedef std::int8_t Pairs __attribute__((vector_size(2 * kLanes)));
+  typedef std::int16_t Halves __attribute__((vector_size(4 * kLanes)));
+  return Bits(__builtin_convertvector(load<Pairs>(from), Halves));
+#endif
+}
+
 INLINE Floats load_as_floats(Dtype dtype, const Byte* from) {
   switch (dtype) {
     case Dtype::float16: return from_float16(load<Lanes<std::uint16_t>>(from));
@@ -244,6 +257,18 @@ struct WideSums {
   template <bool kInputs>
   static INLINE float full_scale(const float*, Index, float largest) {
     return largest;
+  }
+};
+
+// For an instruction set that can't multiply pairs of 16-bit integers at once.
+struct WidenedInt16Dot {
+  using Input = std::int16_t;
+  using Sum = Ints;
+  static constexpr int kWeights = 2, kPasses = 1;
+  static INLINE Bits unpack(Bits lane, int) { return lane; }
+  static INLINE Sum add(Sum sum, Bits weights, Bits inputs) {
+    const auto low = [](Bits x) { return Ints(x << 16) >> 16; };
+    return sum + low(weights) * low(inputs) + (Ints(weights) >> 16) * (Ints(inputs) >> 16);
   }
 };
 

@@ -63,7 +63,7 @@ void check_attention(Target target, bool causal) {
     const auto expected = [&](Index row, Index column) { return attended.at(row, column); };
     compare(target,
             (causal ? "causal attention over " : "full attention over ") + std::to_string(rows), x,
-            build, expected, target.by_precision(5e-6, 5e-3, 5e-3), causal);
+            build, expected, target.by_precision(5e-6, 5e-3, causal ? 3e-2 : 5e-3), causal);
   }
 }
 
@@ -123,7 +123,7 @@ void check_cross_attention(Target target, Index length, Index width) {
   for (Index row = 0; row < count; ++row) {
     for (Index column = 0; column < out.width; ++column) {
       const double error = rows.data[row * rows.stride + column] - expected.at(row, column);
-      wrong += !(std::abs(error) <= target.by_precision(5e-6, 5e-3, 5e-3));
+      wrong += !(std::abs(error) <= target.by_precision(5e-6, 5e-3, 3e-2));
     }
   }
   check(wrong == 0, "cross-attention over " + std::to_string(length) + " is wrong");

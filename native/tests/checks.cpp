@@ -54,7 +54,9 @@ struct Target {
   Format format;  // one that is packed from floats
 
   Program program(Program::Limits limits) const {
-    const Width width = format == Format::fp32 ? Width::fp32 : Width::bf16;
+    const Width width = format == Format::fp32   ? Width::fp32
+                        : format == Format::int8 ? Width::int8
+                                                 : Width::bf16;
     return Program(kernels, std::make_shared<Arena>(), width, limits);
   }
   std::shared_ptr<PackedMatrix> matrix(PackedMatrix::Shape shape,
@@ -265,7 +267,7 @@ int main(int count, char** arguments) {
       check_linear(target);
       check_largest_sums(target);
       check_guards(target, programs);
-      if (format > Format::bf16) continue;  // the rest have bf16's cache
+      if (format > Format::int8) continue;  // the rest have bf16's cache
       for (bool causal : {true, false}) check_attention(target, causal);
       check_attention_range(target);
       for (Index length : {1, 17, 32, 61}) check_cross_attention(target, length, 3 + length);

@@ -96,7 +96,7 @@ def test_a_pickle_without_torch_names_the_extra(folder, monkeypatch):
         ({"hidden_size": "72"}, "hidden_size = '72'"),
         ({"hidden_size": None}, "lacks hidden_size"),
         ({"num_attention_heads": 0}, "num_attention_heads = 0"),
-        ({"intermediate_size": 99}, r"up_proj.weight has the shape \[100, 72\]"),
+        ({"intermediate_size": 99}, r"gate_proj.weight has the shape \[100, 72\]"),
         ({"num_hidden_layers": 3}, "lacks layers.2"),
         ({"num_hidden_layers": 1}, "no place .* 'layers.1"),
     ],

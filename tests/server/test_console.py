@@ -192,7 +192,7 @@ def test_real_answers_fit_their_descriptions(server, description):
         "api/embed": {"model": "embed", "input": "a"},
         "api/embeddings": {"model": "embed", "prompt": "a"},
         "api/show": {"model": "tiny"},
-        **dict.fromkeys(["embed", ""], {"model": "embed", "inputs": "a"}),
+        **{key: {"model": "embed", "inputs": "a"} for key in ["embed", ""]},
         "predict": {"model": "classify", "inputs": "a"},
         "tokenize": {"model": "tiny", "prompt": "Hi"},
         "detokenize": {"model": "tiny", "tokens": [1]},

@@ -18,6 +18,8 @@ struct Bf16Dot {
   static constexpr int kWeights = 2, kPasses = 1;
 };
 
+using Int16Dot = WidenedInt16Dot;
+
 struct Int8Dot : WideSums<Ints> {
   using Input = std::int8_t;
   static constexpr int kWeights = 4, kPasses = 1, kOffset = 0;

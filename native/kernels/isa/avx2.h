@@ -14,11 +14,7 @@ INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c
 
 // AVX2 has no bfloat16 multiply, but one for 16-bit integers, which does twice the work of a float
 // one. So 16-bit weights, keys and values are kept in fixed point: see fixed_point.h.
-struct Int16Dot {
-  using Input = std::int16_t;
-  using Sum = Ints;
-  static constexpr int kWeights = 2, kPasses = 1;
-  static INLINE Bits unpack(Bits lane, int) { return lane; }
+struct Int16Dot : WidenedInt16Dot {
   static INLINE Sum add(Sum sum, Bits weights, Bits inputs) {
     const __m256i products = _mm256_madd_epi16(__m256i(weights), __m256i(inputs));
     asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(products));  // as in Int8Dot

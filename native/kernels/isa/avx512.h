@@ -26,6 +26,13 @@ struct Bf16Dot {
 using Bf16Dot = WidenedBf16Dot;
 #endif
 
+struct Int16Dot : WidenedInt16Dot {
+  static INLINE Sum add(Sum sum, Bits weights, Bits inputs) {
+    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));  // as in VnniDot
+    return sum;
+  }
+};
+
 // VNNI multiplies unsigned bytes by signed ones, so the weights are stored 128 too high.
 struct VnniDot : WideSums<Ints> {
   using Input = std::int8_t;

@@ -15,6 +15,7 @@ INLINE Floats fma(Floats a, Floats b, Floats c) {
 #include "../float_dots.h"
 
 using Bf16Dot = WidenedBf16Dot;
+using Int16Dot = WidenedInt16Dot;
 
 struct Int8Dot : WideSums<Ints> {
   using Input = std::int8_t;

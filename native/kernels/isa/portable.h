@@ -13,6 +13,7 @@ INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 #include "../float_dots.h"
 
 using Bf16Dot = WidenedBf16Dot;
+using Int16Dot = WidenedInt16Dot;
 
 // Multiplies bytes as floats. That is exact: the sum of a group stays below 2^24.
 struct Int8Dot : WideSums<Floats> {

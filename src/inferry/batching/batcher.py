@@ -197,7 +197,11 @@ class Batcher:
         # Enough to keep every worker's batches full, even if the items have several keys.
         window = options.max_batch_size * len(self._recipes) * (16 if options.key else 4)
         window = max(window, _REMOTE_WINDOW) if options.broker else window
-        many = Many(self.crew().dispatcher, whole, window)
+        # Where costs limit a batch, a caller that comes next waits for one batch of these alone.
+        window_cost = math.inf
+        if options.max_batch_cost and not options.broker:
+            window_cost = options.max_batch_cost * len(self._recipes) * (4 if options.key else 1)
+        many = Many(self.crew().dispatcher, whole, window, window_cost)
         for item in items:
             part = many.new_part()
             part.item = item

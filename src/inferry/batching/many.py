@@ -11,13 +11,16 @@ class Many:
     """Feeds its parts to the queue a window at a time, so that other callers get their turns.
 
     Answers the whole with all the results, in order, or else with the first error. The queue's
-    lock guards its state.
+    lock guards its state. The window is a number of parts, and their total cost.
     """
 
-    def __init__(self, dispatcher: Dispatcher, whole: Call, window: int) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, whole: Call, window: int, window_cost: float
+    ) -> None:
         self._dispatcher, self.whole, self._window = dispatcher, whole, window
         self._parts: list[Call] = []
         self._num_fed = self._num_answered = 0
+        self._spare_cost = window_cost
         self._is_over = False
 
     def new_part(self) -> Call:
@@ -42,6 +45,7 @@ class Many:
             if self._is_over:
                 return
             self._num_answered += 1
+            self._spare_cost += part.cost
             if part.error is None:
                 try:
                     self._feed()
@@ -61,9 +65,11 @@ class Many:
         if in_flight <= self._window // 2:
             # A full queue is an error only when no answer is to come, and bring another try.
             count = max(min(self._window - in_flight, self._dispatcher.room()), not in_flight)
-            for part in self._parts[self._num_fed : self._num_fed + count]:
-                self._dispatcher.put(part)
+            end = min(self._num_fed + count, len(self._parts))
+            while self._num_fed < end and self._spare_cost >= 0:
+                self._dispatcher.put(part := self._parts[self._num_fed])
                 self._num_fed += 1
+                self._spare_cost -= part.cost
 
     def _end(self, results: list[Any] | None) -> bool:
         if self._is_over:

@@ -35,3 +35,9 @@ Threads = Annotated[
     int | None, flag("threads", "The most threads for a step.", show_default="all available")
 ]
 Device = Annotated[str, flag("device", "Where to run: cpu, cuda or cuda:N.")]
+Speculate = Annotated[
+    str, flag("speculate", "How to guess tokens ahead: lookup, off, or a smaller model.")
+]
+CachePrecision = Annotated[
+    str | None, flag("cache-precision", "int8 halves the key-value cache.", show_default="bf16")
+]

@@ -10,7 +10,7 @@ from typing import IO, Annotated, Any, TypeVar
 
 import typer
 
-from inferry.cli.flags import Device, Precision, Threads
+from inferry.cli.flags import CachePrecision, Device, Precision, Speculate, Threads
 from inferry.cli.run_prompt import run_prompt
 from inferry.core import limits
 from inferry.core.errors import InvalidRequestError, printable
@@ -84,6 +84,8 @@ def run(
     precision: Precision = Settings.precision,
     threads: Threads = None,
     device: Device = Settings.device,
+    speculate: Speculate = Settings.speculate,
+    cache_precision: CachePrecision = None,
 ) -> None:
     """Answer one prompt, printing the text as it comes, or every row of a file."""
     if raw and system is not None:
@@ -99,7 +101,10 @@ def run(
     options = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed, "stop": stop}
     options |= {"top_k": top_k, "top_p": top_p, "min_p": min_p, "num_beams": num_beams}
     question = Question(options, raw, system, _labels(labels, read), multi_label, query, truncate)
-    load = partial(load_task, model, Settings(precision, threads, device))
+    settings = Settings(
+        precision, threads, device, speculate=speculate, cache_precision=cache_precision
+    )
+    load = partial(load_task, model, settings)
     if prompt is not None:
         text = read(sys.stdin.buffer, "Standard input").rstrip("\n") if prompt == "-" else prompt
         if not text:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from inferry.cli.flags import Device, Precision, Threads, flag
+from inferry.cli.flags import CachePrecision, Device, Precision, Speculate, Threads, flag
 from inferry.cli.model_flags import Inputs
 from inferry.cli.triton_flags import RepositoryFlags, is_on, switch, triton_flag
 from inferry.core import limits
@@ -83,6 +83,8 @@ class ModelFlags:
     truncate: Annotated[
         bool, flag("truncate", "Encoders cut a text that is too long, rather than refusing it.")
     ] = False
+    speculate: Speculate = Settings.speculate
+    cache_precision: CachePrecision = None
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,8 @@ def read_recipe(flags: ServeFlags, *, is_replica: bool = False) -> Recipe:
         flags.max_queue,
         flags.step_tokens,
         flags.truncate,
+        flags.speculate,
+        flags.cache_precision,
     )
     options = Options(
         settings,

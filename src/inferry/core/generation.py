@@ -17,6 +17,7 @@ Alternatives = Annotated[int, Meta(ge=0, le=limits.TOP_LOGPROBS)]
 Temperature = Annotated[float, Meta(ge=0, le=100)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 TopK = Annotated[int, Meta(ge=-1, le=2**31)]
+Priority = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Biases = dict[int, Annotated[float, Meta(ge=-100, le=100)]]
 _Stop = Annotated[str, Meta(min_length=1, max_length=limits.STOP_CHARACTERS)]
@@ -46,6 +47,7 @@ class Options(TypedDict, total=False):
     early_stopping: bool | Literal["never"] | None
     repeat_last_n: int | None
     stop_token_ids: Sequence[int] | None
+    priority: int | None
     response_format: Mapping[str, Any] | type | None
     structured_outputs: Mapping[str, Any] | None
 
@@ -84,6 +86,7 @@ class Sampling(Body, kw_only=True):
     num_beams: Annotated[int, Meta(ge=1, le=limits.BEAMS)] = 1
     length_penalty: Annotated[float, Meta(ge=-10, le=10)] = 1.0
     early_stopping: bool | Literal["never"] = False
+    priority: Priority = 0  # the lowest is served first, as in vLLM
 
     def __post_init__(self) -> None:
         if self.seed and not -(2**63) <= self.seed < 2**64:
@@ -128,6 +131,9 @@ class Completion:
     reasoning_tokens: int = 0
     tool_calls: list[ToolCall] = field(default_factory=list)
     parsed: Any = None  # the text as the class or the JSON that was asked for, if it is whole
+    # Guessed tokens that were checked. These depend on timing, and the answer doesn't.
+    accepted_drafts: int = field(default=0, compare=False)
+    rejected_drafts: int = field(default=0, compare=False)
 
     @property
     def message(self) -> Json:

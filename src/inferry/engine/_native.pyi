@@ -26,6 +26,7 @@ def draw(
 class Width(Enum):
     fp32 = 0
     bf16 = 1
+    int8 = 2
 
 class Format(Enum):
     fp32 = 0

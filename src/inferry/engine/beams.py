@@ -29,8 +29,8 @@ class BeamSearch:
         self.width = options.num_beams
         # Enough that a full set goes on, however many of the best have ended.
         self._num_candidates = (1 + max(1, len(bounds.end_tokens))) * self.width
-        self._answers: list[list[int]] = [[] for _ in range(self.width)]
-        self._scores = [0.0] + [-np.inf] * (self.width - 1)  # all are alike at first, so one counts
+        self._answers: list[list[int]] = [[]]
+        self._scores = [0.0]
         self._offers: dict[int, list[Move]] = {}
         self._finished: list[tuple[float, list[int]]] = []  # best first
 
@@ -39,19 +39,22 @@ class BeamSearch:
         """The new tokens of the finished beams, best first."""
         return [tokens for _, tokens in self._finished]
 
-    def offer(self, beam: int, logprobs: Floats) -> bool:
-        """Returns whether that was the last offer of the round."""
+    @property
+    def has_all_offers(self) -> bool:
+        """In the first round the beams are alike, and only the first runs."""
+        return len(self._offers) == (self.width if self._answers[0] else 1)
+
+    def offer(self, beam: int, logprobs: Floats) -> None:
         tokens = _best(logprobs, self._num_candidates)
         scores = logprobs[tokens] + np.float32(self._scores[beam])
         self._offers[beam] = [
             Move(score, beam, token) for score, token in zip(scores.tolist(), tokens, strict=True)
         ]
-        return len(self._offers) == self.width
 
     def advance(self) -> list[Move]:
         """What each beam becomes, or nothing if the search is over."""
         offers, self._offers = self._offers, {}
-        moves = [move for beam in range(self.width) for move in offers[beam]]
+        moves = [move for beam in sorted(offers) for move in offers[beam]]
         moves.sort(key=lambda move: -move.score)
         length = len(self._answers[0]) + 1
         going = []

@@ -2,7 +2,9 @@
 
 from array import array
 from collections import OrderedDict
+from collections.abc import Iterable
 from hashlib import blake2b
+from itertools import takewhile
 
 
 def page_key(previous: bytes, tokens: list[int]) -> bytes:
@@ -29,13 +31,14 @@ class PagePool:
     def num_free(self) -> int:
         return len(self._blank) + len(self._idle)
 
-    def find(self, key: bytes) -> int | None:
-        return self._page_by_key.get(key)
+    def find(self, keys: Iterable[bytes]) -> list[int]:
+        """The pages of the first keys, up to one that isn't there."""
+        return [self._page_by_key[key] for key in takewhile(self._page_by_key.__contains__, keys)]
 
     def is_shared(self, page: int) -> bool:
         return self._holders[page] > 1
 
-    def can_allocate(self, count: int, beside: list[int]) -> bool:
+    def can_allocate(self, count: int, beside: set[int]) -> bool:
         """Whether `count` pages would be left after holding those found."""
         return count + sum(page in self._idle for page in beside) <= self.num_free
 

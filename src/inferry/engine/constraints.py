@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -79,6 +80,23 @@ class Constraint:
         self._check()
         self._matchers = fitting or self._matchers
         return bool(fitting)
+
+    def fork(self) -> "Constraint":
+        """A copy, to try guesses on."""
+        return Constraint(self._matchers, self._end_tokens)
+
+    def accept_guess(self, token: int) -> bool:
+        """A guess that runs into one of the grammar's limits is only a bad guess."""
+        with suppress(InvalidRequestError):
+            return self.accept(token)
+        return False
+
+    def forced_token(self) -> int | None:
+        """How the tokenizer would begin the text that must come next. Ask only a `fork`."""
+        if not all(each.compute_ff_bytes() for each in self._matchers):  # which its tokens need
+            return None
+        [first, *others] = [each.compute_ff_tokens()[:1] for each in self._matchers]
+        return first[0] if first and all(other == first for other in others) else None
 
     def mask(self) -> NDArray[np.bool_]:
         """Which tokens may come next."""

@@ -7,12 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from inferry.engine import scheduler
 from inferry.engine._native import PAGE_TOKENS
 from inferry.engine.cache import PagePool
-from inferry.engine.executors.base import Feed, Floats, Step
+from inferry.engine.executors.base import Executor, Feed, Floats, Step
 from inferry.engine.graph import Graph
 from inferry.engine.loading import Settings, loading, new_executor, pages_for
+from inferry.engine.scheduler import Scheduler
+from inferry.engine.sequence import Request
+from inferry.engine.sequence import Sequence as Row
+from inferry.engine.turns import Turn
 
 # On a CPU, a step this long already uses each weight well, and its activations stay in the cache.
 _CPU_STEP_TOKENS, _GPU_STEP_TOKENS = 512, 16384
@@ -49,7 +52,8 @@ class Encoder:
     def run(self, sequences: list[Tokens]) -> Floats:
         """The graph's output, which is valid until the next call."""
         if self._start_token is None:
-            return self.executor.run(Step([Feed(ids, 0, (), 1, types) for ids, types in sequences]))
+            feeds = [Feed(ids, 0, (), 1, types) for ids, types in sequences]
+            return _run_in_turn(self.executor, Step(feeds))
         # BART classifies by having its decoder read the text again, one token behind.
         pages = count()
         sources = [Feed(ids, 0, _take(pages, len(ids)), 0) for ids, _ in sequences]
@@ -57,7 +61,7 @@ class Encoder:
             Feed([self._start_token, *ids[:-1]], 0, _take(pages, len(ids)), 1, (), held, len(ids))
             for ids, _, held, *_ in sources
         ]
-        return self.executor.run(Step(feeds, sources))
+        return _run_in_turn(self.executor, Step(feeds, sources))
 
     def states(self, sequences: list[Tokens]) -> list[Floats]:
         """Each one's rows, from a graph that has a row for each token. Any number may be given."""
@@ -68,6 +72,11 @@ class Encoder:
             ends = np.cumsum([len(each.ids) for each in batch])
             states += np.split(self.run(batch).copy(), ends[:-1])
         return states
+
+
+def _run_in_turn(executor: Executor, step: Step) -> Floats:
+    with Turn(executor.device):
+        return executor.run(step)
 
 
 def _take(pages: Iterator[int], tokens: int) -> list[int]:
@@ -85,20 +94,19 @@ class Stepper:
             self.executor = new_executor(graph, settings, step_tokens)
             self.executor.reserve_cache(pages)
         pool = PagePool(pages, PAGE_TOKENS)
-        self._scheduler = scheduler.Scheduler[scheduler.Sequence](pool, rows, step_tokens)
-        self.rows: list[scheduler.Sequence] = []
+        self._scheduler = Scheduler[Row](pool, rows, step_tokens)
+        self.rows: list[Row] = []
 
     def start(self, prompts: list[list[int]], sources: list[list[int]] | None) -> list[Floats]:
         """Drops the last batch. Returns each row's outputs, one for each token."""
         self._scheduler.reset()
         self.rows = [
-            scheduler.Sequence(
-                prompt, source=sources[i] if sources else None, wants_prompt_logits=True
-            )
+            Row(prompt, source=sources[i] if sources else None, wants_prompt_logits=True)
             for i, prompt in enumerate(prompts)
         ]
+        request = Request[Row]()
         for row in self.rows:
-            self._scheduler.add(row)
+            self._scheduler.add(request, [row])
         return self._run()
 
     def extend(self, tokens: list[list[int]]) -> list[Floats]:
@@ -108,15 +116,16 @@ class Stepper:
 
     def reorder(self, parents: list[int]) -> None:
         """Each row becomes a copy of the one named."""
-        self._scheduler.branch(self.rows, parents)
+        self._scheduler.pager.branch(self.rows, parents)
 
     def _run(self) -> list[Floats]:
-        outputs: dict[scheduler.Sequence, list[Floats]] = {row: [] for row in self.rows}
+        outputs: dict[Row, list[Floats]] = {row: [] for row in self.rows}
         try:
             while any(row.num_pending for row in self.rows):
-                fed, step = self._scheduler.schedule()
-                output = self.executor.run(step)
-                for row, feed in zip(fed, step.feeds, strict=True):
+                plan = self._scheduler.schedule()
+                output = _run_in_turn(self.executor, plan.step)
+                self._scheduler.commit(plan)
+                for row, feed in plan.feeds.items():
                     outputs[row].append(output[: feed.wanted].copy())
                     output = output[feed.wanted :]
         except BaseException:

@@ -6,26 +6,32 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from inferry.core.errors import LoadError, missing_extra, quote
 from inferry.core.machine import memory_budget, thread_budget
 from inferry.engine._native import PAGE_TOKENS
 from inferry.engine.cache import PagePool
 from inferry.engine.checkpoint import Checkpoint, FolderCheckpoint
+from inferry.engine.decoding import EngineSequence
 from inferry.engine.executors.base import Executor, Feed, Step
 from inferry.engine.executors.native import NativeExecutor
 from inferry.engine.executors.packing import packed_bytes
 from inferry.engine.gguf.checkpoint import GgufCheckpoint
 from inferry.engine.gguf.container import is_gguf
 from inferry.engine.graph import Graph
-from inferry.engine.loop import Engine, Request
+from inferry.engine.loop import Engine
 from inferry.engine.models import architecture_of
 from inferry.engine.models.outputs import Output
 from inferry.engine.scheduler import Scheduler
+from inferry.engine.speculation import draft_model
+from inferry.engine.speculation.speculator import Speculator
+from inferry.engine.timing import Prices, StepTimer
 from inferry.engine.weights import Weights
 
 _CPU_PRECISIONS = ("bf16", "int8", "int4", "fp32")
 _GPU_PRECISIONS = ("bf16", "fp16", "fp32")
+_CACHE_PRECISIONS = ("bf16", "int8", "fp32")
 _MAX_CACHE_TOKENS = 2**28
 _TASKS = {
     Output.TOKENS: "inferry.Generator",
@@ -46,6 +52,12 @@ class Settings:
     max_queue: int = 1024
     step_tokens: int | None = None
     truncate: bool = False  # whether an encoder cuts a long text, unless its request says not to
+    speculate: str = "lookup"
+    cache_precision: str | None = None
+
+    @property
+    def draft_model(self) -> str | None:
+        return None if self.speculate in ("lookup", "off") else self.speculate
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"cpu|cuda(:\d{1,3})?", str(self.device)):
@@ -55,6 +67,20 @@ class Settings:
             raise LoadError(
                 f"precision must be one of {', '.join(precisions)} on the device {self.device}, "
                 f"not {quote(self.precision)}."
+            )
+        if self.cache_precision not in (None, *(_CACHE_PRECISIONS if self.device == "cpu" else ())):
+            raise LoadError(
+                f"cache_precision must be one of {', '.join(_CACHE_PRECISIONS)}, and is for the "
+                f"device cpu alone. It is {quote(self.cache_precision)}, on {self.device}."
+            )
+        if not isinstance(self.speculate, str) or not self.speculate:
+            raise LoadError(
+                f"speculate must be lookup, off or a model, not {quote(self.speculate)}."
+            )
+        if self.draft_model and self.device != "cpu":
+            raise LoadError(
+                f"speculate is {quote(self.speculate)}, but a draft model needs the device cpu: on "
+                "a GPU, drafts could change an answer."
             )
         if not isinstance(self.truncate, bool):
             raise LoadError(f"truncate must be true or false, not {quote(self.truncate)}.")
@@ -73,6 +99,11 @@ class Settings:
                 )
 
 
+class Recorded(NamedTuple):
+    path: Path  # of its checkpoint
+    graph: Graph
+
+
 @dataclass(frozen=True)
 class Loaded:
     engine: Engine
@@ -80,6 +111,8 @@ class Loaded:
     context: int  # the model's, or the cache's size if that is less
     cache_tokens: int
     max_running: int
+    weight_bytes: int  # with a draft model's
+    speculates: bool
 
 
 def open_checkpoint(path: Path, output: Output | None = None) -> Checkpoint:
@@ -102,26 +135,44 @@ def record(checkpoint: Checkpoint) -> Graph:
     return graph
 
 
-def load(folder: Path, graph: Graph, settings: Settings) -> Loaded:
-    """Loads a language model."""
-    step_tokens = settings.step_tokens or max(256, settings.max_batch_size)
-    with loading(folder):
-        executor = new_executor(graph, settings, step_tokens)
-        pages = _count_pages(settings, executor, graph)
-        executor.reserve_cache(pages)
-    # This touches the scratch memory before a request has to.
-    executor.run(Step([Feed([0], 0, [0], 1, (), [pages - 1], 1)], [Feed([0], 0, [pages - 1], 0)]))
+def load(model: Recorded, settings: Settings, draft: Recorded | None = None) -> Loaded:
+    """Loads a language model, and the smaller one that drafts for it."""
+    graph, step_tokens = model.graph, settings.step_tokens or max(256, settings.max_batch_size)
+    with loading(model.path):
+        executors = [executor := new_executor(graph, settings, step_tokens)]
+    if draft:
+        with loading(draft.path):
+            executors.append(new_executor(draft.graph, settings, draft_model.STEP_TOKENS))
+    pages = _count_pages(settings, executors, graph)
+    timer = _start(model, executor, pages)
 
     pool = PagePool(pages, PAGE_TOKENS)
-    scheduler = Scheduler[Request](pool, settings.max_batch_size, step_tokens)
+    scheduler = Scheduler[EngineSequence](pool, settings.max_batch_size, step_tokens, timer)
+    smaller = None
+    if draft:
+        vocabulary = min(graph.output.width, draft.graph.output.width)
+        own_timer = _start(draft, executors[1], pages)
+        smaller = draft_model.DraftModel(executors[1], own_timer, draft.graph.context, vocabulary)
+    speculates = settings.speculate != "off" and executor.is_batch_invariant
+    speculator = Speculator(scheduler, smaller) if speculates else None
     cache_tokens = pages * PAGE_TOKENS
     return Loaded(
-        Engine(executor, scheduler, settings.max_batch_size + settings.max_queue),
+        Engine(executor, scheduler, speculator, settings.max_batch_size + settings.max_queue),
         executor,
         context=min(graph.context, cache_tokens),
         cache_tokens=cache_tokens,
         max_running=scheduler.max_running,
+        weight_bytes=sum(each.weight_bytes for each in executors),
+        speculates=speculates,
     )
+
+
+def _start(model: Recorded, executor: Executor, pages: int) -> StepTimer:
+    """Reserves the cache, and touches the scratch memory before a request has to."""
+    with loading(model.path):
+        executor.reserve_cache(pages)
+    executor.run(Step([Feed([0], 0, [0], 1, (), [pages - 1], 1)], [Feed([0], 0, [pages - 1], 0)]))
+    return StepTimer(Prices.guess(model.graph, executor))
 
 
 def new_executor(graph: Graph, settings: Settings, step_tokens: int) -> Executor:
@@ -130,7 +181,9 @@ def new_executor(graph: Graph, settings: Settings, step_tokens: int) -> Executor
     threads = min(settings.threads or budget, budget)
     if settings.device == "cpu":
         _check_fits(graph, settings.precision)
-        return NativeExecutor(graph, settings.precision, threads, step_tokens)
+        return NativeExecutor(
+            graph, settings.precision, settings.cache_precision, threads, step_tokens
+        )
     try:
         from inferry.engine.executors.pytorch import TorchExecutor
     except ImportError as error:
@@ -167,8 +220,11 @@ def _check_fits(graph: Graph, precision: str) -> None:
         )
 
 
-def _count_pages(settings: Settings, executor: Executor, graph: Graph) -> int:
-    spare_pages = executor.spare_bytes() // executor.page_bytes
+def _count_pages(settings: Settings, executors: list[Executor], graph: Graph) -> int:
+    """A draft model's executor, which is the second, gets as many as the first."""
+    executor, *others = executors
+    spare_bytes = executor.spare_bytes() - sum(each.weight_bytes for each in others)
+    spare_pages = spare_bytes // sum(each.page_bytes for each in executors)
     if settings.cache_tokens:
         pages = pages_for(settings.cache_tokens)
         if pages > spare_pages:

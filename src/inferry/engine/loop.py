@@ -1,110 +1,82 @@
-"""The thread that runs a model: schedule, run, record, for as long as there is work."""
+"""The thread that runs a model: schedule, run, commit, for as long as there is work."""
 
 import logging
 import os
 import threading
-from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from typing import NamedTuple
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
-import numpy as np
-
-from inferry.core.errors import InferryError, QueueFullError, UnavailableError
+from inferry.core.errors import QueueFullError, UnavailableError
 from inferry.core.model import Reading
-from inferry.engine.beams import BeamSearch
-from inferry.engine.constraints import Constraint
-from inferry.engine.executors.base import Executor, Feed, Floats
-from inferry.engine.sampling import Sampler, log_softmax
-from inferry.engine.scheduler import Scheduler, Sequence
+from inferry.engine.decoding import Context, Counts, Due, EngineSequence, Strategy
+from inferry.engine.executors.base import Executor, Floats
+from inferry.engine.plan import Plan
+from inferry.engine.scheduler import Scheduler
+from inferry.engine.sequence import Request
+from inferry.engine.speculation.speculator import Speculator
+from inferry.engine.turns import Turn
 
 log = logging.getLogger("inferry")
 
-_NO_TOKEN = (
-    "No token can come next: the model's logits are NaN or infinite (check its weights), or the "
-    "options ban every token."
-)
-
-
-class Request(Sequence, ABC):
-    """A sequence, and what becomes of its results. The engine's thread makes the calls.
-
-    Without a sampler, a request ends with its prompt. Logits are valid only during a call.
-    """
-
-    sampler: Sampler | None = None
-    constraint: Constraint | None = None
-    beams: "Beams | None" = None  # if it is one of them
-
-    def on_prompt_logits(self, position: int, logits: Floats) -> None:
-        """The rows of logits from `position` on, if the request wants its prompt's."""
-
-    def on_token(self, token: int, logits: Floats) -> bool:
-        """A token has been added to `tokens`. Returns whether to go on."""
-        return False
-
-    @abstractmethod
-    def on_end(self, error: Exception | None) -> None:
-        """Called exactly once, unless the request is cancelled. It must not raise."""
-
-
-class Beams(NamedTuple):
-    """The requests of one search, which are submitted together.
-
-    They hear of no token. When they end, the search has the answers.
-    """
-
-    search: BeamSearch
-    requests: list[Request]
+EngineRequest = Request[EngineSequence]
+Beams = Sequence[EngineSequence]  # one sequence, or those of a search
 
 
 class Engine:
-    """Takes requests from any thread. Its own thread exists only while it has work."""
+    """Takes requests from any thread. Its own thread exists only while it has work.
 
-    def __init__(self, executor: Executor, scheduler: Scheduler[Request], capacity: int) -> None:
-        self._executor = executor
-        self._scheduler = scheduler
+    It holds up to `capacity` sequences. Beyond that it still takes a request that is within an
+    equal share of them, so that a large one can't shut out the small.
+    """
+
+    def __init__(
+        self,
+        executor: Executor,
+        scheduler: Scheduler[EngineSequence],
+        speculator: Speculator | None,
+        capacity: int,
+    ) -> None:
+        self._executor, self._scheduler, self._speculator = executor, scheduler, speculator
         self.capacity = capacity
         self.is_open = True
-        self._num_steps = self._num_prompt_tokens = self._num_new_tokens = 0
+        self._num_prompt_tokens = 0
+        self._counts = Counts()
         self._start_afresh()
 
     def _start_afresh(self) -> None:
         self._pid = os.getpid()
         self._lock = threading.RLock()  # a finalizer may cancel or close while it is held
         self._thread: threading.Thread | None = None
-        self._live: set[Request] = set()
-        self._arrived: list[Request] = []
-        self._cancelled: list[Request] = []
+        self._held: dict[EngineSequence, EngineRequest] = {}  # neither ended nor cancelled
+        self._sizes: dict[EngineRequest, int] = {}  # how many of those each has
+        self._arrived: list[tuple[EngineRequest, Beams]] = []
+        self._cancelled: list[EngineSequence] = []
 
-    def submit(self, requests: list[Request]) -> None:
-        """Accepts all of the requests, or none."""
+    def count_requests(self) -> int:
+        return len(self._sizes)
+
+    def submit(self, request: EngineRequest, parts: list[Beams]) -> None:
+        """Adds all of the parts to a request, or none."""
         if self._pid != os.getpid():  # forked: the parent's thread and requests stayed with it
             self._start_afresh()
             self._scheduler.reset()
+        sequences = [each for beams in parts for each in beams]
         with self._lock:
-            if not self.is_open:
-                raise UnavailableError("The model has been closed.")
-            if (held := self.count_held()) + len(requests) > self.capacity:
-                raise QueueFullError(
-                    f"The queue is full: it holds {held} of {self.capacity} sequences, "
-                    f"and this request has {len(requests)}. Try again shortly."
-                )
+            self._check_room(request, len(sequences))
             if self._thread is None:
                 thread = threading.Thread(target=self._work, name="inferry-engine", daemon=True)
                 thread.start()
                 self._thread = thread
-            self._live.update(requests)
-            self._arrived += requests
+            for sequence in sequences:
+                self._held[sequence] = request
+                self._sizes[request] = self._sizes.get(request, 0) + 1
+            self._arrived += [(request, beams) for beams in parts]
 
-    def count_held(self) -> int:
-        """The requests that count against its capacity."""
-        with self._lock:
-            return len(self._live) - len(self._live.intersection(self._cancelled))
-
-    def cancel(self, requests: Iterable[Request]) -> None:
+    def cancel(self, sequences: Iterable[EngineSequence]) -> None:
         """Drops those that haven't ended, before the next step."""
         with self._lock:
-            self._cancelled += self._live.intersection(requests)
+            self._cancelled += [each for each in list(sequences) if self._let_go(each)]
 
     def close(self) -> None:
         """Fails what is in flight, waits for the step under way, and frees the model."""
@@ -115,35 +87,54 @@ class Engine:
             if thread and thread is not threading.current_thread():
                 thread.join()
         self._executor.close()
+        if self._speculator:
+            self._speculator.close()
 
     def readings(self) -> list[Reading]:
-        scheduler, pool = self._scheduler, self._scheduler.pool
-        running = len(scheduler.running)
+        scheduler, pager, counts = self._scheduler, self._scheduler.pager, self._counts
+        running, usage = len(scheduler.running), 1 - pager.pool.num_free / pager.pool.num_pages
         return [
             Reading("sequences_running", "Sequences in the batch.", running),
-            Reading("sequences_waiting", "Sequences in line.", max(0, len(self._live) - running)),
-            Reading("cache_usage_ratio", "Cache pages held.", 1 - pool.num_free / pool.num_pages),
-            Reading("steps_total", "Forward passes.", self._num_steps),
+            Reading("sequences_waiting", "Sequences in line.", max(0, len(self._held) - running)),
+            Reading("cache_usage_ratio", "Cache pages held.", usage),
+            Reading("steps_total", "Forward passes.", scheduler.num_steps),
             Reading("prompt_tokens_total", "Prompt tokens accepted.", self._num_prompt_tokens),
-            Reading("cached_tokens_total", "Prompt tokens reused.", scheduler.num_cached_tokens),
-            Reading("generated_tokens_total", "Tokens generated.", self._num_new_tokens),
+            Reading("cached_tokens_total", "Prompt tokens reused.", pager.num_cached_tokens),
+            Reading("generated_tokens_total", "Tokens generated.", counts.tokens),
+            Reading(
+                "accepted_drafts_total", "Guessed tokens that were right.", counts.accepted_drafts
+            ),
+            Reading("rejected_drafts_total", "Guessed tokens run in vain.", counts.rejected_drafts),
             Reading("preemptions_total", "Sequences paused for room.", scheduler.num_preemptions),
         ]
 
+    def _check_room(self, request: EngineRequest, count: int) -> None:
+        if not self.is_open:
+            raise UnavailableError("The model has been closed.")
+        held, size = len(self._held), self._sizes.get(request, 0) + count
+        share = self.capacity // (len(self._sizes) + (request not in self._sizes))
+        if held + count > self.capacity and size > share:
+            raise QueueFullError(
+                f"The queue is full: it holds {held} of {self.capacity} sequences, "
+                f"and this request has {count}. Try again shortly."
+            )
+
     def _work(self) -> None:
-        while self._take_in():
-            if not self.is_open:
-                held = [*self._scheduler.running, *self._scheduler.waiting]
-                self._fail(held, UnavailableError("The model was closed before it finished."))
-                continue
-            try:
-                self._step()
-            except Exception as error:
-                log.exception("A step failed")
-                self._fail(self._scheduler.running, error)
-                waiting = list(self._scheduler.waiting)
-                self._scheduler.reset()  # it has published pages that the step never filled
-                self._scheduler.waiting += waiting
+        scheduler = self._scheduler
+        with Turn(self._executor.device) as turn:
+            while self._take_in():
+                if not self.is_open:
+                    closed = UnavailableError("The model was closed before it finished.")
+                    self._fail(scheduler.sequences, closed)
+                    continue
+                try:
+                    plan = self._step()
+                except Exception as error:
+                    log.exception("A step failed")
+                    self._fail(list(scheduler.running) or scheduler.sequences, error)
+                    continue
+                if scheduler.requests:  # a backlog lets another model have only single steps
+                    turn.give_way(0 if plan.is_full else plan.seconds(plan.load))
 
     def _take_in(self) -> bool:
         """Hands the scheduler what other threads have left. Returns whether there is work."""
@@ -151,114 +142,67 @@ class Engine:
             while self._arrived or self._cancelled:
                 arrived, cancelled = self._arrived, self._cancelled
                 self._arrived, self._cancelled = [], []
-                for request in arrived:
-                    self._scheduler.add(request)
-                    self._num_prompt_tokens += request.num_input_tokens
-                for request in cancelled:
-                    if request in self._live:
-                        self._remove(request)
-            if not self._live:
+                for request, beams in arrived:
+                    self._scheduler.add(request, beams)
+                    self._num_prompt_tokens += beams[0].num_input_tokens
+                for sequence in cancelled:
+                    if sequence in self._scheduler:
+                        self._scheduler.remove(sequence)
+            if not self._scheduler.requests:
                 self._thread = None
-            return bool(self._live)
+            return bool(self._scheduler.requests)
 
-    def _step(self) -> None:
-        requests, step = self._scheduler.schedule()
-        logits = self._executor.run(step)
-        self._num_steps += 1
+    def _step(self) -> Plan[EngineSequence]:
+        plan = self._scheduler.schedule()
+        if self._speculator:
+            self._speculator.add_drafts(plan)
+        logits = self._run(plan)
+        self._commit(plan, logits)
+        return plan
 
-        drawing, draws = [], []
-        row = 0
-        for request, feed in zip(requests, step.feeds, strict=True):
-            row += feed.wanted
-            if not feed.wanted or not self._report_prompt(request, feed, logits[:row]):
-                continue
-            if request.num_pending or request not in self._live:  # a beam fails with the others
-                continue
-            if request.sampler is None:
-                self._end(request)
-                continue
-            raw = logits[row - 1]
-            if request.beams:
-                self._extend(request.beams, request, request.sampler, raw)
-                continue
-            if request.sampler.adjusts:
-                raw = raw.copy()
-                request.sampler.adjust(logits[row - 1], request.tokens, request.num_prompt_tokens)
-            drawing.append((request, raw, logits[row - 1]))
-            draws.append(request.sampler.plan_draw(row - 1, len(request.tokens)))
+    def _run(self, plan: Plan[EngineSequence]) -> Floats:
+        began = time.perf_counter()
+        logits = self._executor.run(plan.step)
+        if timer := self._scheduler.timer:
+            timer.observe(plan.load, time.perf_counter() - began)
+        return logits
 
-        for drawn, token in zip(drawing, self._executor.draw(logits, draws), strict=True):
-            self._record(token, *drawn)
+    def _commit(self, plan: Plan[EngineSequence], logits: Floats) -> None:
+        self._scheduler.commit(plan)
+        dues: defaultdict[Strategy, list[Due]] = defaultdict(list)
+        end = 0
+        for sequence, feed in plan.feeds.items():
+            drafts, start, end = plan.drafts.get(sequence, ()), end, end + feed.wanted
+            if sequence.wants_prompt_logits:
+                self._report_prompt(sequence, logits[start : end - len(drafts)])
+            if feed.wanted and not sequence.num_pending and sequence in self._scheduler:
+                dues[sequence.strategy].append(Due(sequence, end - len(drafts) - 1, drafts))
+        context = Context(self._executor.draw, self._scheduler.pager, self._end, self._counts)
+        for strategy, own in dues.items():
+            strategy.advance(own, logits, context)
 
-    def _report_prompt(self, request: Request, feed: Feed, logits: Floats) -> bool:
-        """Passes on the last rows, if they are the prompt's. Returns whether all went well."""
-        position = request.num_computed - feed.wanted
-        if request.wants_prompt_logits and position < request.num_prompt_tokens:
+    def _report_prompt(self, sequence: EngineSequence, logits: Floats) -> None:
+        position = sequence.num_computed - len(logits)
+        if len(logits) and position < sequence.num_prompt_tokens:
             try:
-                request.on_prompt_logits(position, logits[-feed.wanted :])
+                sequence.on_prompt_logits(position, logits)
             except Exception as error:
-                self._end(request, error)
-                return False
-        return True
+                self._end(sequence, error)
 
-    def _record(self, token: int, request: Request, logits: Floats, adjusted: Floats) -> None:
-        try:
-            if request.constraint and (token < 0 or not request.constraint.accept(token)):
-                token = self._draw_again(request, logits, adjusted)
-            if token < 0:
-                raise InferryError(_NO_TOKEN)
-            request.tokens.append(token)
-            self._num_new_tokens += 1
-            if request.on_token(token, logits):
-                return
-        except Exception as error:
-            self._end(request, error)
-        else:
-            self._end(request)
-
-    def _draw_again(self, request: Request, logits: Floats, adjusted: Floats) -> int:
-        """Among the tokens that its grammar allows, even if the options have banned them all.
-
-        The two draws together give each token the chance that one masked draw would.
-        """
-        assert request.sampler
-        assert request.constraint
-        allowed = request.constraint.mask()
-        masked = np.where(allowed, adjusted, np.float32(-np.inf))
-        if masked.max() == -np.inf:
-            masked[allowed] = logits[allowed]
-        draw = request.sampler.plan_draw(0, len(request.tokens), is_second=True)
-        [token] = self._executor.draw(masked[None], [draw])
-        return token if token >= 0 and request.constraint.accept(token) else -1
-
-    def _extend(self, beams: Beams, request: Request, sampler: Sampler, logits: Floats) -> None:
-        """Offers one beam's next tokens. After the last beam's, all move on or all end."""
-        search, requests = beams
-        if not np.isfinite(logits.max()):
-            self._fail(requests, InferryError(_NO_TOKEN))
-            return
-        logprobs = log_softmax(logits)
-        sampler.adjust(logprobs, request.tokens, request.num_prompt_tokens)
-        if not search.offer(requests.index(request), logprobs):
-            return
-        self._num_new_tokens += 1
-        if moves := search.advance():
-            self._scheduler.branch(requests, [move.parent for move in moves])
-            for beam, move in zip(requests, moves, strict=True):
-                beam.tokens.append(move.token)
-        else:
-            for beam in list(requests):
-                self._end(beam)
-
-    def _remove(self, request: Request) -> None:
-        self._scheduler.remove(request)
+    def _let_go(self, sequence: EngineSequence) -> bool:
+        """Frees its place in the queue. Returns whether it had one."""
         with self._lock:
-            self._live.remove(request)
+            if request := self._held.pop(sequence, None):
+                self._sizes[request] -= 1
+                if not self._sizes[request]:
+                    del self._sizes[request]
+        return request is not None
 
-    def _end(self, request: Request, error: Exception | None = None) -> None:
-        self._remove(request)
-        request.on_end(error)
+    def _end(self, sequence: EngineSequence, error: Exception | None) -> None:
+        self._scheduler.remove(sequence)
+        self._let_go(sequence)
+        sequence.on_end(error)
 
-    def _fail(self, requests: Iterable[Request], error: Exception) -> None:
-        for request in list(requests):
-            self._end(request, error)
+    def _fail(self, sequences: list[EngineSequence], error: Exception) -> None:
+        for sequence in sequences:
+            self._end(sequence, error)

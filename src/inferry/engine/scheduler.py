@@ -1,215 +1,194 @@
-"""Which tokens run in the next step. Plain policy: no threads, tensors or weights."""
+"""Which sequences run, and which of their tokens. Plain policy: no threads, tensors or clock."""
 
-from collections import abc, deque
-from copy import copy
-from typing import Generic, TypeVar
+from collections import Counter, abc
+from heapq import nsmallest
+from itertools import count, groupby
+from operator import attrgetter
+from typing import Generic
 
-from inferry.engine.cache import PagePool, page_key
-from inferry.engine.executors.base import Feed, Step
+from inferry.engine.cache import PagePool
+from inferry.engine.paging import Pager
+from inferry.engine.plan import Plan
+from inferry.engine.sequence import Request, S
+from inferry.engine.timing import StepTimer
 
-
-class Sequence:
-    """A growing list of tokens, and its place in the cache.
-
-    With a source, which an encoder reads, the prompt is only what the decoder starts from.
-    """
-
-    def __init__(
-        self,
-        prompt: list[int],
-        *,
-        source: list[int] | None = None,
-        wants_prompt_logits: bool = False,
-    ) -> None:
-        self.tokens = list(prompt)
-        self.source = source or []
-        self.num_prompt_tokens = len(prompt)
-        self.wants_prompt_logits = wants_prompt_logits
-        self.num_computed = 0  # tokens whose keys and values are in `pages`
-        self.num_cached_tokens: int | None = None  # prompt tokens that were found at first entry
-        self.next_wanted = 0 if wants_prompt_logits else len(prompt) - 1  # whose logits are due
-        self.pages: list[int] = []
-        self.source_pages: list[int] = []
-        # Every key and value depends on the whole source, so every page's key starts from this.
-        self._root = page_key(b"", source) if source else b""
-        self._keys: list[bytes] = []
-
-    @property
-    def num_input_tokens(self) -> int:
-        """What the caller sent."""
-        return len(self.source) or self.num_prompt_tokens
-
-    @property
-    def num_pending(self) -> int:
-        return len(self.tokens) - self.num_computed
-
-    def key(self, index: int, page_tokens: int) -> bytes:
-        """The key of a full page."""
-        for start in range(len(self._keys) * page_tokens, index * page_tokens + 1, page_tokens):
-            previous = self._keys[-1] if self._keys else self._root
-            self._keys.append(page_key(previous, self.tokens[start : start + page_tokens]))
-        return self._keys[index]
-
-    def source_keys(self, page_tokens: int) -> list[bytes]:
-        return [b"%b%d" % (self._root, start) for start in range(0, len(self.source), page_tokens)]
-
-    def copy_from(self, other: "Sequence") -> None:
-        """Takes on the tokens and the pages of one that has nothing pending."""
-        self.tokens, self.pages, self._keys = [*other.tokens], [*other.pages], [*other._keys]
-        self.source, self.source_pages, self._root = (
-            other.source,
-            [*other.source_pages],
-            other._root,
-        )
-        self.num_computed, self.next_wanted = other.num_computed, other.next_wanted
-
-
-S = TypeVar("S", bound=Sequence)
+# Of the steps that large requests compete for, one in this many goes to the one that has waited
+# longest. The others go to the smallest, which keeps the mean wait low.
+_STEPS_PER_LONGEST_WAIT = 4
 
 
 class Scheduler(Generic[S]):
-    """First come, first served, a step at a time.
+    """Shares the places in the batch, and the time of each step, between requests.
 
-    When pages run out, the youngest sequence gives up its own and waits to be resumed. The oldest
-    therefore always advances, provided that no sequence alone needs more pages than there are.
+    A sequence gets a place, and pages for all of its tokens so far, before it runs. One that loses
+    them waits to be resumed. The first sequence of the oldest request of the best priority never
+    does, so it always advances, provided that it fits the cache alone.
 
-    A sequence with no token pending keeps its place and waits. Beams do so for each other: added
-    together, they are neighbours, so that all of them are running when the last has had its turn.
-    They too advance, provided that they fit the pages and `max_running` together.
+    Beams come and go together. One with no token pending keeps its place, and waits for the others.
     """
 
-    def __init__(self, pool: PagePool, max_running: int, step_tokens: int) -> None:
-        self.pool = pool
+    def __init__(
+        self, pool: PagePool, max_running: int, step_tokens: int, timer: StepTimer | None = None
+    ) -> None:
+        self.pager = Pager[S](pool)
         self.max_running = min(max_running, step_tokens)
         self.step_tokens = step_tokens
-        self.waiting: deque[S] = deque()
-        self.running: list[S] = []  # oldest first
-        self.num_preemptions = 0
-        self.num_cached_tokens = 0
+        self.timer = timer
+        self.requests: dict[Request[S], None] = {}  # oldest first
+        self.running: dict[S, Request[S]] = {}
+        self.num_steps = self.num_preemptions = 0
+        self._waiting: dict[S, Request[S]] = {}
+        self._beams: dict[S, abc.Sequence[S]] = {}
+        self._arrivals = count()
 
-    def add(self, sequence: S) -> None:
-        self.waiting.append(sequence)
+    def __contains__(self, sequence: S) -> bool:
+        return sequence in self.running or sequence in self._waiting
+
+    @property
+    def sequences(self) -> list[S]:
+        return [*self.running, *self._waiting]
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self._waiting)
+
+    def add(self, request: Request[S], beams: abc.Sequence[S]) -> None:
+        """One sequence, or the beams of a search. All but the first of those start empty."""
+        if request not in self.requests:
+            self.requests[request] = None
+            request.arrival, request.last_step = next(self._arrivals), self.num_steps
+        request.waiting += beams
+        self._waiting |= dict.fromkeys(beams, request)
+        self._beams |= dict.fromkeys(beams, beams)
 
     def remove(self, sequence: S) -> None:
-        (self.running if sequence.pages else self.waiting).remove(sequence)
-        self._release(sequence)
+        if request := self.running.pop(sequence, None):
+            request.running.remove(sequence)
+        else:
+            request = self._waiting.pop(sequence)
+            request.waiting.remove(sequence)
+        del self._beams[sequence]
+        self.pager.release(sequence)
+        if not (request.running or request.waiting):
+            del self.requests[request]
 
     def reset(self) -> None:
         """Drops every sequence and empties the cache."""
-        self.waiting.clear()
-        self.running.clear()
-        self.pool = PagePool(self.pool.num_pages, self.pool.page_tokens)
+        for held in (self.requests, self.running, self._waiting, self._beams):
+            held.clear()
+        self.pager.reset()
 
-    def branch(self, beams: abc.Sequence[S], parents: abc.Sequence[int]) -> None:
-        """Makes each beam a copy of its parent. They share their pages until one is written to."""
-        before = [copy(beam) for beam in beams]
-        for beam, parent in zip(beams, parents, strict=True):
-            beam.copy_from(before[parent])
-            self.pool.hold(beam.source_pages + beam.pages)
-        for beam in before:
-            self.pool.release(beam.source_pages + beam.pages)
+    def schedule(self) -> Plan[S]:
+        plan = Plan[S](self.timer, self.step_tokens)
+        self._grow(plan)
+        self._admit()
+        priority = attrgetter("priority")
+        active = sorted(dict.fromkeys(self.running.values()), key=priority)
+        for _, equals in groupby(active, priority):
+            self._share(plan, list(equals))
+            plan.limit_to_double()
+        return plan
 
-    def schedule(self) -> tuple[list[S], Step]:
-        """Plans a step, and counts it as done. If it then fails, `reset`.
+    def commit(self, plan: Plan[S]) -> None:
+        """Counts the plan as done, apart from its drafts: see `Pager.advance`."""
+        self.num_steps += 1
+        for sequence in plan.sources.values():
+            self.pager.publish_source(self._beams[sequence])
+        for sequence, feed in plan.feeds.items():
+            self.pager.advance(sequence, len(feed.tokens) - len(plan.drafts.get(sequence, ())))
+            self.running[sequence].last_step = self.num_steps
 
-        Returns the step, after the sequence of each of its feeds.
+    def _grow(self, plan: Plan[S]) -> None:
+        """Gives each running sequence pages to write to, if need be at another's cost."""
+        for sequence in list(self.running):
+            while sequence in self.running and not self.pager.grow(sequence, plan.copies):
+                self._preempt(self._most_favoured())
+
+    def _admit(self) -> None:
+        """Gives each place to the request with the fewest. It stops at the first that has no room.
+
+        A sequence whose prefix another is computing waits to share it, and its place is kept.
         """
-        copies = self._grow()
-        fed: list[S] = []
-        feeds: list[Feed] = []
-        sources: list[Feed] = []
-        budget, turn = self.step_tokens, 0
-        # Only the youngest can be part-way through its prompt, so streams in flight come first.
-        while budget > 0 and (turn < len(self.running) or self._admit(sources)):
-            sequence, turn = self.running[turn], turn + 1
-            if count := min(sequence.num_pending, budget):
-                fed.append(sequence)
-                feeds.append(self._advance(sequence, count))
-            budget -= count
-            if sources and sources[-1].pages is sequence.source_pages:
-                budget -= len(sequence.source)  # which can't be cut, and so may overrun the step
-        return fed, Step(feeds, sources, copies)
+        kept = Counter[Request[S]]()
 
-    def _missing_pages(self, sequence: S) -> int:
-        return -(-len(sequence.tokens) // self.pool.page_tokens) - len(sequence.pages)
+        def places(request: Request[S]) -> int:
+            return len(request.running) + kept[request]
 
-    def _grow(self) -> list[tuple[int, int]]:
-        """Gives each sequence pages of its own to write to. Returns the copies that this needs."""
-        pool = self.pool
-        copies = []
-        for sequence in self.running:  # pre-emption shortens the list from its end
-            last = sequence.num_computed // pool.page_tokens
-            while (pages := sequence.pages) and sequence.num_pending:
-                is_short = self._missing_pages(sequence) > 0
-                if not is_short and not pool.is_shared(pages[last]):
-                    break
-                if not pool.num_free:
-                    self._preempt()
-                elif is_short:
-                    pages.append(pool.allocate())
-                else:
-                    shared, pages[last] = pages[last], pool.allocate()
-                    copies.append((shared, pages[last]))
-                    pool.release([shared])
-        return copies
+        def rank(request: Request[S]) -> tuple[int, int, int]:
+            return request.priority, places(request), request.arrival
 
-    def _preempt(self) -> None:
-        youngest = self.running.pop()
-        self._release(youngest)
-        self.waiting.appendleft(youngest)
-        self.num_preemptions += 1
+        waiting = (each for each in self.requests if each.waiting)
+        line = nsmallest(self.max_running, waiting, key=rank)
+        while line := [each for each in line if kept[each] < len(each.waiting)]:
+            request = min(line, key=rank)
+            beams = self._beams[request.waiting[kept[request]]]
+            if len(self.running) + kept.total() + len(beams) <= self.max_running:
+                peers = (x for x, own in self.running.items() if own.priority <= request.priority)
+                if self.pager.is_being_computed(beams[0], by=peers):
+                    kept[request] += len(beams)
+                    continue
+                if self.pager.start(beams):
+                    self._start(request, beams)
+                    continue
+            if not self._make_room(request.priority, places(request) + len(beams)):
+                return
 
-    def _release(self, sequence: S) -> None:
-        self.pool.release(sequence.source_pages + sequence.pages)
-        sequence.pages, sequence.source_pages = [], []
+    def _start(self, request: Request[S], beams: abc.Sequence[S]) -> None:
+        for beam in beams:
+            request.waiting.remove(beam)
+            request.running.append(beam)
+            self.running[beam] = self._waiting.pop(beam)
 
-    def _admit(self, sources: list[Feed]) -> bool:
-        """Starts the first sequence in line, if there are pages for all of its tokens so far.
-
-        Its source is added to `sources`, unless all of that is in the cache.
-        """
-        if not self.waiting or len(self.running) == self.max_running:
+    def _make_room(self, priority: int, places: int) -> bool:
+        """For a request that would then have so many places. Returns whether anyone gave way."""
+        if not self.running:
             return False
-        sequence, pool = self.waiting[0], self.pool
-        found = self._cached_prefix(sequence)
-        source = {key: pool.find(key) for key in sequence.source_keys(pool.page_tokens)}
-        kept = [page for page in source.values() if page is not None]
-        missing = self._missing_pages(sequence) - len(found)
-        if not pool.can_allocate(missing + len(source) - len(kept), beside=found + kept):
-            return False
-        pool.hold(found + kept)
-        sequence.pages = found + [pool.allocate() for _ in range(missing)]
-        sequence.num_computed = len(found) * pool.page_tokens
-        for key, page in source.items():
-            sequence.source_pages.append(pool.allocate() if page is None else page)
-            pool.publish(sequence.source_pages[-1], key)
-        if is_new := len(kept) < len(source):
-            sources.append(Feed(sequence.source, 0, sequence.source_pages, 0))
-        if sequence.num_cached_tokens is None:
-            cached = 0 if is_new else len(sequence.source) or sequence.num_computed
-            sequence.num_cached_tokens = cached
-            self.num_cached_tokens += cached
-        self.running.append(self.waiting.popleft())
-        return True
+        other = self._most_favoured()
+        left = len(other.running) - len(self._beams[other.running[-1]])
+        if gives_way := (other.priority, left) >= (priority, places):
+            self._preempt(other)
+        return gives_way
 
-    def _cached_prefix(self, sequence: S) -> list[int]:
-        size = self.pool.page_tokens
-        found = []
-        for index in range(sequence.next_wanted // size):  # a token has to run to give logits
-            page = self.pool.find(sequence.key(index, size))
-            if page is None:
+    def _most_favoured(self) -> Request[S]:
+        """The request with the least claim to its last place."""
+
+        def rank(request: Request[S]) -> tuple[int, int, int]:
+            extra_places = len(request.running) - len(self._beams[request.running[0]])
+            return request.priority, extra_places, request.arrival
+
+        return max(set(self.running.values()), key=rank)
+
+    def _preempt(self, request: Request[S]) -> None:
+        for beam in reversed(self._beams[request.running[-1]]):
+            request.waiting.appendleft(request.running.pop())
+            self._waiting[beam] = self.running.pop(beam)
+            self.pager.release(beam)
+            self.num_preemptions += 1
+
+    def _share(self, plan: Plan[S], requests: list[Request[S]]) -> None:
+        """Fills the step from requests of one priority: streams, then small ones, then large."""
+        is_best = not plan.feeds
+        due = {each: [x for x in each.running if x.num_pending] for each in requests}
+        if is_best:
+            for sequences in due.values():
+                if sequences and sequences[0].is_decoding:
+                    plan.add(sequences.pop(0), 1)
+            plan.budget = max(plan.budget, 2 * plan.seconds(plan.load))  # they mustn't take it all
+
+        sizes = {each: plan.seconds(plan.load_with(own)) for each, own in due.items() if own}
+        large, has_newcomer = [], False
+        for request in sorted(sizes, key=sizes.__getitem__):
+            if plan.fits(plan.load_with(due[request]), share=0.5):
+                has_newcomer |= request.running[0].num_cached_tokens == due[request][0].num_computed
+                for sequence in due[request]:
+                    plan.add(sequence, sequence.num_pending)
+            else:
+                large.append(request)
+        if has_newcomer:
+            plan.limit_to_double()
+
+        if self.num_steps % _STEPS_PER_LONGEST_WAIT == 0:
+            large.sort(key=attrgetter("last_step", "arrival"))
+        for turn, sequence in enumerate(x for request in large for x in due[request]):
+            if not plan.add_what_fits(sequence, must_advance=is_best and turn == 0):
                 break
-            found.append(page)
-        return found
-
-    def _advance(self, sequence: S, count: int) -> Feed:
-        size = self.pool.page_tokens
-        start, end = sequence.num_computed, sequence.num_computed + count
-        # Published at once, so that the choices of one request share their prompt within a step.
-        for index in range(start // size, end // size):
-            self.pool.publish(sequence.pages[index], sequence.key(index, size))
-        wanted = max(0, end - sequence.next_wanted)
-        sequence.num_computed = end
-        sequence.next_wanted += wanted
-        source = sequence.source_pages, len(sequence.source)
-        return Feed(sequence.tokens[start:end], start, sequence.pages, wanted, (), *source)

@@ -20,6 +20,7 @@ from inferry.core.child import in_pool
 from inferry.core.errors import InferryError, InvalidRequestError, quote
 from inferry.core.generation import Sampling
 from inferry.core.model import Capability, Model, Registry
+from inferry.engine.loop import EngineRequest
 from inferry.protocols.http import EVENT_STREAM, STREAM_HEADERS, Exchange, Reply, Route
 from inferry.tasks.encoding import QueuedTask, Work
 from inferry.tasks.generation import Prompt, TextGeneration
@@ -126,7 +127,8 @@ class Dispatcher:
             answer = read() if is_quick else await exchange.unless_left(in_pool(read))
             if isinstance(answer, Work):
                 assert isinstance(task, QueuedTask)
-                answer = await exchange.unless_left(task.arun_admitted(answer))
+                priority = _priority(exchange, body.get("priority") or 0)  # `read` has checked it
+                answer = await exchange.unless_left(task.arun_admitted(answer, priority))
             elif isinstance(answer, Translator):
                 await self._compile(exchange, answer.prompts[0])
         if isinstance(answer, Translator):
@@ -158,6 +160,7 @@ class Dispatcher:
             translator.sampling,
             streams=translator.streams,
             scores_prompt=translator.scores_prompt,
+            request=EngineRequest(_priority(exchange, translator.sampling.priority)),
         )
         with job, exchange.on_leaving(job.fail):
             if translator.streams:
@@ -188,6 +191,11 @@ class Dispatcher:
         finally:
             self._num_streams -= 1
         await exchange.write(encode(translator.closing(job), last=True), last=True)
+
+
+def _priority(exchange: Exchange, asked: int) -> int:
+    """A request that came as a file yields to those that someone is waiting for."""
+    return asked + 1 if exchange.is_background else asked
 
 
 def model_named(models: Registry, name: object, task: type[Capability] = Capability) -> Model:

@@ -20,6 +20,7 @@ Receive = Callable[[], Awaitable[Event]]
 Send = Callable[[Event], Awaitable[None]]
 Headers = list[tuple[bytes, bytes]]
 
+BACKGROUND = "inferry.background"  # in the scope of a request that no client is waiting for
 EVENT_STREAM = "text/event-stream; charset=utf-8"
 STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 # JSON of more than this would hold up the event loop for some milliseconds.
@@ -69,6 +70,7 @@ class Exchange:
         self.method: str = scope["method"]
         # An app that is mounted in another is told the whole path, and where it was mounted.
         self.path: str = scope["path"].removeprefix(scope.get("root_path", ""))
+        self.is_background: bool = scope.get(BACKGROUND, False)
         self.status: int | None = None  # once the response has begun
         self.body_bytes = 0  # once the body has been read
         # What ends a stream that fails, if not a plain server-sent event.

@@ -30,10 +30,12 @@ def _summary(model: Model) -> str:
     facts = model.describe()
     if "cache_tokens" in facts and "instruction_set" in facts:
         facts["precision"] = facts.get("quantization", facts["precision"])
+        speculate = facts["speculate"]
+        drafts = "" if speculate in ("lookup", "off") else f", drafts by {speculate}"
         return (
             "{precision} on {instruction_set}, {threads} thread(s), "
             "context of {context_tokens} tokens, cache of {cache_tokens}"
-        ).format_map(facts)
+        ).format_map(facts) + drafts
     shown = (f"{name} {value}" for name, value in facts.items() if name != "weight_bytes")
     return ", ".join(shown) or model.state.value
 

@@ -87,7 +87,7 @@ class QueuedTask(TextTask):
             key=key,
             max_queue=sys.maxsize,
         )
-        # The limit is on calls, each of which queues a few batches at a time. One on sequences
+        # The limit is on calls, each of which queues a batch at a time. One on sequences
         # would let a handful of long lists shut everyone out, or fail one of them part-way.
         self.quota = Quota(settings.max_batch_size + settings.max_queue, "calls")
         self._queue.start()
@@ -119,10 +119,13 @@ class QueuedTask(TextTask):
         with self.quota:
             return await self.arun_admitted(work)
 
-    async def arun_admitted(self, work: Work[T]) -> T:
-        """For a caller that has held a place in `quota` since before it tokenized."""
+    async def arun_admitted(self, work: Work[T], priority: int = 0) -> T:
+        """For a caller that has held a place in `quota` since before it tokenized.
+
+        The lowest `priority` is served first.
+        """
         self._note_truncation(work.truncated)
-        rows = await self._queue.amap(work.sequences)
+        rows = await self._queue.amap(work.sequences, priority=-priority)
         if len(rows) > _INLINE_ROWS:
             return await asyncio.to_thread(lambda: work.finish(_checked(rows)))
         return work.finish(_checked(rows))

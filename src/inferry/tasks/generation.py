@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -13,14 +14,16 @@ from inferry.core.generation import Sampling
 from inferry.core.model import Reading, State
 from inferry.engine._native import PAGE_TOKENS
 from inferry.engine.checkpoint import Checkpoint
+from inferry.engine.decoding import EngineSequence
 from inferry.engine.executors.base import Floats
-from inferry.engine.loading import Settings, load, pages_for, record
-from inferry.engine.loop import Request
+from inferry.engine.loading import Recorded, Settings, load, pages_for, record
+from inferry.engine.loop import Beams, EngineRequest
 from inferry.engine.sampling import Bounds
 from inferry.tasks.answers import Answer
 from inferry.tasks.chat.forms import Form, Forms
 from inferry.tasks.chat.prompting import Prompter
 from inferry.tasks.chat.template import ChatTemplate
+from inferry.tasks.draft_checkpoint import record_draft
 from inferry.tasks.generation_config import read_suggestions
 from inferry.tasks.job import Job
 from inferry.tasks.quota import Quota
@@ -55,14 +58,18 @@ class TextGeneration(TextTask):
         self._suggested = read_suggestions(checkpoint, self.vocabulary, start)
         ends = (*self._suggested.end_tokens, self.tokenizer.id_of("eos_token"))
         self._end_tokens = frozenset(t for t in ends if t is not None and 0 <= t < self.vocabulary)
+        model, draft = Recorded(checkpoint.path, graph), None
+        if settings.draft_model:
+            draft = record_draft(settings.draft_model, model, self.tokenizer)
         if settings.precision == "int4":
-            graph.sample = self.tokenizer.sample()
-        self._loaded = load(checkpoint.path, graph, settings)
+            for each in filter(None, (model, draft)):
+                each.graph.sample = self.tokenizer.sample()
+        self._loaded, self._settings = load(model, settings, draft), settings
         self._engine = self._loaded.engine
         self.context = self._loaded.context
-        self.capacity = self._engine.capacity  # the most choices that can be in flight
+        self.capacity = self._engine.capacity  # the most choices of one request
         # A server holds a place while it encodes a request's prompts.
-        self.quota = Quota(self.capacity, "sequences", self._engine.count_held)
+        self.quota = Quota(self.capacity, "requests", self._engine.count_requests)
         self.can_chat = self.prompter is not None
 
     @property
@@ -74,12 +81,14 @@ class TextGeneration(TextTask):
         return self.quota.taken > 0
 
     def describe(self) -> dict[str, str | int]:
-        executor = self._loaded.executor
+        settings = self._settings
         return {
-            **executor.describe(),
+            **self._loaded.executor.describe(),
+            **({"cache_precision": settings.cache_precision} if settings.cache_precision else {}),
+            "speculate": settings.speculate if self._loaded.speculates else "off",
             "context_tokens": self.context,
             "cache_tokens": self._loaded.cache_tokens,
-            "weight_bytes": executor.weight_bytes,
+            "weight_bytes": self._loaded.weight_bytes,
         }
 
     def readings(self) -> list[Reading]:
@@ -184,10 +193,12 @@ class TextGeneration(TextTask):
         *,
         streams: bool = False,
         scores_prompt: bool = False,
+        request: EngineRequest | None = None,
     ) -> Job:
         """Queues `n` choices for each prompt. A grammar that isn't compiled yet is compiled here.
 
         With `scores_prompt`, a choice's logprobs begin with those of its prompt's second token.
+        Jobs that name one `request` share its part of the model, in order, and have its priority.
         """
         if scores_prompt and self.has_encoder:
             raise InvalidRequestError(
@@ -197,7 +208,8 @@ class TextGeneration(TextTask):
         stop, ends = sampling.stop_strings, self._ends(sampling)
         answer = partial(Answer, self.tokenizer, stop=stop, end_tokens=ends)
         answers = [answer(form) for _, form in prompts for _ in range(sampling.n)]
-        job, requests = self._new_job(answers, streams=streams)
+        job, sequences = self._new_job(answers, streams=streams)
+        parts: list[Beams] = []
         start = self._suggested.start_token
         for number, (tokens, form) in enumerate(prompts):
             bounds = self._bounds(tokens, sampling)
@@ -215,9 +227,12 @@ class TextGeneration(TextTask):
                 )
                 for index in range(sampling.n)
             ]
-            searches = sampling.num_beams > 1 and bounds.max_tokens > 0
-            requests += Beam.search_for(choices, sampling, bounds) if searches else choices
-        self._engine.submit(requests)
+            if sampling.num_beams > 1 and bounds.max_tokens > 0:
+                parts.append(Beam.search_for(choices, sampling, bounds))
+            else:
+                parts += [[choice] for choice in choices]
+        sequences += chain.from_iterable(parts)
+        self._engine.submit(request or EngineRequest(sampling.priority), parts)
         return job
 
     def check_size(self, choices: int) -> None:
@@ -237,12 +252,12 @@ class TextGeneration(TextTask):
         read = None
         if self.has_encoder:
             read = self.encode(source, Sampling(max_tokens=len(prompt) - 1), "source").tokens
-        request = Logits(prompt, read, self.vocabulary)
-        self._engine.submit([request])
+        sequence = Logits(prompt, read, self.vocabulary)
+        self._engine.submit(EngineRequest(), [[sequence]])
         try:
-            return request.outcome.result()
+            return sequence.outcome.result()
         finally:
-            self._engine.cancel([request])
+            self._engine.cancel([sequence])
 
     def _check_search(self, sampling: Sampling, draws: bool) -> None:
         beams, most = sampling.num_beams, self._loaded.max_running
@@ -283,15 +298,15 @@ class TextGeneration(TextTask):
             () if sampling.ignore_eos else self._end_tokens
         )
 
-    def _new_job(self, answers: list[Answer], *, streams: bool) -> tuple[Job, list[Request]]:
-        """A job, and the list of the requests that cancelling it ends."""
-        requests: list[Request] = []
+    def _new_job(self, answers: list[Answer], *, streams: bool) -> tuple[Job, list[EngineSequence]]:
+        """A job, and the list of the sequences that cancelling it ends."""
+        sequences: list[EngineSequence] = []
 
         def cancel() -> None:
-            self._engine.cancel(requests)
-            requests.clear()  # they point back at the job, and would wait for the cycle collector
+            self._engine.cancel(sequences)
+            sequences.clear()  # they point back at the job, and would wait for the cycle collector
 
-        return Job(answers, streams=streams, on_cancel=cancel), requests
+        return Job(answers, streams=streams, on_cancel=cancel), sequences
 
     def _tokenize_prompt(self, text: str, name: str, *, add_specials: bool) -> list[int]:
         self.check_characters(len(text), name)

@@ -18,6 +18,7 @@ from inferry.core.generation import ChatOptions, Completion, Options, Sampling
 from inferry.engine.executors.base import Floats
 from inferry.engine.hub import find_checkpoint
 from inferry.engine.loading import Settings
+from inferry.engine.loop import EngineRequest
 from inferry.engine.models.outputs import Output
 from inferry.tasks.calls import Call, Message
 from inferry.tasks.front import Front
@@ -49,6 +50,10 @@ class Generator(Front[TextGeneration]):
         max_batch_size: How many sequences may run together.
         max_queue: How many more may wait. Beyond that, a call raises `QueueFullError`.
         step_tokens: The most tokens in a step. Longer prompts are cut into chunks.
+        speculate: How to guess the next tokens, so that a step can give several: "lookup", "off",
+            or a smaller model with the same tokenizer. It never changes an answer.
+        cache_precision: "int8" halves the key-value cache. By default it is "bf16", or "fp32" if
+            that is the `precision`. It is for the CPU alone.
     """
 
     def __init__(
@@ -62,9 +67,19 @@ class Generator(Front[TextGeneration]):
         max_batch_size: int = Settings.max_batch_size,
         max_queue: int = Settings.max_queue,
         step_tokens: int | None = None,
+        speculate: str | os.PathLike[str] = Settings.speculate,
+        cache_precision: str | None = None,
     ) -> None:
         settings = Settings(
-            precision, threads, device, cache_tokens, max_batch_size, max_queue, step_tokens
+            precision,
+            threads,
+            device,
+            cache_tokens,
+            max_batch_size,
+            max_queue,
+            step_tokens,
+            speculate=os.fspath(speculate) if isinstance(speculate, os.PathLike) else speculate,
+            cache_precision=cache_precision,
         )
         checkpoint = find_checkpoint(model, Output.TOKENS)
         super().__init__(os.fspath(model), TextGeneration(checkpoint, settings))
@@ -197,13 +212,15 @@ class Generator(Front[TextGeneration]):
         refused, so no finished work is ever thrown away.
         """
         size = max(1, self._slice // sampling.width)
-        begun = 0
+        request, begun = EngineRequest(sampling.priority), 0
         started: deque[Job] = deque()
         with ExitStack() as stack:
             while begun < len(prompts) or started:
                 try:
                     while begun < len(prompts) and len(started) < 3:
-                        job = self._model.start(prompts[begun : begun + size], sampling)
+                        job = self._model.start(
+                            prompts[begun : begun + size], sampling, request=request
+                        )
                         started.append(stack.enter_context(job))
                         begun += size
                 except QueueFullError:

@@ -9,14 +9,14 @@ from inferry.core.errors import InferryError
 from inferry.core.generation import FinishReason, Sampling, TokenLogprob
 from inferry.engine.beams import BeamSearch
 from inferry.engine.constraints import Constraint
+from inferry.engine.decoding import SAMPLING, Counts, EngineSequence, SampledSequence, Searching
 from inferry.engine.executors.base import Floats
-from inferry.engine.loop import Beams, Request
 from inferry.engine.sampling import Bounds, Sampler, logprob_of
 from inferry.tasks.answers import Answer
 from inferry.tasks.job import Job, Progress
 
 
-class Choice(Request):
+class Choice(SampledSequence):
     """One answer to a prompt, posted to a job as it grows.
 
     A stop string must end it at once, so with any it reads a `copy` of the answer itself.
@@ -36,11 +36,13 @@ class Choice(Request):
         scores_prompt: bool,
     ) -> None:
         super().__init__(prompt, source=source, wants_prompt_logits=scores_prompt)
-        self.sampler = Sampler(options, index % options.n, bounds) if bounds.max_tokens else None
-        self.constraint = constraint
+        self.sampler = Sampler(options, index % options.n, bounds)
+        self.constraint, self.counts = constraint, Counts()
+        self.max_length = len(prompt) + bounds.max_tokens
+        if bounds.max_tokens:
+            self.strategy = SAMPLING
         self._job, self._index = job, index
         self._alternatives = options.logprobs
-        self._last_position = len(prompt) + bounds.max_tokens
         self._bounds = bounds
         self._copy = copy
         self._logprobs: list[TokenLogprob] = []
@@ -56,7 +58,7 @@ class Choice(Request):
         job, now = self._job, time.monotonic()
         job.first_token_time = job.first_token_time or now
         self._score(token, logits)
-        is_full = len(self.tokens) == self._last_position
+        is_full = len(self.tokens) == self.max_length
         was_forced = is_full and token in self._bounds.last_tokens  # so the length is the reason
         if self._copy:
             self._copy.read([token])
@@ -80,6 +82,8 @@ class Choice(Request):
         completion.logprobs = None if self._alternatives is None else self._logprobs
         completion.prompt_tokens = self.num_input_tokens
         completion.cached_tokens = self.num_cached_tokens or 0
+        completion.accepted_drafts = self.counts.accepted_drafts
+        completion.rejected_drafts = self.counts.rejected_drafts
         self._post(self._finish_reason)
 
     def adopt(self, answer: list[int], cached_tokens: int | None) -> None:
@@ -102,35 +106,42 @@ class Choice(Request):
         self._job.post(Progress(self._index, tokens, logprobs, finish_reason))
 
 
-class Beam(Request):
-    """One of a search's sequences. The first hands the best answers to the prompt's choices."""
+class Beam(EngineSequence):
+    """One of a search's sequences. The first hands the best answers to the prompt's choices.
 
-    def __init__(self, choices: list[Choice], sampler: Sampler, search: BeamSearch) -> None:
-        super().__init__(choices[0].tokens, source=choices[0].source)
-        self.sampler, self._search, self._choices = sampler, search, choices
+    The others are empty until the first has read the prompt.
+    """
+
+    strategy: Searching
+
+    def __init__(self, searching: Searching, choices: list[Choice]) -> None:
+        if choices:
+            super().__init__(choices[0].tokens, source=choices[0].source)
+        else:
+            super().__init__([])
+        self.strategy, self._choices = searching, choices
 
     @classmethod
-    def search_for(cls, choices: list[Choice], options: Sampling, bounds: Bounds) -> list[Request]:
-        search, sampler = BeamSearch(options, bounds), Sampler(options, 0, bounds)
-        beams = Beams(search, [cls(choices, sampler, search) for _ in range(search.width)])
-        for beam in beams.requests:
-            beam.beams = beams
-        return beams.requests
+    def search_for(
+        cls, choices: list[Choice], options: Sampling, bounds: Bounds
+    ) -> list[EngineSequence]:
+        searching = Searching(BeamSearch(options, bounds), Sampler(options, 0, bounds))
+        searching.beams = [cls(searching, [] if i else choices) for i in range(options.num_beams)]
+        return list(searching.beams)
 
     def on_end(self, error: Exception | None) -> None:
-        is_first = self.beams and self.beams.requests[0] is self
-        self.beams = None  # it points back here, and would wait for the cycle collector
-        answers = self._search.answers
+        self.strategy.beams = []  # they point back at it, and would wait for the cycle collector
+        answers = self.strategy.search.answers
         if not error and len(answers) < len(self._choices):
             error = InferryError(f"The options ban all but {len(answers)} of the beams' answers.")
-        if error:
-            self._choices[0].on_end(error)
-        elif is_first:
+        if not error:
             for choice, answer in zip(self._choices, answers, strict=False):
                 choice.adopt(answer, self.num_cached_tokens)
+        elif self._choices:
+            self._choices[0].on_end(error)
 
 
-class Logits(Request):
+class Logits(EngineSequence):
     """The logits at every position of a prompt."""
 
     def __init__(self, prompt: list[int], source: list[int] | None, vocabulary_size: int) -> None:

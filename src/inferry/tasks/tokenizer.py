@@ -146,6 +146,11 @@ class Tokenizer:
         ids = _ids_of(self._inner, self.specials.get(special, ""))
         return ids[0] if ids else None
 
+    def token_names(self) -> dict[int, str]:
+        """By their ids, apart from those that were added to the vocabulary."""
+        names = self._inner.get_vocab(with_added_tokens=False)
+        return {token: name for name, token in names.items() if token not in self._added}
+
     def is_special(self, token: int) -> bool:
         return token in self._added and self._added[token].special
 

@@ -49,6 +49,8 @@ class Executor(ABC):
 
     weight_bytes: int
     page_bytes: int
+    device = "cpu"
+    is_batch_invariant = False  # whether a token's logits are the same in any step, to the bit
 
     def __init__(self, precision: str, threads: int, isa: str) -> None:
         self.precision = precision

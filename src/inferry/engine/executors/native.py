@@ -12,7 +12,16 @@ from inferry.engine.executors.packing import Kept, Packer, plan_parts
 
 
 class NativeExecutor(Executor):
-    def __init__(self, model: graph.Graph, precision: str, threads: int, step_tokens: int) -> None:
+    is_batch_invariant = True
+
+    def __init__(
+        self,
+        model: graph.Graph,
+        precision: str,
+        cache_precision: str | None,
+        threads: int,
+        step_tokens: int,
+    ) -> None:
         super().__init__(precision, threads, instruction_set())
         plans = plan_parts(model, precision)
         parts = [part for own in plans.values() for part in own]
@@ -22,7 +31,7 @@ class NativeExecutor(Executor):
         needs_balance = forms & {_native.Format.int4, _native.Format.int6}
         inputs = measure_inputs(model, self.isa, self.threads) if needs_balance else {}
         packer = Packer(self.isa, self.threads, plans, inputs)
-        width = _native.Width.fp32 if precision == "fp32" else _native.Width.bf16
+        width = _native.Width[cache_precision or ("fp32" if precision == "fp32" else "bf16")]
         # A source can't be cut, so the last to enter a step may overrun it by a whole context.
         room = step_tokens + model.context
         self._encoder = model.encoder and NativePass(model.encoder, packer, width, room)

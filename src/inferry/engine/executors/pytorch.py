@@ -19,14 +19,15 @@ from inferry.engine.graph import Graph
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _MAX_RECORDINGS = 128  # decode steps of further shapes run without a CUDA graph
-# Models take turns by step, as on the CPU: nothing may wait for a device while a graph is captured.
-_turn = threading.RLock()
+# One step at a time in a process: nothing may wait for a device while a graph is captured.
+_lock = threading.RLock()
 
 
 class TorchExecutor(Executor):
     def __init__(self, model: Graph, precision: str, threads: int, device: str) -> None:
         super().__init__(precision, threads, instruction_set())  # tokens are drawn on the CPU
         self._device, self._dtype = _open(device, precision), _DTYPES[precision]
+        self.device = str(self._device)
         with self._on_device():
             self._encoder = model.encoder and Pass(model.encoder, self._device, self._dtype)
             self._main = Pass(model, self._device, self._dtype)
@@ -38,7 +39,7 @@ class TorchExecutor(Executor):
             self._stream = torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
 
     def describe(self) -> dict[str, str | int]:
-        return {**super().describe(), "instruction_set": str(self._device)}
+        return {**super().describe(), "instruction_set": self.device}
 
     def spare_bytes(self) -> int:
         if self._device.type == "cuda":
@@ -66,7 +67,7 @@ class TorchExecutor(Executor):
         for name in ("_recordings", "_encoder", "_main", "_cache"):
             vars(self).pop(name, None)
         if self._device.type == "cuda":
-            with _turn:
+            with _lock:
                 torch.cuda.empty_cache()
 
     def _decode(self, feeds: Sequence[Feed]) -> Tensor:
@@ -107,7 +108,7 @@ class TorchExecutor(Executor):
     def _on_device(self) -> Iterator[None]:
         current = torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
         try:
-            with _turn, current, torch.no_grad():
+            with _lock, current, torch.no_grad():
                 yield
         except torch.OutOfMemoryError as error:
             raise MemoryError(str(error)) from error

@@ -81,5 +81,9 @@ class ChoicesTranslator(Translator):
             "completion_tokens": answer,
             "total_tokens": prompt + answer,
             "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in firsts)},
-            "completion_tokens_details": {"reasoning_tokens": reasoning},
+            "completion_tokens_details": {
+                "reasoning_tokens": reasoning,
+                "accepted_prediction_tokens": sum(each.accepted_drafts for each in completions),
+                "rejected_prediction_tokens": sum(each.rejected_drafts for each in completions),
+            },
         }

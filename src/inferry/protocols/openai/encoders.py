@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from inferry.core.bodies import Json
+from inferry.core.generation import Priority
 from inferry.engine.executors.base import Floats
 from inferry.protocols.endpoints import Endpoint
 from inferry.protocols.text_fields import (
@@ -28,7 +29,7 @@ from inferry.tasks.zero_shot import Entailment, ZeroShotTask
 
 class EncoderRequest(ModelRequest, kw_only=True):
     aliases = {"truncation": "truncate"}  # Jina's
-    hints = ("user", "priority", "request_id", "keep_alive")
+    hints = ("user", "request_id", "keep_alive")
     unsupported = {
         "truncation_side": ("right",),
         "embed_dtype": ("float32",),
@@ -39,6 +40,7 @@ class EncoderRequest(ModelRequest, kw_only=True):
     }
 
     truncate: bool | None = None
+    priority: Priority = 0
 
 
 class CuttingRequest(EncoderRequest, kw_only=True):

@@ -31,7 +31,7 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **LLAMA_CPP_SAMPLERS,
     **dict.fromkeys(["dynatemp_range", "dry_multiplier", "xtc_probability", "n_probs"], _OFF),
     **dict.fromkeys(["n_indent", "t_max_predict_ms", "return_tokens", "post_sampling_probs"], _OFF),
-    **dict.fromkeys(["use_beam_search", "include_stop_str_in_output", "priority"], _OFF),
+    **dict.fromkeys(["use_beam_search", "include_stop_str_in_output"], _OFF),
     **dict.fromkeys(["return_token_ids", "return_tokens_as_token_ids", "return_prompt_text"], _OFF),
     **dict.fromkeys(["functions", "suffix", "bad_words", "lora", "response_fields"], EMPTY),
     **dict.fromkeys(["skip_special_tokens", "spaces_between_special_tokens", "best_of"], (1,)),

@@ -11,7 +11,7 @@ from inferry.core.generation import Sampling
 from inferry.core.model import Registry
 from inferry.core.text import decode, with_line_feeds
 from inferry.protocols.endpoints import model_named
-from inferry.protocols.http import Event, Receive, Send, by_size
+from inferry.protocols.http import BACKGROUND, Event, Receive, Send, by_size
 from inferry.protocols.json_documents import decode_strictly
 from inferry.protocols.openai.encoders import ENDPOINTS
 from inferry.protocols.spool.options import SpoolOptions
@@ -96,5 +96,5 @@ async def _call(app: Application, path: str, body: bytes) -> tuple[int, bytes]:
         sent.append(event)
 
     scope = {"type": "http", "method": "POST", "path": path, "headers": [], "server": ("", 0)}
-    await app(scope, incoming.get, send)
+    await app({**scope, BACKGROUND: True}, incoming.get, send)
     return sent[0]["status"], b"".join(event["body"] for event in sent[1:])

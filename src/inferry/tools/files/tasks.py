@@ -11,6 +11,7 @@ from inferry.core.errors import InvalidRequestError
 from inferry.core.generation import Sampling
 from inferry.core.model import Capability
 from inferry.engine.executors.base import Floats
+from inferry.engine.loop import EngineRequest
 from inferry.tasks.classification import Classification, Reranking
 from inferry.tasks.embedding import Embedding
 from inferry.tasks.encoding import QueuedTask, Work
@@ -88,11 +89,12 @@ def task_for(model: Capability, question: Question) -> Task:
 def _generation(model: TextGeneration, question: Question) -> Task:
     _, sampling = question.encode(model, "a")
     places = asyncio.Semaphore(max(1, model.capacity // sampling.width))
+    request = EngineRequest()  # one for the whole file, so that its rows start in order
 
     async def answer(texts: list[str]) -> list[Fields]:
         async with places:
             prompts = [question.encode(model, text)[0] for text in texts]
-            with model.start(prompts, sampling) as job:
+            with model.start(prompts, sampling, request=request) as job:
                 completions = await job.aresult()
         return [{"output": each.text, "finish_reason": each.finish_reason} for each in completions]
 

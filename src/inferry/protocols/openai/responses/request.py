@@ -14,7 +14,7 @@ from inferry.core.conversation import (
     ToolChoice,
     thinking_variables,
 )
-from inferry.core.generation import Alternatives, Count, Share, Temperature
+from inferry.core.generation import Alternatives, Count, Priority, Share, Temperature
 from inferry.protocols.openai.fields import LABELS
 from inferry.protocols.text_fields import ModelRequest
 from inferry.tasks.chat.openai_shapes import Function, ResponseFormat
@@ -99,6 +99,7 @@ class ResponseRequest(ModelRequest, kw_only=True):
     temperature: Temperature | None = None
     top_p: Share | None = None
     seed: int | None = None
+    priority: Priority = 0
     top_logprobs: Alternatives = 0
     include: list[str] = []
     metadata: Json = {}
@@ -118,7 +119,7 @@ class ResponseRequest(ModelRequest, kw_only=True):
     def options(self) -> Json:
         scores = self.top_logprobs or _LOGPROBS in self.include
         return {
-            **self.given(["temperature", "top_p", "seed"]),
+            **self.given(["temperature", "top_p", "seed", "priority"]),
             "max_tokens": self.max_output_tokens,
             "logprobs": self.top_logprobs if scores else None,
         }

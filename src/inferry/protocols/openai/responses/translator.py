@@ -105,7 +105,11 @@ class ResponseTranslator(Translator):
                 "cache_write_tokens": 0,
             },
             "output_tokens": written,
-            "output_tokens_details": {"reasoning_tokens": completion.reasoning_tokens},
+            "output_tokens_details": {
+                "reasoning_tokens": completion.reasoning_tokens,
+                "accepted_prediction_tokens": completion.accepted_drafts,
+                "rejected_prediction_tokens": completion.rejected_drafts,
+            },
             "total_tokens": used + written,
         }
         response = {**self._head, "status": status, "output": self._items, "usage": usage}

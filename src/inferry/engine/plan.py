@@ -1,0 +1,95 @@
+"""A step while it is being filled, up to a number of tokens and an estimated time."""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from typing import Generic
+
+from inferry.engine.executors.base import Feed, Step
+from inferry.engine.sequence import S
+from inferry.engine.timing import Load, StepTimer
+
+_TILE_ROWS = 16  # the kernels take as long for a part of a tile as for all of it
+
+
+class Plan(Generic[S]):
+    """It changes no sequence: `Scheduler.commit` does, once the step has run."""
+
+    def __init__(self, timer: StepTimer | None, most_tokens: int) -> None:
+        self._timer, self.most_tokens = timer, most_tokens
+        self.budget = timer.budget if timer else 0.0  # seconds. With no timer, all takes none
+        self.load = Load()
+        self.feeds: dict[S, Feed] = {}
+        self.drafts: dict[S, list[int]] = {}  # the tokens that end a feed, and are only guesses
+        self.sources: dict[int, S] = {}  # to encode, by their first pages
+        self.copies: list[tuple[int, int]] = []
+        self.is_full = False  # whether some tokens had to be left for later
+
+    @property
+    def step(self) -> Step:
+        sources = [each.source_feed() for each in self.sources.values()]
+        return Step(list(self.feeds.values()), sources, self.copies)
+
+    def seconds(self, load: Load) -> float:
+        return self._timer.seconds(load) if self._timer else 0.0
+
+    def fits(self, load: Load, share: float = 1) -> bool:
+        """Within that share of the step."""
+        tokens = load.rows + load.source_tokens
+        return tokens <= share * self.most_tokens and self.seconds(load) <= share * self.budget
+
+    def limit_to_double(self) -> None:
+        """What is added from now on may take as long as what is there, at most."""
+        self.budget = min(self.budget, 2 * self.seconds(self.load))
+
+    def load_with(self, sequences: Iterable[S]) -> Load:
+        """If all their pending tokens were added."""
+        load = self.load
+        for sequence in sequences:
+            load = self._with(load, sequence, sequence.num_pending)
+        return load
+
+    def add(self, sequence: S, count: int) -> None:
+        """Its next tokens, whether or not they fit."""
+        self.load = self._with(self.load, sequence, count)
+        if sequence.needs_encoding:
+            self.sources.setdefault(sequence.source_pages[0], sequence)
+        start, end = sequence.num_computed, sequence.num_computed + count
+        wanted = max(0, end - sequence.next_wanted)
+        self.feeds[sequence] = sequence.feed(sequence.tokens[start:end], start, wanted)
+
+    def add_what_fits(self, sequence: S, *, must_advance: bool) -> bool:
+        """Returns whether that was all of its pending tokens.
+
+        With `must_advance`, one of them is added even if it takes too long. So is its source, which
+        can't be cut, and may overrun the most tokens too.
+        """
+        pending = count = sequence.num_pending
+        if not self.fits(self._with(self.load, sequence, pending)):
+            self.is_full = True
+
+            def overruns(count: int) -> bool:
+                return not self.fits(self._with(self.load, sequence, count))
+
+            count = bisect_right(range(1, pending), False, key=overruns)
+            if count > _TILE_ROWS:
+                count -= (self.load.rows + count) % _TILE_ROWS
+            has_room = self.load.rows + self.load.source_tokens < self.most_tokens
+            count = max(count, must_advance and has_room)
+        if count:
+            self.add(sequence, count)
+        return count == pending
+
+    def add_drafts(self, sequence: S, drafts: list[int]) -> None:
+        """After its last token. It must have pages for them."""
+        feed = self.feeds[sequence]
+        for _ in drafts:
+            self.load = self.load.plus_draft(feed.position + feed.source_tokens)
+        wanted = feed.wanted + len(drafts)
+        self.feeds[sequence] = sequence.feed(feed.tokens + drafts, feed.position, wanted)
+        self.drafts[sequence] = drafts
+
+    def _with(self, load: Load, sequence: S, count: int) -> Load:
+        start, source = sequence.num_computed, len(sequence.source)
+        encodes = sequence.needs_encoding and sequence.source_pages[0] not in self.sources
+        wanted = max(0, start + count - sequence.next_wanted)
+        return load.plus(count, start + source, wanted, source if encodes else 0)

@@ -1,0 +1,88 @@
+"""What the scheduler schedules: requests, and the sequences of tokens that they consist of."""
+
+from collections import deque
+from typing import Generic, TypeVar
+
+from inferry.engine.cache import page_key
+from inferry.engine.executors.base import Feed
+
+S = TypeVar("S", bound="Sequence")
+
+
+class Request(Generic[S]):
+    """One caller's sequences. Time and room are shared out between requests, whatever their sizes.
+
+    The lowest `priority` is served first. All else is the scheduler's to set.
+    """
+
+    def __init__(self, priority: int = 0) -> None:
+        self.priority = priority
+        self.waiting: deque[S] = deque()
+        self.running: list[S] = []  # oldest first
+        self.arrival = 0  # counted in requests
+        self.last_step = 0  # in which it ran or arrived
+
+
+class Sequence:
+    """A growing list of tokens, and its place in the cache.
+
+    With a source, which an encoder reads, the prompt is only what the decoder starts from.
+    """
+
+    def __init__(
+        self,
+        prompt: list[int],
+        *,
+        source: list[int] | None = None,
+        wants_prompt_logits: bool = False,
+    ) -> None:
+        self.tokens = list(prompt)
+        self.source = source or []
+        self.num_prompt_tokens = len(prompt)
+        self.wants_prompt_logits = wants_prompt_logits
+        self.num_computed = 0  # tokens whose keys and values are in `pages`
+        self.num_cached_tokens: int | None = None  # prompt tokens that were found at first entry
+        self.next_wanted = 0 if wants_prompt_logits else len(prompt) - 1  # whose logits are due
+        self.pages: list[int] = []
+        self.source_pages: list[int] = []
+        self.needs_encoding = False  # whether its source's pages are still to be filled
+        # Every key and value depends on the whole source, so every page's key starts from this.
+        self.source_key = page_key(b"", source) if source else b""
+        self._keys: list[bytes] = []
+
+    @property
+    def num_input_tokens(self) -> int:
+        """What the caller sent."""
+        return len(self.source) or self.num_prompt_tokens
+
+    @property
+    def num_pending(self) -> int:
+        return len(self.tokens) - self.num_computed
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.num_pending == 1 and len(self.tokens) > self.num_prompt_tokens
+
+    def key(self, index: int, page_tokens: int) -> bytes:
+        """The key of a full page."""
+        for start in range(len(self._keys) * page_tokens, index * page_tokens + 1, page_tokens):
+            previous = self._keys[-1] if self._keys else self.source_key
+            self._keys.append(page_key(previous, self.tokens[start : start + page_tokens]))
+        return self._keys[index]
+
+    def source_keys(self, page_tokens: int) -> list[bytes]:
+        starts = range(0, len(self.source), page_tokens)
+        return [b"%b%d" % (self.source_key, start) for start in starts]
+
+    def feed(self, tokens: list[int], position: int, wanted: int) -> Feed:
+        return Feed(tokens, position, self.pages, wanted, (), self.source_pages, len(self.source))
+
+    def source_feed(self) -> Feed:
+        return Feed(self.source, 0, self.source_pages, 0)
+
+    def copy_from(self, other: "Sequence") -> None:
+        """Takes on the tokens and the pages of one that has nothing pending."""
+        self.tokens, self.pages, self._keys = [*other.tokens], [*other.pages], [*other._keys]
+        self.source, self.source_pages = other.source, [*other.source_pages]
+        self.source_key = other.source_key
+        self.num_computed, self.next_wanted = other.num_computed, other.next_wanted

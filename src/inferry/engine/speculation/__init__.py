@@ -1,0 +1,1 @@
+"""Guessing the next few tokens, so that one step can check them all."""
