@@ -19,7 +19,8 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: serve test lint format bench bench-serving bench-large bench-batching bench-tensors
 .PHONY: bench-encoders bench-gpu bench-runtimes bench-spool bench-redis bench-ray bench-limits
 .PHONY: bench-accuracy peers gpu-wheels gpu-check chart soak fuzz sanitize wheel check-wheel
-.PHONY: check-agents bench-constraints bench-tool-calls
+.PHONY: check-agents bench-constraints bench-tool-calls bench-speculation bench-fairness
+.PHONY: bench-long-context
 
 serve: $(VENV)/built
 	exec $(BIN)/inferry serve $(MODEL) --precision int8 $(ARGS)
@@ -78,6 +79,15 @@ bench: $(VENV)/built peers
 
 bench-accuracy: $(VENV)/built $(VENV)/tools peers
 	$(BIN)/python benchmarks/accuracy.py $(PEERS) $(MODELS)
+
+bench-speculation: $(VENV)/built peers
+	$(BIN)/python benchmarks/speculation.py $(PEERS) $(ARGS)
+
+bench-fairness: $(VENV)/built $(VENV)/tools
+	PYTHONPATH=tests $(BIN)/python benchmarks/fairness.py $(ARGS)
+
+bench-long-context: $(VENV)/built
+	$(BIN)/python benchmarks/long_context.py $(MODELS) $(ARGS)
 
 peers:
 	benchmarks/peers/install.sh $(PEERS) $(MODELS)

@@ -60,7 +60,7 @@ def main() -> None:
     arguments = parser.parse_args()
     rounds = range(arguments.rounds)
     for name in arguments.models:
-        with inferry.Generator(name, precision="int8") as generator:
+        with inferry.Generator(name, precision="int8", speculate="off") as generator:
             capability_of(generator).prepare_grammars()  # as a server does when it loads a model
             rate(generator, 1, {"json_schema": CREW})
             for streams in (1, 16):

@@ -49,7 +49,9 @@ def stepping(data_type: torch.dtype, device: str) -> Contender:
 
 
 def generation(**settings: object) -> Contender:
-    return in_process(inferry.Generator(BART, **settings), num_beams=1, no_repeat_ngram_size=0)
+    return in_process(
+        inferry.Generator(BART, speculate="off", **settings), num_beams=1, no_repeat_ngram_size=0
+    )
 
 
 def embedding(batch: int, **settings: object) -> Contender:

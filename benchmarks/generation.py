@@ -102,7 +102,9 @@ def compare(stack: ExitStack, model: str, args: argparse.Namespace) -> None:
     sources |= {kind: (folder / f"{kind}.gguf", "bf16") for kind in FILE_TYPES}
     contenders, weight_bytes = {}, {}
     for kind, (source, precision) in sources.items():
-        generator = inferry.Generator(source, precision=precision, threads=args.threads)
+        generator = inferry.Generator(
+            source, precision=precision, threads=args.threads, speculate="off"
+        )
         contenders[f"inferry:{kind}"] = in_process(stack.enter_context(generator))
         weight_bytes[f"inferry:{kind}"] = capability_of(generator).describe()["weight_bytes"]
     contenders |= peers(stack, args.peers, folder, args.threads)

@@ -46,7 +46,7 @@ def write_random_models(folder: Path, layers: int | None) -> None:
 
 
 def decoding(**settings: object) -> Contender:
-    return in_process(inferry.Generator(SMOLLM, **settings))
+    return in_process(inferry.Generator(SMOLLM, speculate="off", **settings))
 
 
 def main() -> None:

@@ -62,7 +62,9 @@ def main() -> None:
         writer.start()
         writer.join()
         start = time.perf_counter()
-        generator = inferry.Generator(folder, precision=args.precision, threads=args.threads)
+        generator = inferry.Generator(
+            folder, precision=args.precision, threads=args.threads, speculate="off"
+        )
         seconds = time.perf_counter() - start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     peak *= 1 if sys.platform == "darwin" else 1024

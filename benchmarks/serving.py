@@ -106,9 +106,11 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()
-    flags = ["--precision", "int8", "--threads", str(args.threads)]
+    flags = ["--precision", "int8", "--threads", str(args.threads), "--speculate", "off"]
 
-    local = in_process(inferry.Generator(SMOLLM, precision="int8", threads=args.threads))
+    local = in_process(
+        inferry.Generator(SMOLLM, precision="int8", threads=args.threads, speculate="off")
+    )
     with running([*INFERRY, "serve", SMOLLM, "--http-port", "0", *flags]) as server:
         port = port_when_ready(server)
         contenders = {

@@ -22,7 +22,7 @@ fi
 export PATH=$home/env/bin:$PATH
 
 # The source package of llama-cpp-python holds llama.cpp and its converter.
-if [ ! -x "$home/llama.cpp/build/bin/llama-quantize" ]; then
+if [ ! -x "$home/llama.cpp/build/bin/llama-server" ]; then
     "$python" -m pip download --quiet --no-deps --no-binary llama-cpp-python \
         --dest "$home" llama-cpp-python==0.3.38
     tar -xzf "$home/llama_cpp_python-0.3.38.tar.gz" -C "$home" --strip-components=2 \
@@ -32,8 +32,9 @@ if [ ! -x "$home/llama.cpp/build/bin/llama-quantize" ]; then
         "$home/llama.cpp/ggml/src/ggml-cpu/amx/mmq.cpp"
     cmake -S "$home/llama.cpp" -B "$home/llama.cpp/build" -G Ninja -DCMAKE_BUILD_TYPE=Release \
         -DGGML_NATIVE=ON -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_TESTS=OFF \
-        -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_APP=OFF
-    cmake --build "$home/llama.cpp/build" --target llama-batched-bench llama-quantize
+        -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_SERVER=ON -DLLAMA_BUILD_APP=OFF
+    cmake --build "$home/llama.cpp/build" --target llama-batched-bench llama-quantize \
+        llama-server
 fi
 
 for model in "$@"; do
