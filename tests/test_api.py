@@ -1,7 +1,7 @@
 """What is public, and so must keep working.
 
-`data/api.txt` has a line for each promise. A line that has to change or go is a break. After an
-addition, describe it in `docs/api.md`, and run: python tests/test_api.py > tests/data/api.txt
+`data/api.txt` has a line for each promise. No line may change or go. After an
+addition, describe it in `docs/api.md`, and run: python tests/test_api.py
 """
 
 import inspect
@@ -120,8 +120,13 @@ def python_names():
 
 
 def test_python_has_exactly_the_pinned_names_and_signatures():
-    pinned = PINNED.read_text().splitlines()
-    assert python_names() == [line for line in pinned if not line.startswith("$")]
+    """An earlier signature stays pinned, and may only have gained arguments with defaults."""
+    pinned = [line for line in PINNED.read_text().splitlines() if not line.startswith("$")]
+    names = python_names()
+    assert names == [line for line in pinned if line in names]
+    for earlier in set(pinned) - set(names):
+        extended = re.escape(earlier.removesuffix(")")) + r"(, \w+=[^,]+)+\)"
+        assert any(re.fullmatch(extended, name) for name in names), earlier
 
 
 def test_no_flag_has_gone():
@@ -147,4 +152,5 @@ def test_the_root_shows_nothing_else():
 
 
 if __name__ == "__main__":
-    print(*python_names(), *flags(), sep="\n")
+    lines = dict.fromkeys([*python_names(), *flags(), *PINNED.read_text().splitlines()])
+    PINNED.write_text("".join(f"{line}\n" for line in lines))

@@ -105,6 +105,16 @@ def test_a_map_fills_its_batches_and_stops_at_its_first_error():
         model.call.map("text")
 
 
+def test_a_map_of_costly_items_keeps_the_next_caller_waiting_for_one_batch():
+    model = Gated(cost=lambda _: 10, max_batch_cost=30)
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        mapped = thread.submit(model.call.map, range(100, 190))
+        wait_until(lambda: model.call.stats().waiting)
+        model.release(model.call.submit(1), mapped)
+    assert 1 in model.batches[2]
+    assert list(map(len, model.batches[1:])) == [3] * 30 + [1]
+
+
 def test_timeouts_fire_while_the_model_is_busy_and_those_items_never_run():
     model = Gated()
     late, kept = model.call.submit(1, timeout=0.05), model.call.submit(2, timeout=60)

@@ -81,3 +81,12 @@ def test_real_weights_on_prose(name):
         accuracy.check(name, precision, tiny.mean_kl(expected, actual))
         # KL is blind to a shift, and GPT-2's logits have one of 100.
         assert np.abs(actual - expected).mean() < (10 if precision == "int4" else 2)
+
+
+def test_an_8_bit_cache_is_small_and_close():
+    usual, narrow = (inferry.Generator(tiny.SMOLLM, cache_precision=x) for x in (None, "int8"))
+    sizes = [each._model._loaded.executor.page_bytes for each in (usual, narrow)]
+    assert sizes[1] < 0.55 * sizes[0]
+    assert 0 < tiny.mean_kl(usual.logits(tiny.PROSE), narrow.logits(tiny.PROSE)) < 2e-3
+    with pytest.raises(inferry.LoadError, match="cache_precision must be one of bf16, int8, fp32"):
+        inferry.Generator(tiny.SMOLLM, cache_precision="int4")

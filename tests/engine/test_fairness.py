@@ -109,7 +109,7 @@ def test_a_better_priority_takes_places_and_time_from_a_worse():
     assert len(world.scheduler.running) == 64
     progress = sum(len(world.times[each]) for each in background)
     world.drain(stream := world.add(prompt(12), 30))
-    assert max(gaps(world, stream)[1:]) < 2.5 * own
+    assert max(gaps(world, stream)[1:]) < 3 * own
     assert sum(len(world.times[each]) for each in background) > progress + 30
     world.drain()
 

@@ -16,7 +16,7 @@ from inferry.engine.weights import Affine
 log = logging.getLogger("inferry")
 
 # The tests have run the present code of these only on a model of the CPU.
-_UNPROVEN = ("amx", "neon")
+_UNPROVEN = ("neon",)
 _TOLERANCE = 0.05  # of the outputs' length: several times what rounding gives
 
 
