@@ -123,7 +123,7 @@ def test_python_has_exactly_the_pinned_names_and_signatures():
     """An earlier signature stays pinned, and may only have gained arguments with defaults."""
     pinned = [line for line in PINNED.read_text().splitlines() if not line.startswith("$")]
     names = python_names()
-    assert names == [line for line in pinned if line in names]
+    assert set(names) - set(pinned) == set()
     for earlier in set(pinned) - set(names):
         extended = re.escape(earlier.removesuffix(")")) + r"(, \w+=[^,]+)+\)"
         assert any(re.fullmatch(extended, name) for name in names), earlier
@@ -152,5 +152,5 @@ def test_the_root_shows_nothing_else():
 
 
 if __name__ == "__main__":
-    lines = dict.fromkeys([*python_names(), *flags(), *PINNED.read_text().splitlines()])
+    lines = dict.fromkeys([*PINNED.read_text().splitlines(), *python_names(), *flags()])
     PINNED.write_text("".join(f"{line}\n" for line in lines))
