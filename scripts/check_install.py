@@ -46,7 +46,7 @@ def check_size() -> None:
     ours = (each for each in distributions() if each.name not in ("pip", "setuptools"))
     files = [Path(file.locate()) for each in ours for file in each.files or ()]
     megabytes = sum(file.stat().st_size for file in files) / 1e6
-    print(f"The install takes {megabytes:.0f} MB.")
+    print(f"The install takes {megabytes:.1f} MB.")
     # The last ONNX Runtime for Python 3.10 brings sympy along.
     assert megabytes < MAX_MEGABYTES or sys.version_info < (3, 11)
 
