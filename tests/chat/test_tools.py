@@ -188,6 +188,8 @@ def test_stop_strings_end_text_but_no_call_and_a_cut_call_is_left_out(agent, say
 
 
 def test_reasoning_comes_apart_and_the_template_hears_of_it(agent, say):
+    say("\n<think>Hm.</think>\n\nNo.")
+    assert agent.chat(QUESTION).reasoning == agent.chat(QUESTION, tools=TOOLS).reasoning == "Hm."
     say("<think>\nHm, no.\n</think>\n\nNo.")
     answer = agent.chat(QUESTION, reasoning_effort="low", stop="no")
     assert (answer.reasoning, answer.text, say.prompt[-3:]) == ("Hm, no.", "No.", "low")
@@ -278,3 +280,63 @@ BAD_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "argu
 def test_a_bad_chat_is_refused_with_its_cause(agent, options, message):
     with pytest.raises(inferry.InvalidRequestError, match=message):
         agent.chat(**{"messages": QUESTION, **options})
+
+
+def test_typed_output_that_begins_like_a_call_is_held_to_the_tool(styled, monkeypatch):
+    say = chats.Script(monkeypatch, styled)
+    say(styled.format.write([ToolCall("", "add", '{"a": "one"}')]))
+    anything = {"structured_outputs": {"regex": "(?s).*"}, "max_tokens": 200, "seed": 0}
+    for name, arguments in calls_of(styled.chat(QUESTION, tools=TOOLS, **anything)):
+        jsonschema.validate(arguments, TOOLS[name == "add"]["function"]["parameters"])
+    say("Plain")
+    assert styled.chat(QUESTION, tools=TOOLS, **anything).text == "Plain"
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"type": "string", "minLength": 1}, "hello"),
+        ({"type": "string", "maxLength": 5}, "a\nb"),
+        ({}, "hello"),
+        ({}, {"a": [1]}),
+        ({"type": ["string", "integer"]}, 5),
+        ({"type": ["string", "integer"]}, "true"),
+        ({"type": "integer, string"}, "five"),
+        ({"type": "float"}, 1.5),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, 7),
+        ({"type": "string", "pattern": r"(a)\1\b"}, "aa"),
+        ({"$ref": "https://example.com/schema"}, 3),
+        (
+            {
+                "properties": {"k": {"const": 1}, "a": {"type": "string"}},
+                "required": ["k"],
+                "anyOf": [{"properties": {"a": {"const": "x"}}}],
+            },
+            {"k": 1, "a": "x"},
+        ),
+    ],
+    ids=str,
+)
+def test_a_value_comes_through_as_its_format_writes_it(styled, schema, value, monkeypatch):
+    chats.Script(monkeypatch, styled)(
+        styled.format.write([ToolCall("", "f", json.dumps({"a": value}))])
+    )
+    answer = styled.chat(QUESTION, tools=[tool("f", "a", a=schema)], max_tokens=200)
+    assert calls_of(answer) == [("f", {"a": value})]
+
+
+def test_a_continued_answer_keeps_its_space_and_takes_no_format(styled, monkeypatch):
+    chats.Script(monkeypatch, styled)(" 42")
+    begun = {"messages": [*QUESTION, {"role": "assistant", "content": "It is"}]}
+    begun["continue_final_message"] = True
+    assert styled.chat(**begun, tools=TOOLS).text == " 42"
+    with pytest.raises(inferry.InvalidRequestError, match="can't go on from the assistant's"):
+        styled.chat(**begun, response_format={"type": "json_object"})
+
+
+def test_unicode_escapes_are_whole_characters(styled, monkeypatch):
+    say, options = chats.Script(monkeypatch, styled), {"json_schema": {"type": "string"}, "seed": 0}
+    say(r'"\u00e9\ud83d\ude00"')
+    assert styled.chat(QUESTION, **options).parsed == "é😀"
+    say(r'"\ud83d"')
+    assert styled.chat(QUESTION, **options, max_tokens=9).text != r'"\ud83d"'

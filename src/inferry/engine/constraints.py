@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import chain
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -58,32 +59,34 @@ class Vocabulary:
 
 
 class Constraint:
-    """One answer's place in some grammars, of which it must match one.
+    """One answer's place in some alternatives. It must match every grammar of one of them.
 
     llguidance's lexer never backs up, so alternatives that begin alike need a grammar each.
     """
 
-    def __init__(self, grammars: Sequence[LLMatcher], end_tokens: Collection[int]) -> None:
-        self._matchers = [each.deep_copy() for each in grammars]
+    def __init__(
+        self, alternatives: Sequence[Sequence[LLMatcher]], end_tokens: Collection[int]
+    ) -> None:
+        self._alternatives = [[each.deep_copy() for each in own] for own in alternatives]
         self._end_tokens = end_tokens
 
     @property
     def is_complete(self) -> bool:
         """Whether the text matches, and nothing more can follow."""
-        return all(each.is_stopped() and each.is_accepting() for each in self._matchers)
+        return all(own[0].is_stopped() and own[0].is_accepting() for own in self._alternatives)
 
     def accept(self, token: int) -> bool:
         """Moves on, if the token may come next. This takes microseconds, and a mask hundreds."""
         if token in self._end_tokens:
             return self._may_end()
-        fitting = [each for each in self._matchers if each.try_consume_tokens([token])]
+        fitting = [own for own in self._alternatives if _consume(own, token)]
         self._check()
-        self._matchers = fitting or self._matchers
+        self._alternatives = fitting or self._alternatives
         return bool(fitting)
 
     def fork(self) -> "Constraint":
         """A copy, to try guesses on."""
-        return Constraint(self._matchers, self._end_tokens)
+        return Constraint(self._alternatives, self._end_tokens)
 
     def accept_guess(self, token: int) -> bool:
         """A guess that runs into one of the grammar's limits is only a bad guess."""
@@ -93,14 +96,18 @@ class Constraint:
 
     def forced_token(self) -> int | None:
         """How the tokenizer would begin the text that must come next. Ask only a `fork`."""
-        if not all(each.compute_ff_bytes() for each in self._matchers):  # which its tokens need
+        matchers = [own[0] for own in self._alternatives]
+        if not all(each.compute_ff_bytes() for each in matchers):  # which its tokens need
             return None
-        [first, *others] = [each.compute_ff_tokens()[:1] for each in self._matchers]
+        [first, *others] = [each.compute_ff_tokens()[:1] for each in matchers]
         return first[0] if first and all(other == first for other in others) else None
 
     def mask(self) -> NDArray[np.bool_]:
         """Which tokens may come next."""
-        masks = [np.frombuffer(each.compute_logit_bias(), np.uint8) for each in self._matchers]
+        masks = [
+            np.all([np.frombuffer(each.compute_logit_bias(), np.uint8) for each in own], axis=0)
+            for own in self._alternatives
+        ]
         self._check()
         allowed: NDArray[np.bool_] = np.any(masks, axis=0)[:-1]
         allowed[list(self._end_tokens)] = self._may_end()
@@ -109,10 +116,16 @@ class Constraint:
         return allowed
 
     def _may_end(self) -> bool:
-        return any(each.is_accepting() for each in self._matchers)
+        return any(all(each.is_accepting() for each in own) for own in self._alternatives)
 
     def _check(self) -> None:
-        for matcher in self._matchers:
+        for matcher in chain.from_iterable(self._alternatives):
             if matcher.is_error():
                 cause = matcher.get_error().partition("\n")[0][:200]
                 raise InvalidRequestError(f"The grammar can't be followed any further: {cause}.")
+
+
+def _consume(matchers: Sequence[LLMatcher], token: int) -> bool:
+    """All of them take the token, or none does."""
+    fits = all(each.validate_tokens([token]) for each in matchers[1:])
+    return fits and all(each.try_consume_tokens([token]) for each in matchers)

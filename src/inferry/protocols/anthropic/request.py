@@ -48,6 +48,7 @@ class ToolUseBlock(Struct, tag="tool_use"):
 class ToolResultBlock(Struct, tag="tool_result"):
     tool_use_id: str
     content: str | list[TextBlock] | None = None
+    is_error: bool | None = None
 
 
 class Turn(Struct):
@@ -65,9 +66,9 @@ class Turn(Struct):
                     thoughts.append(text)
                 case ToolUseBlock(call_id, name, arguments):
                     calls.append(ToolCall(call_id, name, json.dumps(arguments)))
-                case ToolResultBlock(call_id, content):
-                    has_results = True
-                    yield Message("tool", _text(content or ""), call_id=call_id)
+                case ToolResultBlock(call_id, content, is_error):
+                    has_results, mark = True, "Error: " if is_error else ""
+                    yield Message("tool", mark + _text(content or ""), call_id=call_id)
         if texts or calls or not has_results:
             yield Message(self.role, "\n".join(texts), reasoning="\n".join(thoughts), calls=calls)
 

@@ -1,5 +1,6 @@
 """What becomes of the fields that chat and completions share. `docs/fields.md` lists them."""
 
+import re
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -57,7 +58,16 @@ def adapted(fields: Json) -> Json:
     biases = fields.get("logit_bias")
     if isinstance(biases, list) and all(isinstance(x, list) and len(x) == 2 for x in biases):
         fields["logit_bias"] = {str(token): -100 if x is False else x for token, x in biases}
+    elif isinstance(biases, dict):  # msgspec takes no leading zeros
+        fields["logit_bias"] = {re.sub(r"^0+\B", "", token): x for token, x in biases.items()}
+    if isinstance(messages := fields.get("messages"), list):
+        fields["messages"] = [_without_blanks(x) if isinstance(x, dict) else x for x in messages]
     return with_llama_cpp_defaults(fields)
+
+
+def _without_blanks(message: Json) -> Json:
+    """Clients send the fields that they don't use with empty values of any type."""
+    return {name: value for name, value in message.items() if value or name == "content"}
 
 
 def options_of(request: Sampling) -> Json:

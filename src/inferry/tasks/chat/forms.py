@@ -37,14 +37,21 @@ class Forms:
         self._grammar_of = self.compiler.cache()
 
     def typed(self, wanted: OutputFormat) -> Form:
-        grammar = self._grammar_of((typed_grammar(Markup(), wanted),))
+        grammar = self._grammar_of(((typed_grammar(Markup(), wanted),),))
         return Form(grammar=grammar, is_typed=True, spelled=self._spelled)
 
     def for_chat(self, conversation: Conversation, prompt: str) -> Form:
         wanted, must_call = conversation.format, conversation.tool_choice == "required"
-        markup = replace(self._reasoning(conversation, prompt), has_free_text=not wanted)
+        markup = self._reasoning(conversation, prompt)
+        if wanted and conversation.continues and not markup.is_reasoning:
+            raise InvalidRequestError(
+                f"{wanted.param} is for a whole answer, so it can't go on from the assistant's "
+                "last message. Leave out one of the two.",
+                param=wanted.param,
+            )
+        markup = replace(markup, has_free_text=not wanted, continues=conversation.continues)
         tools = _callable_tools(conversation)
-        sources: list[Source] = []
+        sources: list[tuple[Source, ...]] = []
         if conversation.tools:
             assert self._prompter
             markup = replace(markup, calls=self._prompter.tools.format)
@@ -53,11 +60,13 @@ class Forms:
             markup = replace(markup, tools=calls.parameters)
             follows_text = not (must_call or markup.calls_lead)
             parallel = conversation.parallel_calls
-            sources.append(calls.source(markup, parallel=parallel, follows_text=follows_text))
+            sources.append((calls.source(markup, parallel=parallel, follows_text=follows_text),))
         if wanted and not must_call:
-            sources.append(typed_grammar(markup, wanted))
+            # What begins like a call is read as one, so it must be held to the tool's schema.
+            no_call = (text_grammar(markup),) if sources else ()
+            sources.append((typed_grammar(markup, wanted), *no_call))
         elif conversation.tools and not must_call:
-            sources.append(text_grammar(markup))
+            sources.append((text_grammar(markup),))
         has_markup = bool(markup.calls or markup.reasoning)
         return Form(
             opens_text=not (sources or conversation.continues),

@@ -17,19 +17,21 @@ from inferry.tasks.tokenizer import Tokenizer
 
 log = logging.getLogger("inferry")
 
+Alternatives = tuple[tuple[Source, ...], ...]  # an answer must match all the sources of one
+
 _ERROR = re.compile(
     r"(?:at (\d+)\(\d+\): )?(?:failed to compile JSON schema: )?(.*?)(\n +\d+ \|.*)?", re.S
 )
 
 
 class Grammar:
-    """Sources of which an answer must match one. They are compiled when first needed."""
+    """Its sources are compiled when first needed."""
 
     def __init__(
-        self, compile_one: Callable[[Source], LLMatcher], sources: tuple[Source, ...]
+        self, compile_one: Callable[[Source], LLMatcher], alternatives: Alternatives
     ) -> None:
-        self._compile_one, self._sources = compile_one, sources
-        self._matchers: list[LLMatcher] = []
+        self._compile_one, self._alternatives = compile_one, alternatives
+        self._matchers: list[list[LLMatcher]] = []
         self._lock = threading.Lock()
 
     @property
@@ -39,7 +41,9 @@ class Grammar:
     def compile(self) -> None:
         """This may take a second, and lets other threads run."""
         with self._lock:
-            self._matchers = self._matchers or list(map(self._compile_one, self._sources))
+            self._matchers = self._matchers or [
+                list(map(self._compile_one, sources)) for sources in self._alternatives
+            ]
 
     def constraint(self, end_tokens: Collection[int]) -> Constraint:
         self.compile()
@@ -64,7 +68,7 @@ class Compiler:
                 self._vocabulary = Vocabulary(pieces, encode)
             return self._vocabulary
 
-    def cache(self) -> Callable[[tuple[Source, ...]], Grammar]:
+    def cache(self) -> Callable[[Alternatives], Grammar]:
         """Gives the grammar of some sources, and keeps those that were asked for last."""
         return lru_cache(limits.GRAMMARS)(partial(Grammar, self._compile))
 

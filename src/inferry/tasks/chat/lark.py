@@ -101,6 +101,11 @@ class CallGrammar:
     def _value(self, parameter: Parameter) -> tuple[ValueKind, str]:
         words = ["None"] if parameter.takes("null") else []
         end = _literal(PARAMETER_END) if self._form.syntax == "xml" else ""
+        if end and (others := parameter.types_beside_text):
+            return others, self._rules.add(f"TEXT {end}", is_lazy=True)
+        if end and (lengths := parameter.lengths):
+            body = f"/(?s:.{{{lengths}}})/ & ~(TEXT {_literal(PARAMETER_END.strip())} TEXT)"
+            return "text", self._rules.add(f"({body}) {end}", is_lazy=True)
         if end and parameter.is_text:
             texts = _one_of([*parameter.choices, *words, *(["null"] if words else [])])
             body = "TEXT" if parameter.takes("string") else texts
@@ -145,7 +150,7 @@ class _Rules:
             reasoning = self.add(f"TEXT {_literal(tags.closing)}", is_lazy=True)
             reasoning += f" {_literal(tags.gap)}"
             if not markup.is_reasoning:
-                reasoning = f"({self.add(_literal(tags.opening), is_lazy=True)} {reasoning})?"
+                reasoning = f"({self.add(_one_of(tags.openings), is_lazy=True)} {reasoning})?"
             answer = f"{reasoning} {answer}"
         own = {"name": "main", "lark_grammar": "\n".join([*self._lines, f"start: {answer}"])}
         text = json.dumps({"grammars": [own, *others]})

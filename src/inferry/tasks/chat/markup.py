@@ -8,8 +8,9 @@ from typing import Any, Literal, NamedTuple
 
 from inferry.core.conversation import ToolCall
 
-# How a parameter's value is written where the arguments aren't one JSON object.
-ValueKind = Literal["json", "text", "text_or_null"]
+# How a parameter's value is written where the arguments aren't one JSON object. A set means as
+# text, unless that text is the JSON of one of its types.
+ValueKind = Literal["json", "text", "text_or_null"] | frozenset[type]
 
 PARAMETER_END = "\n</parameter>\n"
 
@@ -18,6 +19,10 @@ class ReasoningTags(NamedTuple):
     opening: str
     closing: str
     gap: str  # before the answer
+
+    @property
+    def openings(self) -> list[str]:
+        return [space + self.opening for space in ("", " ", "\n", "\n\n")]
 
 
 REASONING_TAGS = (
@@ -169,6 +174,7 @@ class Markup:
     # The tools that may be called, with their parameters unless the arguments are JSON.
     tools: Mapping[str, Mapping[str, ValueKind]] | None = None
     has_free_text: bool = True
+    continues: bool = False  # from the middle of a message
 
     @property
     def calls_lead(self) -> bool:

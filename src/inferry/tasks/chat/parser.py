@@ -7,6 +7,8 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
+import msgspec
+
 from inferry.core.conversation import (
     CallArguments,
     CallEnd,
@@ -63,11 +65,11 @@ class AnswerParser:
     def _answer(self) -> Reading[None]:
         markup, starts = self._markup, self._markup.call_starts
         tags = markup.reasoning
-        if tags and (markup.is_reasoning or (yield from self._skip(tags.opening))):
+        if tags and (markup.is_reasoning or (yield from self._skip(*tags.openings))):
             yield from self._reasoning(tags)
             is_padded = True
         else:
-            is_padded = markup.calls is not None
+            is_padded = markup.calls is not None and not markup.continues
         if not (markup.calls_lead and (yield from self._peek(starts))):
             if is_padded and markup.has_free_text:
                 yield from self._skip_spaces()
@@ -115,6 +117,10 @@ class AnswerParser:
             nulls = [word + PARAMETER_END for word in ("null", "None")]
             if kind == "json" or (kind == "text_or_null" and (yield from self._peek(nulls))):
                 yield from self._json()
+            elif isinstance(kind, frozenset):
+                pieces: list[str] = []
+                yield from self._until([PARAMETER_END], pieces.append)
+                self._write(to_json(_typed("".join(pieces), kind)))
             else:
                 self._write('"')
                 yield from self._until([PARAMETER_END], lambda x: self._write(to_json(x)[1:-1]))
@@ -172,9 +178,9 @@ class AnswerParser:
             yield
         return True
 
-    def _skip(self, start: str) -> Reading[bool]:
-        if is_there := (yield from self._peek([start])):
-            self._take(len(start))
+    def _skip(self, *starts: str) -> Reading[bool]:
+        if is_there := (yield from self._peek(starts)):
+            self._take(len(next(filter(self._text.startswith, starts))))
         return is_there
 
     def _skip_spaces(self) -> Reading[None]:
@@ -198,6 +204,13 @@ class AnswerParser:
     def _write(self, arguments: str) -> None:
         self._arguments.append(arguments)
         self._emit(partial(CallArguments, self._num_calls), arguments)
+
+
+def _typed(text: str, types: frozenset[type]) -> object:
+    with suppress(ValueError, RecursionError):
+        if type(value := msgspec.json.decode(_PYTHON_WORDS.get(text, text))) in types:
+            return value
+    return text
 
 
 def _without_start_of(markers: Sequence[str], text: str) -> str:

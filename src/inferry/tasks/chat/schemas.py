@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from types import NoneType
 from typing import Any
 
 from inferry.core import limits
@@ -24,17 +25,31 @@ _ON_OBJECTS = (
     *("dependencies", "dependentRequired", "dependentSchemas", "propertyNames"),
     "patternProperties",
 )
-_LOOKAROUND = re.compile(r"\(\?<?[=!]")
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_LARGEST_BOUND = 2**53
+_UNSUPPORTED_PATTERN = re.compile(
+    r"\(\?<?[=!]|(?<!\\)\\[bBZk0-9]"
+)  # look-around, or back-references
+_PYTHON_TYPES: dict[str, set[type]] = {
+    "string": {str},
+    "integer": {int},
+    "number": {int, float},
+    "boolean": {bool},
+    "null": {NoneType},
+    "array": {list},
+    "object": {dict},
+}
+_ANNOTATIONS = {"type", "title", "description", "default", "examples", "deprecated"}
 _KEY = re.compile(r"[^\s=<>(),]{1,128}")
 
 
 def enforced(schema: Json, passed_over: list[str] | None = None) -> Json:
     """With the options for compiling it. Given `passed_over`, it is lenient and notes its gaps.
 
-    An object that lists its properties gets no others, unless it says that it may. Beside `allOf`
-    or `oneOf` that could change what is valid, so such a schema stays as it is.
+    An object that lists its properties gets no others, unless it says that it may. Where several
+    schemas describe one object, that could change what is valid, so then all stay as they are.
     """
-    closes = not re.search('"(allOf|oneOf)": ', json.dumps(schema))
+    closes = not any(map(_is_combined, _nodes(schema)))
 
     def edit(node: Json) -> Json:
         node = {key: x for key, x in node.items() if x is not None or key == "const"}
@@ -44,11 +59,14 @@ def enforced(schema: Json, passed_over: list[str] | None = None) -> Json:
             assert properties is not None
             if properties and all(str(key) in properties for key in required):
                 node["additionalProperties"] = False
-        if passed_over is not None and _LOOKAROUND.search(str(node.get("pattern"))):
-            passed_over.append(f"pattern {quote(node.pop('pattern'))}")
+        if isinstance(types := node.get("type"), str) and "," in types:  # as Ollama's client writes
+            node["type"] = [each.strip() for each in types.split(",")]
+        if passed_over is not None:
+            passed_over.extend(f"{key} {quote(node.pop(key))}" for key in _unenforceable(node))
         return node
 
     options = {"whitespace_pattern": _SPACES, "lenient": passed_over is not None}
+    options["json_allow_general_unicode_escapes"] = True
     return {**_edited(schema, edit), "x-guidance": options}
 
 
@@ -59,7 +77,9 @@ def arguments_of(tool: Tool) -> Json:
         raise tool_error(
             tool, f"must have parameters of the type object, not {quote(schema['type'])}"
         )
-    takes_none = not (schema.get("properties") or schema.get("required"))
+    takes_none = not tool.parameters or (
+        schema.get("properties") == {} and not schema.get("required")
+    )
     if takes_none and not schema.keys() & {*_OPENS, *_ON_OBJECTS}:
         schema["additionalProperties"] = False
     return schema
@@ -125,6 +145,24 @@ class Parameter:
         return types - {"null"} == {"string"} and (self.takes("string") or bool(self.choices))
 
     @property
+    def lengths(self) -> str | None:
+        """As in a pattern's braces, if it is a string with no other rule."""
+        node, *others = self._branches
+        rules = {key: node[key] for key in node.keys() - _ANNOTATIONS}
+        if others or _types(node) != ["string"] or {*map(type, rules.values())} != {int}:
+            return None
+        is_all = rules.keys() <= {"minLength", "maxLength"}
+        return f"{rules.get('minLength', 0)},{rules.get('maxLength', '')}" if is_all else None
+
+    @property
+    def types_beside_text(self) -> frozenset[type]:
+        """If it takes any string, the other types that it takes whole, unless null is the only."""
+        plain = (node for node in self._branches if node.keys() <= _ANNOTATIONS)
+        names = {name for x in plain for name in (_types(x) if "type" in x else _PYTHON_TYPES)}
+        types = frozenset(kind for name in names for kind in _PYTHON_TYPES.get(name, ()))
+        return types - {str} if str in types and types - {str, NoneType} else frozenset()
+
+    @property
     def choices(self) -> list[str]:
         """The strings that it is one of, leaving out those that text would confuse."""
         plain = (x for x in self._branches if not x.keys() & {"anyOf", "$ref", *_ON_STRINGS})
@@ -135,6 +173,23 @@ class Parameter:
 
 def tool_error(tool: Tool, complaint: str) -> InvalidRequestError:
     return InvalidRequestError(f"The tool {quote(tool.name)} {complaint}.", param="tools")
+
+
+def _is_combined(node: Json) -> bool:
+    has_own = node.keys() & {"properties", "required"}
+    return bool(node.keys() & {"allOf", "oneOf"} or (has_own and node.keys() & {"anyOf", "$ref"}))
+
+
+def _unenforceable(node: Json) -> list[str]:
+    """The keywords that llguidance would refuse, even when it is lenient."""
+    bounds = [key for key in _BOUNDS if isinstance(node.get(key), int | float)]
+    verdicts = {
+        "pattern": _UNSUPPORTED_PATTERN.search(str(node.get("pattern"))),
+        "type": "type" in node and not {*_types(node)} <= _PYTHON_TYPES.keys(),
+        "$ref": "://" in str(node.get("$ref")),
+        **{key: abs(node[key]) > _LARGEST_BOUND for key in bounds},
+    }
+    return [key for key, is_unenforceable in verdicts.items() if is_unenforceable]
 
 
 def _types(node: Json) -> list[str]:
@@ -156,6 +211,18 @@ def _resolved(node: Any, root: Json) -> Json:
                 target = target[name]
             return dict(target)
     return node
+
+
+def _nodes(schema: Json) -> list[Json]:
+    """Every schema in it."""
+
+    def note(node: Json) -> Json:
+        nodes.append(node)
+        return node
+
+    nodes: list[Json] = []
+    _edited(schema, note)
+    return nodes
 
 
 def _edited(node: Any, edit: Callable[[Json], Json]) -> Any:

@@ -41,6 +41,7 @@ class CallItem(Struct, tag="function_call"):
     call_id: str
     name: str
     arguments: str
+    status: str | None = None
 
 
 class ResultItem(Struct, tag="function_call_output"):
@@ -159,6 +160,8 @@ def _add(messages: list[Message], item: Item) -> None:
             messages.append(Message("tool", _text(output), call_id=call_id))
         case ReasoningItem(content, summary):
             messages.append(Message("assistant", "", reasoning=_text(content or summary or "")))
+        case CallItem(status="incomplete"):
+            pass  # it was cut off, and so never made
         case CallItem(call_id, name, arguments):
             own = messages.pop() if is_open else Message("assistant", "")
             call = ToolCall(call_id, name, arguments or "{}")

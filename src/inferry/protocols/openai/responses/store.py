@@ -49,8 +49,7 @@ class ResponseStore:
         """The whole conversation, up to the end of the response."""
         history, response = self._find(response_id)
         output = msgspec.json.decode(response)["output"]
-        whole = [x for x in output if x["type"] != "function_call" or x["status"] == "completed"]
-        return msgspec.json.decode(history, type=list[Item]) + msgspec.convert(whole, list[Item])
+        return msgspec.json.decode(history, type=list[Item]) + msgspec.convert(output, list[Item])
 
     def item(self, item_id: str) -> Item:
         """An item's id is a prefix, the digits of its response's id, and its place."""

@@ -60,6 +60,7 @@ class ResponseTranslator(Translator):
         self._open: _Kind | None = None  # the kind of the last item, until it is done
         self._pieces: list[str] = []
         self._logprobs: list[Json] = []
+        self._num_sent = 0  # of those. A token that adds no text yet waits for the next that does
         wanted = msgspec.to_builtins(request.text and request.text.format) or {"type": "text"}
         self._head = {
             "id": f"resp_{self._digits}",
@@ -87,9 +88,9 @@ class ResponseTranslator(Translator):
             yield self._event(name, response={**self._head, "status": "in_progress", "output": []})
 
     def update(self, delta: Delta) -> Iterator[Json]:
-        logprobs = logprobs_json(self._tokenizer, delta.logprobs)
+        self._logprobs += logprobs_json(self._tokenizer, delta.logprobs)
         for event in delta.events:
-            yield from self._translate(event, logprobs)
+            yield from self._translate(event)
 
     def closing(self, job: Job) -> Iterator[Json]:
         [completion] = job.completions
@@ -131,7 +132,7 @@ class ResponseTranslator(Translator):
             "sequence_number": next(self._numbers),
         }
 
-    def _translate(self, event: Event, logprobs: list[Json]) -> Iterator[Json]:
+    def _translate(self, event: Event) -> Iterator[Json]:
         match event:
             case CallStart(_, call_id, name):
                 yield from self._begin(_CALL, call_id=call_id, name=name, arguments="")
@@ -146,7 +147,7 @@ class ResponseTranslator(Translator):
             case Text(text):
                 if self._open is not _MESSAGE:
                     yield from self._begin(_MESSAGE, role="assistant", content=[])
-                self._logprobs += logprobs
+                logprobs, self._num_sent = self._logprobs[self._num_sent :], len(self._logprobs)
                 yield self._piece(_MESSAGE, text, content_index=0, logprobs=logprobs)
 
     def _begin(self, kind: _Kind, **fields: object) -> Iterator[Json]:
