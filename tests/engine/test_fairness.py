@@ -3,6 +3,7 @@
 import random
 import threading
 from itertools import count, pairwise
+from unittest.mock import Mock
 
 import pytest
 from simulation import Simulation
@@ -181,3 +182,56 @@ def test_a_request_that_fills_the_queue_leaves_room_for_a_small_one(endless):
         assert len(generator.generate("Go", n=4, max_tokens=3, **endless)) == 4
         with pytest.raises(inferry.QueueFullError, match="holds 8 of 8 sequences"):
             generator.generate("Go", n=5)
+
+
+def test_a_prompt_that_needs_the_whole_cache_drains_it_once():
+    steps = []
+    for lengths in ([], [4070]):
+        world = Simulation(128, 64, 256, SMALL, page=32)
+        world.add_request([prompt(10) for _ in range(200)], 20)
+        world.step()
+        for length in lengths:
+            world.add(prompt(length), 2)
+        world.drain()
+        steps.append(world.scheduler.num_steps)
+    assert steps[1] < steps[0] + 60
+
+
+def test_small_requests_overtake_one_that_waits_for_pages_without_starving_it():
+    world = Simulation(128, 64, 256, SMALL, page=32)
+    world.add(prompt(2000), 60)
+    for _ in range(20):
+        world.step()
+    blocked = world.add(prompt(3000), 1)
+    while blocked in world.limits:
+        small = world.add(prompt(40), 30)
+        world.step()
+        assert world.scheduler.num_steps > 30 or len(world.times[small]) == 2
+        assert world.scheduler.num_steps < 200
+
+
+def test_a_small_request_does_not_wait_for_a_prefix_that_is_far_back_in_line():
+    world = machine(SMALL)
+    for _ in range(8):
+        world.add(prompt(3000), 1)
+    long = world.add(prompt(8000), 1)
+    world.step()
+    world.drain(small := world.add([*long.tokens[:40], 0], 1))
+    assert gaps(world, small)[0] < STEP_SECONDS
+
+
+def test_plain_decoding_leaves_the_price_of_drafts_alone():
+    rng, timer, true = random.Random(0), StepTimer(LARGE), StepTimer(LARGE)
+    drafted = Load().plus(8, 100, 8)
+    expected = timer.seconds(drafted)
+    for step in range(20_000):
+        load = Load().plus(1 if step % 300 else 100, step % 300, 1)
+        timer.observe(load, true.seconds(load) * rng.lognormvariate(0, 0.1))
+    assert timer.seconds(drafted) == pytest.approx(expected, rel=0.25)
+
+
+def test_an_interrupted_wait_leaves_the_line(monkeypatch):
+    monkeypatch.setattr(threading.Event, "wait", Mock(side_effect=KeyboardInterrupt))
+    with turns.Turn("interrupted"), pytest.raises(KeyboardInterrupt):
+        turns.Turn("interrupted").__enter__()
+    assert not turns._lines["interrupted"]

@@ -199,8 +199,8 @@ class Batcher:
         window = max(window, _REMOTE_WINDOW) if options.broker else window
         # Where costs limit a batch, a caller that comes next waits for one batch of these alone.
         window_cost = math.inf
-        if options.max_batch_cost and not options.broker:
-            window_cost = options.max_batch_cost * len(self._recipes) * (4 if options.key else 1)
+        if options.max_batch_cost and not (options.broker or options.key):
+            window_cost = options.max_batch_cost * len(self._recipes)
         many = Many(self.crew().dispatcher, whole, window, window_cost)
         for item in items:
             part = many.new_part()

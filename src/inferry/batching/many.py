@@ -66,7 +66,9 @@ class Many:
             # A full queue is an error only when no answer is to come, and bring another try.
             count = max(min(self._window - in_flight, self._dispatcher.room()), not in_flight)
             end = min(self._num_fed + count, len(self._parts))
-            while self._num_fed < end and self._spare_cost >= 0:
+            while self._num_fed < end and (
+                self._spare_cost >= 0 or self._num_fed == self._num_answered
+            ):
                 self._dispatcher.put(part := self._parts[self._num_fed])
                 self._num_fed += 1
                 self._spare_cost -= part.cost

@@ -35,12 +35,8 @@ class PagePool:
         """The pages of the first keys, up to one that isn't there."""
         return [self._page_by_key[key] for key in takewhile(self._page_by_key.__contains__, keys)]
 
-    def is_shared(self, page: int) -> bool:
-        return self._holders[page] > 1
-
-    def can_allocate(self, count: int, beside: set[int]) -> bool:
-        """Whether `count` pages would be left after holding those found."""
-        return count + sum(page in self._idle for page in beside) <= self.num_free
+    def count_holders(self, page: int) -> int:
+        return self._holders[page]
 
     def allocate(self) -> int:
         if self._blank:

@@ -11,8 +11,8 @@ from inferry.core.errors import InferryError
 from inferry.engine.beams import BeamSearch
 from inferry.engine.constraints import Constraint
 from inferry.engine.executors.base import Draw, Floats
-from inferry.engine.paging import Pager
 from inferry.engine.sampling import Sampler, log_softmax
+from inferry.engine.scheduler import Scheduler
 from inferry.engine.sequence import Sequence
 
 _NO_TOKEN = (
@@ -44,7 +44,7 @@ class Context(NamedTuple):
     """What a strategy may use of its engine."""
 
     draw: abc.Callable[[Floats, abc.Sequence[Draw]], list[int]]
-    pager: Pager["EngineSequence"]
+    scheduler: Scheduler["EngineSequence"]
     end: abc.Callable[["EngineSequence", Exception | None], None]
     counts: Counts
 
@@ -132,7 +132,7 @@ class Sampling(Strategy):
                 counts.accepted_drafts += was_drafted
             if sequence.on_token(token, raw):
                 if was_drafted:
-                    engine.pager.advance(sequence, 1)
+                    engine.scheduler.pager.advance(sequence, 1)
                 return was_drafted
         except Exception as error:
             engine.end(sequence, error)
@@ -172,29 +172,27 @@ class Searching(Strategy):
 
     def __init__(self, search: BeamSearch, sampler: Sampler) -> None:
         self.search, self._sampler = search, sampler
-        self.beams: list[EngineSequence] = []
 
     def advance(self, dues: list[Due], logits: Floats, engine: Context) -> None:
-        beams = list(self.beams)
+        beams = engine.scheduler.beams_of(dues[0].sequence)
+        if not all(np.isfinite(logits[due.row].max()) for due in dues):
+            for beam in beams:
+                engine.end(beam, InferryError(_NO_TOKEN))
+            return
         for beam, row, _ in dues:
-            if not np.isfinite(logits[row].max()):
-                return self._end(engine, InferryError(_NO_TOKEN))
             logprobs = log_softmax(logits[row])
             self._sampler.adjust(logprobs, beam.tokens, beams[0].num_prompt_tokens)
             self.search.offer(beams.index(beam), logprobs)
         if not self.search.has_all_offers:
-            return None
+            return
         engine.counts.tokens += 1
-        if not (moves := self.search.advance()):
-            return self._end(engine, None)
-        engine.pager.branch(beams, [move.parent for move in moves])
-        for beam, move in zip(beams, moves, strict=True):
-            beam.tokens.append(move.token)
-        return None
-
-    def _end(self, engine: Context, error: Exception | None) -> None:
-        for beam in list(self.beams):
-            engine.end(beam, error)
+        if moves := self.search.advance():
+            engine.scheduler.pager.branch(beams, [move.parent for move in moves])
+            for beam, move in zip(beams, moves, strict=True):
+                beam.tokens.append(move.token)
+        else:
+            for beam in beams:
+                engine.end(beam, None)
 
 
 def _sampled(sequence: EngineSequence) -> SampledSequence:

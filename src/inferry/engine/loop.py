@@ -177,7 +177,7 @@ class Engine:
                 self._report_prompt(sequence, logits[start : end - len(drafts)])
             if feed.wanted and not sequence.num_pending and sequence in self._scheduler:
                 dues[sequence.strategy].append(Due(sequence, end - len(drafts) - 1, drafts))
-        context = Context(self._executor.draw, self._scheduler.pager, self._end, self._counts)
+        context = Context(self._executor.draw, self._scheduler, self._end, self._counts)
         for strategy, own in dues.items():
             strategy.advance(own, logits, context)
 

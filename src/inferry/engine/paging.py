@@ -31,16 +31,23 @@ class Pager(Generic[S]):
             for other in by
         )
 
-    def start(self, beams: abc.Sequence[S]) -> bool:
-        """Gives them pages for all of their tokens so far. Returns whether there were enough."""
+    def count_pages(self, sequences: abc.Sequence[S]) -> int:
+        """How many their tokens so far take, if they share nothing but their sources."""
+        sources = {each.source_key: len(each.source) for each in sequences}
+        return sum(map(self._count, [*sources.values(), *(len(x.tokens) for x in sequences)]))
+
+    def count_lacking(self, beams: abc.Sequence[S]) -> int:
+        """How many more pages must be free before they can start."""
+        found = self._cached_source(beams[0]) + [x for b in beams for x in self._cached_prefix(b)]
+        idle = sum(not self.pool.count_holders(page) for page in set(found))  # which count as free
+        return self.count_pages(beams) - len(found) + idle - self.pool.num_free
+
+    def start(self, beams: abc.Sequence[S]) -> None:
+        """Gives them pages for all of their tokens so far. None may be lacking."""
         pool, first = self.pool, beams[0]
         source = self._cached_source(first)
         prefixes = [self._cached_prefix(beam) for beam in beams]
-        found = source + [page for prefix in prefixes for page in prefix]
-        needed = self._count(len(first.source)) + sum(self._count(len(x.tokens)) for x in beams)
-        if not pool.can_allocate(needed - len(found), beside=set(found)):
-            return False
-        pool.hold(found)
+        pool.hold(source + [page for prefix in prefixes for page in prefix])
         needs_encoding = bool(first.source) and not source
         source = self._filled_up(source, len(first.source))
         pool.hold(source * (len(beams) - 1))
@@ -52,7 +59,6 @@ class Pager(Generic[S]):
             cached = 0 if needs_encoding else len(first.source) or first.num_computed
             first.num_cached_tokens = cached
             self.num_cached_tokens += cached
-        return True
 
     def grow(self, sequence: S, copies: list[tuple[int, int]]) -> bool:
         """Gives it pages of its own for its pending tokens. Returns whether there were enough.
@@ -62,7 +68,7 @@ class Pager(Generic[S]):
         pool, pages, last = self.pool, sequence.pages, sequence.num_computed // self._size
         if not self.reserve(sequence, len(sequence.tokens)):
             return False
-        if sequence.num_pending and pool.is_shared(pages[last]):
+        if sequence.num_pending and pool.count_holders(pages[last]) > 1:
             if not pool.num_free:
                 return False
             shared, pages[last] = pages[last], pool.allocate()

@@ -41,6 +41,10 @@ class Plan(Generic[S]):
         """What is added from now on may take as long as what is there, at most."""
         self.budget = min(self.budget, 2 * self.seconds(self.load))
 
+    def allow_double(self) -> None:
+        """The same, at least."""
+        self.budget = max(self.budget, 2 * self.seconds(self.load))
+
     def load_with(self, sequences: Iterable[S]) -> Load:
         """If all their pending tokens were added."""
         load = self.load

@@ -1,24 +1,24 @@
-"""Which sequences run, and which of their tokens. Plain policy: no threads, tensors or clock."""
+"""Which sequences have places in the batch. Plain policy: no threads, tensors or clock."""
 
+import math
 from collections import Counter, abc
 from heapq import nsmallest
-from itertools import count, groupby
-from operator import attrgetter
+from itertools import count
 from typing import Generic
 
 from inferry.engine.cache import PagePool
 from inferry.engine.paging import Pager
 from inferry.engine.plan import Plan
 from inferry.engine.sequence import Request, S
+from inferry.engine.sharing import share_step
 from inferry.engine.timing import StepTimer
 
-# Of the steps that large requests compete for, one in this many goes to the one that has waited
-# longest. The others go to the smallest, which keeps the mean wait low.
-_STEPS_PER_LONGEST_WAIT = 4
+# A request's priority, and how many places it would have. The lower claim is the better.
+_Claim = tuple[float, int]
 
 
 class Scheduler(Generic[S]):
-    """Shares the places in the batch, and the time of each step, between requests.
+    """Shares the places in the batch, and the pages of the cache, between requests.
 
     A sequence gets a place, and pages for all of its tokens so far, before it runs. One that loses
     them waits to be resumed. The first sequence of the oldest request of the best priority never
@@ -40,6 +40,10 @@ class Scheduler(Generic[S]):
         self._waiting: dict[S, Request[S]] = {}
         self._beams: dict[S, abc.Sequence[S]] = {}
         self._arrivals = count()
+        # The best claim that found too few pages, and the sequences that were running then.
+        self._blocked: S | None = None
+        self._blocked_claim: _Claim = 0, 0
+        self._before_blocked: set[S] = set()
 
     def __contains__(self, sequence: S) -> bool:
         return sequence in self.running or sequence in self._waiting
@@ -68,6 +72,9 @@ class Scheduler(Generic[S]):
             request = self._waiting.pop(sequence)
             request.waiting.remove(sequence)
         del self._beams[sequence]
+        self._before_blocked.discard(sequence)
+        if sequence is self._blocked:
+            self._blocked = None
         self.pager.release(sequence)
         if not (request.running or request.waiting):
             del self.requests[request]
@@ -76,17 +83,18 @@ class Scheduler(Generic[S]):
         """Drops every sequence and empties the cache."""
         for held in (self.requests, self.running, self._waiting, self._beams):
             held.clear()
+        self._blocked = None
         self.pager.reset()
+
+    def beams_of(self, sequence: S) -> abc.Sequence[S]:
+        """With itself."""
+        return self._beams[sequence]
 
     def schedule(self) -> Plan[S]:
         plan = Plan[S](self.timer, self.step_tokens)
         self._grow(plan)
         self._admit()
-        priority = attrgetter("priority")
-        active = sorted(dict.fromkeys(self.running.values()), key=priority)
-        for _, equals in groupby(active, priority):
-            self._share(plan, list(equals))
-            plan.limit_to_double()
+        share_step(plan, dict.fromkeys(self.running.values()), self.num_steps)
         return plan
 
     def commit(self, plan: Plan[S]) -> None:
@@ -96,99 +104,124 @@ class Scheduler(Generic[S]):
             self.pager.publish_source(self._beams[sequence])
         for sequence, feed in plan.feeds.items():
             self.pager.advance(sequence, len(feed.tokens) - len(plan.drafts.get(sequence, ())))
-            self.running[sequence].last_step = self.num_steps
+            request = self.running[sequence]
+            request.last_step, request.has_run = self.num_steps, True
 
     def _grow(self, plan: Plan[S]) -> None:
         """Gives each running sequence pages to write to, if need be at another's cost."""
         for sequence in list(self.running):
             while sequence in self.running and not self.pager.grow(sequence, plan.copies):
-                self._preempt(self._most_favoured())
+                self._preempt(next(self._victims((-math.inf, 0))))
 
     def _admit(self) -> None:
-        """Gives each place to the request with the fewest. It stops at the first that has no room.
+        """Gives each free place to the request that has the fewest.
 
         A sequence whose prefix another is computing waits to share it, and its place is kept.
         """
         kept = Counter[Request[S]]()
 
-        def places(request: Request[S]) -> int:
-            return len(request.running) + kept[request]
-
         def rank(request: Request[S]) -> tuple[int, int, int]:
-            return request.priority, places(request), request.arrival
+            return request.priority, len(request.running) + kept[request], request.arrival
 
-        waiting = (each for each in self.requests if each.waiting)
-        line = nsmallest(self.max_running, waiting, key=rank)
+        line = nsmallest(self.max_running, (x for x in self.requests if x.waiting), key=rank)
         while line := [each for each in line if kept[each] < len(each.waiting)]:
             request = min(line, key=rank)
             beams = self._beams[request.waiting[kept[request]]]
-            if len(self.running) + kept.total() + len(beams) <= self.max_running:
-                peers = (x for x, own in self.running.items() if own.priority <= request.priority)
-                if self.pager.is_being_computed(beams[0], by=peers):
-                    kept[request] += len(beams)
-                    continue
-                if self.pager.start(beams):
-                    self._start(request, beams)
-                    continue
-            if not self._make_room(request.priority, places(request) + len(beams)):
+            claim = request.priority, len(request.running) + kept[request] + len(beams)
+            lacking = len(self.running) + kept.total() + len(beams) - self.max_running
+            if lacking > 0 and not self._choose_victims(claim, lacking, 0):
                 return
+            if self._awaits_prefix(request, kept[request]):
+                kept[request] += len(beams)
+            elif not self._start(request, beams, claim, lacking):
+                line.remove(request)
 
-    def _start(self, request: Request[S], beams: abc.Sequence[S]) -> None:
+    def _awaits_prefix(self, request: Request[S], index: int) -> bool:
+        """Of a waiting sequence. Those before it in its request do."""
+        sequence, before = request.waiting[index], request.waiting[index - 1]
+        if index and (before.source_key, before.tokens) == (sequence.source_key, sequence.tokens):
+            return True
+        is_long = sequence.num_input_tokens > self.step_tokens
+
+        def is_worth_waiting_for(other: Request[S]) -> bool:
+            is_advancing = other.last_step == self.num_steps
+            return other is request or (
+                other.priority <= request.priority and (is_long or is_advancing)
+            )
+
+        others = (each for each, own in self.running.items() if is_worth_waiting_for(own))
+        return self.pager.is_being_computed(sequence, by=others)
+
+    def _start(
+        self, request: Request[S], beams: abc.Sequence[S], claim: _Claim, lacking_places: int
+    ) -> bool:
+        """Returns whether they got the places and pages. No one gives way unless that is enough."""
+        if not self._may_overtake(beams, claim):
+            return False
+        while (lacking_pages := self.pager.count_lacking(beams)) > 0 or lacking_places > 0:
+            if not (victims := self._choose_victims(claim, lacking_places, lacking_pages)):
+                if not self._blocked or claim < self._blocked_claim:
+                    self._blocked, self._blocked_claim = beams[0], claim
+                    self._before_blocked = set(self.running)
+                return False
+            for victim in victims:
+                self._preempt(victim)
+                lacking_places -= len(victim)
+        self.pager.start(beams)
         for beam in beams:
             request.waiting.remove(beam)
             request.running.append(beam)
             self.running[beam] = self._waiting.pop(beam)
+        if beams[0] is self._blocked:
+            self._blocked, self._before_blocked = None, set()
+        return True
 
-    def _make_room(self, priority: int, places: int) -> bool:
-        """For a request that would then have so many places. Returns whether anyone gave way."""
-        if not self.running:
-            return False
-        other = self._most_favoured()
-        left = len(other.running) - len(self._beams[other.running[-1]])
-        if gives_way := (other.priority, left) >= (priority, places):
-            self._preempt(other)
-        return gives_way
+    def _may_overtake(self, beams: abc.Sequence[S], claim: _Claim) -> bool:
+        """Those that go ahead of the blocked sequence may use only the pages that it won't need.
 
-    def _most_favoured(self) -> Request[S]:
-        """The request with the least claim to its last place."""
+        So it fits once the sequences from before it have ended.
+        """
+        blocked = self._blocked
+        if not blocked or blocked is beams[0] or claim[0] < self._blocked_claim[0]:
+            return True
+        ahead = [each for each in self.running if each not in self._before_blocked]
+        wanted = self.pager.count_pages([*self._beams[blocked], *ahead, *beams])
+        return wanted <= self.pager.pool.num_pages
+
+    def _choose_victims(self, claim: _Claim, places: int, pages: int) -> list[abc.Sequence[S]]:
+        """Those that would give way to the claim and free that much, or else none."""
+        chosen, released = [], Counter[int]()
+        for beams in self._victims(claim):
+            chosen.append(beams)
+            places -= len(beams)
+            for page in (page for beam in beams for page in beam.source_pages + beam.pages):
+                released[page] += 1
+                pages -= released[page] == self.pager.pool.count_holders(page)
+            if places <= 0 and pages <= 0:
+                return chosen
+        return []
+
+    def _victims(self, claim: _Claim) -> abc.Iterator[abc.Sequence[S]]:
+        """The running sequences that would give way to the claim, in order."""
+        places = Counter(self.running.values())
 
         def rank(request: Request[S]) -> tuple[int, int, int]:
-            extra_places = len(request.running) - len(self._beams[request.running[0]])
+            extra_places = places[request] - len(self._beams[request.running[0]])
             return request.priority, extra_places, request.arrival
 
-        return max(set(self.running.values()), key=rank)
+        while places := +places:
+            request = max(places, key=rank)
+            beams = self._beams[request.running[places[request] - 1]]
+            places[request] -= len(beams)
+            if (request.priority, places[request]) < claim:
+                return
+            yield beams
 
-    def _preempt(self, request: Request[S]) -> None:
-        for beam in reversed(self._beams[request.running[-1]]):
-            request.waiting.appendleft(request.running.pop())
-            self._waiting[beam] = self.running.pop(beam)
+    def _preempt(self, beams: abc.Sequence[S]) -> None:
+        for beam in reversed(beams):
+            request = self._waiting[beam] = self.running.pop(beam)
+            request.running.remove(beam)
+            request.waiting.appendleft(beam)
+            self._before_blocked.discard(beam)
             self.pager.release(beam)
             self.num_preemptions += 1
-
-    def _share(self, plan: Plan[S], requests: list[Request[S]]) -> None:
-        """Fills the step from requests of one priority: streams, then small ones, then large."""
-        is_best = not plan.feeds
-        due = {each: [x for x in each.running if x.num_pending] for each in requests}
-        if is_best:
-            for sequences in due.values():
-                if sequences and sequences[0].is_decoding:
-                    plan.add(sequences.pop(0), 1)
-            plan.budget = max(plan.budget, 2 * plan.seconds(plan.load))  # they mustn't take it all
-
-        sizes = {each: plan.seconds(plan.load_with(own)) for each, own in due.items() if own}
-        large, has_newcomer = [], False
-        for request in sorted(sizes, key=sizes.__getitem__):
-            if plan.fits(plan.load_with(due[request]), share=0.5):
-                has_newcomer |= request.running[0].num_cached_tokens == due[request][0].num_computed
-                for sequence in due[request]:
-                    plan.add(sequence, sequence.num_pending)
-            else:
-                large.append(request)
-        if has_newcomer:
-            plan.limit_to_double()
-
-        if self.num_steps % _STEPS_PER_LONGEST_WAIT == 0:
-            large.sort(key=attrgetter("last_step", "arrival"))
-        for turn, sequence in enumerate(x for request in large for x in due[request]):
-            if not plan.add_what_fits(sequence, must_advance=is_best and turn == 0):
-                break

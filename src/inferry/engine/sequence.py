@@ -21,6 +21,7 @@ class Request(Generic[S]):
         self.running: list[S] = []  # oldest first
         self.arrival = 0  # counted in requests
         self.last_step = 0  # in which it ran or arrived
+        self.has_run = False
 
 
 class Sequence:

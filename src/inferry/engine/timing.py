@@ -57,6 +57,13 @@ class Load(NamedTuple):
             self.source_tokens + source_tokens,
         )
 
+    def priced(self) -> tuple[int, int, int, int]:
+        """The counts after `rows`. A lone token's logits and scores are in the other prices.
+
+        Otherwise plain decoding couldn't tell those prices apart, and they would wander.
+        """
+        return max(0, self.logits - 1), self.keys, self.scores - self.keys, self.source_tokens
+
     def plus_draft(self, context: int) -> "Load":
         """With one more row of a sequence that it has already."""
         rows, logits, keys, scores, source_tokens = self
@@ -117,7 +124,7 @@ class StepTimer:
         return max(STEP_SECONDS, _LEAST_STEP_IN_LONE_TOKENS * self._step)
 
     def seconds(self, load: Load) -> float:
-        rows, logits, keys, scores, source_tokens = load
+        rows, (logits, keys, scores, source_tokens) = load.rows, load.priced()
         band = max(0, bisect_left(_BANDS, rows) - 1)
         return (
             self._before_band[band]
@@ -129,9 +136,9 @@ class StepTimer:
         )
 
     def observe(self, load: Load, seconds: float) -> None:
-        rows, *others = load
+        rows = load.rows
         in_bands = (max(0, min(rows, end) - start) for start, end in pairwise((*_BANDS, rows)))
-        costs = self._prices * (1, *in_bands, *others)
+        costs = self._prices * (1, *in_bands, *load.priced())
         expected = costs.sum()
         shares = costs / expected
         surprise = math.log(max(seconds, 1e-9) / expected)

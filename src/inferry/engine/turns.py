@@ -27,8 +27,12 @@ class Turn:
     def __enter__(self) -> "Turn":
         self._has_come = threading.Event()
         self._line.append(self)
-        if self._line[0] is not self:
-            self._has_come.wait(_PATIENCE_SECONDS)
+        try:
+            if self._line[0] is not self:
+                self._has_come.wait(_PATIENCE_SECONDS)
+        except BaseException:  # Ctrl-C
+            self.__exit__()
+            raise
         self._began = self._clock()
         return self
 

@@ -48,7 +48,8 @@ class Generator(Front[TextGeneration]):
         device: "cpu", "cuda" or "cuda:N".
         cache_tokens: The size of the key-value cache. By default it suits the model and the memory.
         max_batch_size: How many sequences may run together.
-        max_queue: How many more may wait. Beyond that, a call raises `QueueFullError`.
+        max_queue: How many more may wait. Beyond that, a call raises `QueueFullError`, unless it
+            is within an equal share of the queue.
         step_tokens: The most tokens in a step. Longer prompts are cut into chunks.
         speculate: How to guess the next tokens, so that a step can give several: "lookup", "off",
             or a smaller model with the same tokenizer. It never changes an answer.

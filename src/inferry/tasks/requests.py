@@ -126,11 +126,9 @@ class Beam(EngineSequence):
         cls, choices: list[Choice], options: Sampling, bounds: Bounds
     ) -> list[EngineSequence]:
         searching = Searching(BeamSearch(options, bounds), Sampler(options, 0, bounds))
-        searching.beams = [cls(searching, [] if i else choices) for i in range(options.num_beams)]
-        return list(searching.beams)
+        return [cls(searching, [] if i else choices) for i in range(options.num_beams)]
 
     def on_end(self, error: Exception | None) -> None:
-        self.strategy.beams = []  # they point back at it, and would wait for the cycle collector
         answers = self.strategy.search.answers
         if not error and len(answers) < len(self._choices):
             error = InferryError(f"The options ban all but {len(answers)} of the beams' answers.")

@@ -2,11 +2,13 @@
 
 from copy import copy
 
+from inferry.engine.constraints import Constraint
 from inferry.engine.decoding import SampledSequence
 from inferry.engine.speculation.guesses import Acceptance, Guess, Kind
 from inferry.engine.speculation.lookup import Lookup
 
 _FORCED = Kind(0.9)  # the text is certain, but the model may cut it into other tokens
+_MOST_FOLLOWED = 64  # after a longer time without drafts, a fresh lookup is quicker
 _LEAST_CHANCE = 0.08  # no row is so cheap as to be worth less
 
 
@@ -17,7 +19,9 @@ class Drafter:
         self.acceptance = Acceptance()
         self.guesses: list[Guess] = []
         self.chances: list[float] = []  # for each guess, that it and all before it are right
-        self._lookup = Lookup(sequence.source + sequence.tokens)
+        self._lookup = self._ahead = Lookup(sequence.source + sequence.tokens)
+        self._grammar: Constraint | None = None  # like `_ahead`, it has taken in the guesses
+        self._room = 0
         self._num_known = len(sequence.tokens)
 
     @property
@@ -37,8 +41,11 @@ class Drafter:
             self.acceptance.record(guess.kind, is_hit=token == guess.token)
             if token != guess.token:
                 break
-        for token in new:
-            self._lookup.append(token)
+        if len(new) > _MOST_FOLLOWED:
+            self._lookup = Lookup(sequence.source + sequence.tokens)
+        else:
+            for token in new:
+                self._lookup.append(token)
         self.guesses, self.chances, self._room = [], [], room
         self._ahead = copy(self._lookup)
         self._grammar = sequence.constraint.fork() if sequence.constraint else None
