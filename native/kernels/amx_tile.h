@@ -13,7 +13,6 @@ constexpr Index kLeastAmxRows = 5;
 template <class Dot, bool kTall>
 struct AmxTile {
   using Unit = TileUnit<Dot>;
-  static constexpr bool kBytes = Dot::kWeights == 4;
   static constexpr Index kRows = kTall ? kAmxRows : kAmxRows / 2;
   static_assert(!kOnAmx<Dot> || (kPanelWidth == 32 && kRows <= kMostTileRows));
 
@@ -22,17 +21,19 @@ struct AmxTile {
     if (kTall) Unit::template zero<2>(), Unit::template zero<3>();
   }
 
-  // Adds kAmxSteps steps, which lie `apart` bytes from each other.
+  // Adds as many steps as AMX is configured for. They lie `apart` bytes from each other.
+  // kAgain says that the rest of the inputs' lines is wanted next.
+  template <bool kAgain = false>
   INLINE void add(const Byte* inputs, Index stride, const Byte* lanes, Index apart = kStepBytes) {
-    Unit::template stream<4>(inputs, stride);
+    load_inputs<4, kAgain>(inputs, stride);
     Unit::template load<6>(lanes, apart);
-    Unit::template add<kBytes, 0, 4, 6>();
+    Unit::template add<Dot, 0, 4, 6>();
     Unit::template load<7>(lanes + kStepBytes / 2, apart);
-    Unit::template add<kBytes, 1, 4, 7>();
+    Unit::template add<Dot, 1, 4, 7>();
     if (!kTall) return;
-    Unit::template stream<5>(inputs + 16 * stride, stride);
-    Unit::template add<kBytes, 2, 5, 6>();
-    Unit::template add<kBytes, 3, 5, 7>();
+    load_inputs<5, kAgain>(inputs + 16 * stride, stride);
+    Unit::template add<Dot, 2, 5, 6>();
+    Unit::template add<Dot, 3, 5, 7>();
   }
 
   // Writes kRows rows of 32 sums.
@@ -43,6 +44,13 @@ struct AmxTile {
     Byte* bottom = top + 16 * stride;
     Unit::template store<2>(bottom, stride),
         Unit::template store<3>(bottom + kStepBytes / 2, stride);
+  }
+
+ private:
+  template <int kTile, bool kAgain>
+  static INLINE void load_inputs(const Byte* inputs, Index stride) {
+    if constexpr (kAgain) Unit::template load<kTile>(inputs, stride);
+    else Unit::template stream<kTile>(inputs, stride);
   }
 };
 
@@ -56,9 +64,9 @@ INLINE void for_each_amx_tile(Range rows, Body&& body) {
   }
 }
 
-template <class Dot = Int8Dot>
+template <Index kDepth, class Dot = Int8Dot>
 INLINE void configure_amx_for([[maybe_unused]] Index rows) {
   if constexpr (kOnAmx<Dot>) {
-    if (rows >= kLeastAmxRows) TileUnit<Dot>::configure();
+    if (rows >= kLeastAmxRows) TileUnit<Dot>::template configure<kDepth>();
   }
 }

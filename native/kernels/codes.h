@@ -107,7 +107,8 @@ INLINE void by_groups(const Linear& linear, Range rows, Index panel, Add add) {
   constexpr Index kMostRows = 128;
   const Index all = round_up(linear.matrix.inputs, kBlock);
   Products products[kMostRows];
-  configure_amx_for(rows.end - rows.begin);
+  configure_amx_for<(Rounding::kCount < 4 * kAmxSteps ? Rounding::kCount : 4 * kAmxSteps)>(
+      rows.end - rows.begin);
   for (Index first = rows.begin; first < rows.end; first += kMostRows) {
     const Range some{first, min(first + kMostRows, rows.end)};
     __builtin_memset(products, 0, (some.end - first) * sizeof(Products));

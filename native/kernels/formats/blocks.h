@@ -57,16 +57,61 @@ struct ScaledBlocks {
         }
         const Index block = code_block * kParts + part;
         for_each_sum<kRows>([&](int r, int v) {
-          const auto [scale, sum] = rows.header(r, block);
-          const Floats product = to_floats(Dot::widen(tile.sums[r][v])) * factors.scales[block][v];
-          products[r][v] = fma(product, splat(scale),
-                               fma(factors.offsets[block][v], splat(sum), products[r][v]));
+          add_scaled(to_floats(Dot::widen(tile.sums[r][v])), rows.header(r, block),
+                     factors.scales[block][v], factors.offsets[block][v], products[r][v]);
         });
       }
     }
   }
 
-  static constexpr auto add_expanded = add_by_tiles<ScaledBlocks, Inputs, Factors>;
+  static INLINE void add_expanded(const Inputs& inputs, Index rows, Index blocks,
+                                  const Byte* expanded, Lookahead& ahead, const Factors& factors,
+                                  Products* products) {
+    // Each block's sums must leave AMX to be scaled, so it pays only for many rows of large blocks.
+    if constexpr (kOnAmx<Dot> && kSize == kCodeBlock) {
+      if (rows >= 12) return add_on_amx(inputs, rows, blocks, expanded, ahead, factors, products);
+    }
+    add_by_tiles<ScaledBlocks>(inputs, rows, blocks, expanded, ahead, factors, products);
+  }
+
+ private:
+  static INLINE void add_scaled(Floats sum, const typename Rounding::Header& inputs, Floats scale,
+                                Floats offset, Floats& product) {
+    product = fma(sum * scale, splat(inputs.scale), fma(offset, splat(inputs.sum), product));
+  }
+
+  // While AMX multiplies a block, the vector units scale the sums of the one before.
+  static NOINLINE void add_on_amx(const Inputs& inputs, Index rows, Index blocks,
+                                  const Byte* expanded, Lookahead& ahead, const Factors& factors,
+                                  Products* __restrict products) {
+    alignas(kLineBytes) Ints sums[2][kAmxRows][kPanelVectors];
+    const auto scale = [&](Index first, Index height, Index block) {
+      const Inputs own = inputs.from_row(first);
+      Products scales, offsets;
+      __builtin_memcpy(scales, factors.scales[block], sizeof scales);
+      __builtin_memcpy(offsets, factors.offsets[block], sizeof offsets);
+      for (Index r = 0; r < height; ++r) {
+        const auto& header = own.header(r, block);
+        UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+          add_scaled(to_floats(sums[block % 2][r][v]), header, scales[v], offsets[v],
+                     products[first + r][v]);
+        }
+      }
+    };
+    ahead.divide(ceil_div(rows, kAmxRows));
+    for_each_amx_tile({0, rows}, [&](Index row, Index height, auto tall) {
+      ahead.next_share();
+      for (Index block = 0; block < blocks; ++block) {
+        AmxTile<Dot, tall> tile;
+        tile.template add<true>(inputs.inputs + row * inputs.stride + block * kSize, inputs.stride,
+                                expanded + block * kCodeSteps * kStepBytes);
+        ahead.fetch(block);
+        if (block > 0) scale(row, height, block - 1);
+        tile.store(sums[block % 2]);
+      }
+      scale(row, height, blocks - 1);
+    });
+  }
 };
 
 // Codes that are their own levels. Those of 8 bits are stored as their dot wants signed bytes.

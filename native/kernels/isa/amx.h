@@ -13,17 +13,24 @@ struct Int8Dot : VnniDot {
 template <>
 constexpr bool kOnAmx<Int8Dot> = true;
 template <>
+constexpr bool kOnAmx<VnniDot> = true;
+template <>
 constexpr bool kOnAmx<Bf16Dot> = true;
 
-// Eight registers, of 16 rows of 64 bytes each.
+// Eight registers of 16 rows. A row of sums has 64 bytes.
 struct Amx {
-  // Another library on this thread may have set other shapes since the last call.
+  // A multiply then takes kDepth bytes of each row of inputs. Another library on this thread may
+  // have set other shapes since the last call.
+  template <Byte kDepth = 64>
   static INLINE void configure() {
+    constexpr Byte kSteps = kDepth / 4;
+    // clang-format off
     alignas(64) static constexpr Byte kWanted[64] = {
-        1,  0,  0,  0,  0,  0,  0,  0, 0,  0, 0,  0, 0,  0, 0,  0,  // the palette
-        64, 0,  64, 0,  64, 0,  64, 0, 64, 0, 64, 0, 64, 0, 64, 0,  // the bytes in each one's rows
-        0,  0,  0,  0,  0,  0,  0,  0, 0,  0, 0,  0, 0,  0, 0,  0,  //
-        16, 16, 16, 16, 16, 16, 16, 16};                            // and their number
+        1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0,                  // the palette
+        64, 0, 64, 0, 64, 0, 64, 0, kDepth, 0, kDepth, 0, 64, 0, 64, 0,  // the bytes in a row
+        0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0,
+        16, 16, 16, 16, 16, 16, kSteps, kSteps};                         // the rows
+    // clang-format on
     __m512i present;
     asm volatile("sttilecfg %0" : "=m"(present));
     if (_mm512_cmpneq_epi64_mask(present, _mm512_load_si512(kWanted))) {
@@ -48,9 +55,12 @@ struct Amx {
   static INLINE void store(void* to, Index stride) {
     asm volatile("tilestored %%tmm%c2, (%0,%1)" : : "r"(to), "r"(stride), "i"(kTile) : "memory");
   }
-  template <bool kBytes, int kSums, int kInputs, int kWeights>
+  template <class Dot, int kSums, int kInputs, int kWeights>
   static INLINE void add() {
-    if constexpr (kBytes) {
+    if constexpr (std::is_same_v<Dot, VnniDot>) {  // whose weights are unsigned
+      asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kInputs),
+                   "i"(kWeights));
+    } else if constexpr (Dot::kWeights == 4) {
       asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kInputs),
                    "i"(kWeights));
     } else {

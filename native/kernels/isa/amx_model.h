@@ -43,11 +43,14 @@ constexpr bool kOnAmx<Bf16Dot> = true;
 struct Amx {
   using Register = Byte[16][64];
   static inline thread_local Register registers[8];
-  static inline thread_local bool configured = false;
+  static inline thread_local int depth = 0;  // the bytes of inputs that a multiply takes
 
-  static void configure() { configured = true; }
+  template <int kDepth = 64>
+  static void configure() {
+    depth = kDepth;
+  }
   static Register& at(int tile) {
-    if (!configured) __builtin_trap();  // as the CPU would
+    if (!depth) __builtin_trap();  // as the CPU would
     return registers[tile];
   }
 
@@ -57,7 +60,9 @@ struct Amx {
   }
   template <int kTile>
   static NOINLINE void load(const void* from, Index stride) {
-    for (int r = 0; r < 16; ++r) __builtin_memcpy(at(kTile)[r], (const Byte*)from + r * stride, 64);
+    const int rows = kTile < 6 ? 16 : depth / 4, bytes = kTile < 6 ? depth : 64;
+    for (int r = 0; r < rows; ++r)
+      __builtin_memcpy(at(kTile)[r], (const Byte*)from + r * stride, bytes);
   }
   template <int kTile>
   static void stream(const void* from, Index stride) {
@@ -67,9 +72,9 @@ struct Amx {
   static NOINLINE void store(void* to, Index stride) {
     for (int r = 0; r < 16; ++r) __builtin_memcpy((Byte*)to + r * stride, at(kTile)[r], 64);
   }
-  template <bool kBytes, int kSums, int kInputs, int kWeights>
+  template <class Dot, int kSums, int kInputs, int kWeights>
   static void add() {
-    multiply<kBytes>(at(kSums), at(kInputs), at(kWeights));
+    multiply<Dot::kWeights == 4>(at(kSums), at(kInputs), at(kWeights));
   }
 
   template <bool kBytes>
@@ -79,7 +84,7 @@ struct Amx {
       for (int byte = 0; byte < 64; byte += sizeof(Bits)) {
         Ints total = Ints(lanes(sums[r] + byte));
         Floats even{}, odd{};
-        for (int step = 0; step < 16; ++step) {
+        for (int step = 0; step < depth / 4; ++step) {
           const Bits w = lanes(weights[step] + byte);
           const Bits x = Bits{} + inferry::load<std::uint32_t>(inputs[r] + 4 * step);
           if constexpr (kBytes) {
