@@ -14,7 +14,7 @@ from support import Served, serving
 from workloads import SMOLLM
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
-DELAY = 1.0  # from the heavy request to the light one
+DELAY = 0.6  # from the heavy request to the light one
 _random = random.Random(0)
 
 Light = Callable[[], list[float]]  # gives the wait for each of its answer's pieces
@@ -54,7 +54,8 @@ def cases(server: Served) -> dict[str, tuple[Light, Light]]:
 
     def embed(texts: int, length: int) -> Light:
         def body() -> dict:
-            return {"model": "embedder", "input": [tokens(length) for _ in range(texts)]}
+            inputs = [tokens(length) for _ in range(texts)]
+            return {"model": "embedder", "input": inputs, "add_special_tokens": False}
 
         return partial(post, server, "/v1/embeddings", body)
 
@@ -73,8 +74,8 @@ def measure(heavy: Light, light: Light) -> tuple[float, ...]:
     with ThreadPoolExecutor(1) as thread:
         running = thread.submit(heavy)
         time.sleep(DELAY * _random.uniform(0.8, 1.2))
-        waits = light()
         assert not running.done(), "the heavy request was too light"
+        waits = light()
         [beside] = running.result()
     return own[0], waits[0], max(own[1:], default=0), max(waits[1:], default=0), alone / beside
 

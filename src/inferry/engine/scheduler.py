@@ -91,9 +91,10 @@ class Scheduler(Generic[S]):
         return self._beams[sequence]
 
     def schedule(self) -> Plan[S]:
-        plan = Plan[S](self.timer, self.step_tokens)
+        plan: Plan[S] = Plan(self.timer, self.step_tokens)
         self._grow(plan)
-        self._admit()
+        if self._waiting:
+            self._admit()
         share_step(plan, dict.fromkeys(self.running.values()), self.num_steps)
         return plan
 

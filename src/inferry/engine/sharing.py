@@ -21,6 +21,8 @@ def share_step(plan: Plan[S], requests: Iterable[Request[S]], number: int) -> No
             _add_streams(plan, due.values())
         else:
             plan.limit_to_double()
+        if not any(due.values()):
+            continue
         large = _add_small(plan, due)
         if number % _STEPS_PER_LONGEST_WAIT == 0:
             large.sort(key=attrgetter("last_step", "arrival"))

@@ -28,6 +28,7 @@ _CALL_SECONDS = 1e-4
 # Variances of logarithms: of one measurement, and of the drift in a step, of the whole machine's
 # speed and of one price against the others.
 _NOISE, _COMMON_DRIFT, _OWN_DRIFT = 0.1**2, 0.03**2, 0.02**2
+_SECONDS_PER_UPDATE = 0.02  # an update after every short step would slow a small model down
 _MOST_SURPRISE = math.log(2)  # a step that lost its core says little about the next
 
 
@@ -116,6 +117,7 @@ class StepTimer:
         self._covariance = (
             1 + np.outer(is_arithmetic, is_arithmetic) + np.eye(len(self._prices))
         ) / 2
+        self._unseen_seconds = 0.0
         self._unpack()
 
     @property
@@ -136,7 +138,10 @@ class StepTimer:
         )
 
     def observe(self, load: Load, seconds: float) -> None:
-        rows = load.rows
+        self._unseen_seconds += seconds
+        if self._unseen_seconds < _SECONDS_PER_UPDATE:
+            return
+        self._unseen_seconds, rows = 0, load.rows
         in_bands = (max(0, min(rows, end) - start) for start, end in pairwise((*_BANDS, rows)))
         costs = self._prices * (1, *in_bands, *load.priced())
         expected = costs.sum()
