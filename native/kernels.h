@@ -139,7 +139,8 @@ struct Rotary {
 struct Attention {
   Rows queries, keys, values, output;
   Index heads, kv_heads, head_width;
-  Index window;  // how many keys a query sees, its own the last. With 0 it sees all, later ones too
+  // A query sees `window` keys up to its own, and `ahead` after it. A window of 0 shows it all.
+  Index window, ahead;
   float scale;
   // Optional. For each head, what is added to the unscaled score of a key that lies -reach to reach
   // tokens after its query. Keys further off get the nearer end.

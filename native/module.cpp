@@ -244,6 +244,7 @@ NB_MODULE(_native, m) {
           "out"_a, "x"_a, "weight"_a, "bias"_a.none(), "epsilon"_a, "centered"_a)
       .def("add_linear", &Program::add_linear, "out"_a, "x"_a, "weights"_a, "activation"_a,
            "residual"_a.none())
+      .def("add_sum", &Program::add_sum)
       .def("add_angles", &Program::add_angles)
       .def("add_rotary", &Program::add_rotary)
       .def(
@@ -258,11 +259,12 @@ NB_MODULE(_native, m) {
       .def(
           "add_full_attention",
           [](Program& self, View out, View queries, View keys, View values, Index head_width,
-             float scale, const std::optional<Table>& bias) {
-            self.add_full_attention(out, queries, keys, values,
-                                    scoring_of(head_width, scale, bias));
+             float scale, const std::optional<Table>& bias, Index window, Index ahead) {
+            self.add_full_attention(out, queries, keys, values, scoring_of(head_width, scale, bias),
+                                    window, ahead);
           },
-          "out"_a, "queries"_a, "keys"_a, "values"_a, "head_width"_a, "scale"_a, "bias"_a.none())
+          "out"_a, "queries"_a, "keys"_a, "values"_a, "head_width"_a, "scale"_a, "bias"_a.none(),
+          "window"_a = 0, "ahead"_a = 0)
       .def("add_remember", &Program::add_remember)
       .def("add_cross_attention", &Program::add_cross_attention)
       .def("add_pool", &Program::add_pool)

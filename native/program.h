@@ -68,6 +68,7 @@ class Program {
                  std::optional<View> added, float scale = 1);
   void add_norm(View out, View in, const std::vector<float>& weight, const std::vector<float>& bias,
                 float epsilon, bool centered);
+  void add_sum(View out, View first, View second);
   // It may spoil some columns after `out` (see `Linear`), so fill a buffer from left to right.
   void add_linear(View out, View in, std::shared_ptr<const PackedMatrix> weights,
                   Activation activation, std::optional<View> residual);
@@ -77,8 +78,9 @@ class Program {
   // A token sees those before it, through the cache. `window` is 0 for none.
   void add_causal_attention(View out, View queries, View keys, View values, const Scoring& scoring,
                             Index window);
-  // A token sees its whole sequence, which must be fed at once. Nothing is cached.
-  void add_full_attention(View out, View queries, View keys, View values, const Scoring& scoring);
+  // A sequence must be fed at once, and nothing is cached. `Attention` explains the last two.
+  void add_full_attention(View out, View queries, View keys, View values, const Scoring& scoring,
+                          Index window = 0, Index ahead = 0);
   // An encoder caches keys and values with the one, and its decoder attends to them with the other.
   // The two programs share a cache, and add these in the same order.
   void add_remember(View keys, View values, Index head_width);

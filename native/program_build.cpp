@@ -116,6 +116,15 @@ void Program::add_norm(View out, View in, const std::vector<float>& weight,
   });
 }
 
+void Program::add_sum(View out, View first, View second) {
+  const Rows output = rows_of(out), a = rows_of(first), b = rows_of(second);
+  require(a.width == out.width && b.width == out.width, "a sum's widths differ");
+  add_by_row([=](Index row) {
+    const float* x = row_of(a, row);
+    std::transform(x, x + a.width, row_of(b, row), row_of(output, row), std::plus<>());
+  });
+}
+
 void Program::add_linear(View out, View in, std::shared_ptr<const PackedMatrix> weights,
                          Activation activation, std::optional<View> residual) {
   const Rows output = rows_of(out), input = rows_of(in);
@@ -216,8 +225,11 @@ void Program::add_causal_attention(View out, View queries, View keys, View value
 }
 
 void Program::add_full_attention(View out, View queries, View keys, View values,
-                                 const Scoring& scoring) {
+                                 const Scoring& scoring, Index window, Index ahead) {
+  require(window >= 0 && ahead >= 0, "attention's window is negative");
   Attention* layer = &new_self_attention(out, queries, keys, values, scoring);
+  layer->window = std::min(window, limits_.context),
+  layer->ahead = std::min(ahead, limits_.context);
   layer->page_bytes = uncached_.cached_head_bytes(layer->head_width);
   add_together([=](Team& team) { attend_fully(*layer, team); });
   needs_whole_sequences_ = true;

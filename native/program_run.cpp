@@ -112,7 +112,7 @@ Span Program::piece_of(const Attention& layer, const Span& span, Index first) co
   const Index most = std::max<Index>(1, caching_.attention_rows * layer.kv_heads / layer.heads);
   const Index tokens = std::min(most, span.tokens - first), position = span.position + first;
   return {span.row + first, tokens, position, span.pages,
-          layer.window ? position + tokens : span.keys};
+          layer.window ? std::min(span.keys, position + tokens + layer.ahead) : span.keys};
 }
 
 void Program::attend(const Attention& layer, const std::vector<Span>& spans, Team& team) {

@@ -43,10 +43,16 @@ _BART = {"d_model": 72, "max_position_embeddings": 256, "forced_eos_token_id": N
 _BART |= {"encoder_layers": 2, "encoder_attention_heads": 6, "encoder_ffn_dim": 100}
 _BART |= {"decoder_layers": 3, "decoder_attention_heads": 3, "decoder_ffn_dim": 90}
 _T5 = {"d_model": 72, "d_kv": 20, "d_ff": 100, "num_heads": 3, "num_layers": 2}
+GEMMA = {"head_dim": 20, "query_pre_attn_scalar": 90, "sliding_window": 37}
+GEMMA |= {"layer_types": ["sliding_attention", "full_attention"]}
+_MODERN_TOKENS = {"pad_token_id": 1, "cls_token_id": 2, "sep_token_id": 3}
 _SIZES = {
     "gpt2": _GPT,
     "gptj": _GPT,
-    **dict.fromkeys(["bert", "ernie", "roberta", "xlm-roberta"], _BERT),
+    **dict.fromkeys(["bert", "ernie", "roberta", "xlm-roberta", "mpnet", "gpt_neox"], _BERT),
+    **{kind: {**_LLAMA, "pad_token_id": 1} for kind in ("phi3", "smollm3", "olmo2")},
+    "gemma3_text": {**_LLAMA, **GEMMA},
+    "modernbert": {**_BERT, "num_hidden_layers": 4, "local_attention": 20, **_MODERN_TOKENS},
     "distilbert": {"dim": 72, "hidden_dim": 100, "n_layers": 2, "n_heads": 6},
     "bart": {**_BART, "decoder_start_token_id": 2},
     "t5": {**_T5, "num_decoder_layers": 3, "decoder_start_token_id": 2},
@@ -64,7 +70,7 @@ def model(kind="llama", head="ForCausalLM", **settings):
     )
     with torch.no_grad():  # as initialised, biases are 0 and norms are 1, which hides mistakes
         for name, parameter in made.named_parameters():
-            is_gain = parameter.ndim == 1 and name.endswith("weight")
+            is_gain = parameter.ndim == 1 and name.endswith("weight") and "gemma" not in kind
             parameter.normal_(float(is_gain), 0.15)
     return made.eval()
 

@@ -53,12 +53,13 @@ void check_attention(Target target, bool causal) {
       const View k{in.buffer, h.keys(), shared}, v{in.buffer, h.values(), shared};
       const Scoring scoring{width, h.scale(), reach ? std::optional(bias.source()) : std::nullopt};
       if (causal) program.add_causal_attention(out, q, k, v, scoring, window);
-      else program.add_full_attention(out, q, k, v, scoring);
+      else program.add_full_attention(out, q, k, v, scoring, window, window / 2);
       return out;
     };
     const Table attended = h.attend(rows, [&](Index row) {
       const Index first = window ? std::max<Index>(0, row + 1 - window) : 0;
-      return causal ? Range{first, row + 1} : Range{0, rows};
+      if (causal) return Range{first, row + 1};
+      return Range{first, window ? std::min(rows, row + 1 + window / 2) : rows};
     });
     const auto expected = [&](Index row, Index column) { return attended.at(row, column); };
     compare(target,

@@ -16,6 +16,12 @@ from inferry.engine import _native
 YARN_TUNED = {**YARN, "beta_fast": 4.0, "mscale": 1.0, "mscale_all_dim": 0.5, "truncate": False}
 DENSE = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "num_experts_per_tok": 0}
 DENSE |= {"position_embedding_type": "rope", "shared_intermediate_size": 90, "mamba_n_heads": 4}
+LONGROPE = {"rope_type": "longrope", "partial_rotary_factor": 0.5, "rope_theta": 1e3}
+LONGROPE |= {"short_factor": [1.0, 1.5, 3.0], "long_factor": [2.0, 4.0, 9.0]}
+GEMMA_ROPE = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5e4},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+}
 VARIANTS = {
     "llama": {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 0},
     "llama biased": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
@@ -31,6 +37,19 @@ VARIANTS = {
     "qwen3 yarn": {"attention_bias": True, "rope_parameters": YARN_TUNED},
     "granite": {**GRANITE, "attention_bias": True, "mlp_bias": True},
     "granitemoehybrid": {**GRANITE, **DENSE, "tie_word_embeddings": True},
+    "llama dynamic": {"rope_parameters": {"rope_type": "dynamic", "factor": 3.0}},
+    "gemma3_text": {},
+    "gemma3_text scaled": {"attention_bias": True, "rope_parameters": GEMMA_ROPE},
+    "phi3": {"sliding_window": 37},
+    "phi3 longrope": {"original_max_position_embeddings": 160, "rope_parameters": LONGROPE},
+    "smollm3": {"no_rope_layer_interval": 2},
+    "olmo2": {},
+    "gpt_neox": {"rotary_pct": 0.5},
+    "gpt_neox in turn": {
+        "rotary_pct": 1.0,
+        "use_parallel_residual": False,
+        "attention_bias": False,
+    },
     "gpt2": {},
     "gpt2 by layer": {"scale_attn_by_inverse_layer_idx": True, "activation_function": "relu"},
     "gpt2 unscaled": {"scale_attn_weights": False, "n_inner": 50, "tie_word_embeddings": False},
@@ -69,6 +88,30 @@ def test_rotary_settings_as_older_checkpoints_store_them(key, tmp_path):
     ids = tiny.token_ids(100)
     actual = inferry.Generator(tmp_path, precision="fp32").logits(ids)
     np.testing.assert_allclose(actual, tiny.logits(model, ids), atol=2e-4)
+
+
+def test_gemma_as_published_with_a_vision_part(tmp_path):
+    text = tiny.model("gemma3_text", rope_parameters=GEMMA_ROPE).config.to_dict()
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 1, "image_size": 28, "patch_size": 14}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4
+    )
+    model = transformers.Gemma3ForConditionalGeneration(config).eval()
+    model.save_pretrained(tmp_path)
+    for name in ("rope_parameters", "layer_types", "num_hidden_layers"):
+        del text[name]
+    text |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "num_hidden_layers": 2}
+    text |= {"rope_theta": 5e4, "rope_local_base_freq": 300.0, "sliding_window_pattern": 2}
+    tiny.edit_json(tmp_path / "config.json", text_config=text)
+    ids = tiny.token_ids(100)
+    actual = inferry.Generator(tmp_path, precision="fp32").logits(ids)
+    np.testing.assert_allclose(actual, tiny.logits(model, ids), atol=2e-5)
+
+
+def test_longrope_ends_the_context_where_its_frequencies_would_change(tmp_path):
+    tiny.model("phi3", **VARIANTS["phi3 longrope"]).save_pretrained(tmp_path)
+    assert "context_tokens=160" in repr(inferry.Generator(tmp_path))
 
 
 @pytest.mark.parametrize("name", [tiny.SMOLLM, tiny.GPT2])

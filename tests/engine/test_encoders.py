@@ -1,5 +1,6 @@
 """BERT and its relatives, and the classifiers, against transformers."""
 
+import json
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,11 +8,13 @@ import numpy as np
 import pytest
 import tiny
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import inferry
 from inferry.engine import _native, loading
-from inferry.tasks.loading import capability_of
+from inferry.engine.hub import find_checkpoint
+from inferry.tasks.loading import capability_of, load_task
 
 VARIANTS = {
     "bert": {},
@@ -19,6 +22,13 @@ VARIANTS = {
     "roberta": {"type_vocab_size": 1},
     "xlm-roberta": {"pad_token_id": 3},
     "distilbert": {},
+    "mpnet": {},
+    "modernbert": {},
+    "modernbert biased": {
+        **{f"{part}_bias": True for part in ("norm", "attention", "mlp", "classifier")},
+        "classifier_pooling": "mean",
+        "local_attention": 70,
+    },
     "ernie": {},
     "ernie tasks": {"use_task_id": True},
 }
@@ -53,6 +63,40 @@ def test_classifiers(variant, exact, tmp_path):
     np.testing.assert_allclose(scores_by_number(actual), outputs(model, "logits"), atol=5e-5)
 
 
+@pytest.mark.parametrize(
+    ("kind", "head", "settings"),
+    [
+        ("qwen3", "ForCausalLM", {"head_dim": 24}),
+        ("mistral", "", {"sliding_window": 37}),
+        ("gemma3_text", "", {"use_bidirectional_attention": True, "sliding_window": 36}),
+    ],
+)
+def test_a_decoder_embeds_if_sentence_transformers_saved_it(kind, head, settings, exact, tmp_path):
+    model = tiny.model(kind, head, **settings)
+    model.save_pretrained(tmp_path)
+    if kind == "mistral":
+        with pytest.raises(inferry.LoadError, match="holds a language model"):
+            inferry.Embedder(tmp_path)
+    modules = {"Transformer": "", "Pooling": "pool"}.items()
+    listed = [{"type": f"sentence_transformers.models.{x}", "path": path} for x, path in modules]
+    (tmp_path / "modules.json").write_text(json.dumps(listed))
+    (tmp_path / "pool").mkdir()
+    tiny.edit_json(tmp_path / "pool/config.json", pooling_mode=["lasttoken", "mean"])
+    states = outputs(model.base_model, "last_hidden_state")
+    expected = [np.concatenate([each[-1], each.mean(0)]) for each in states]
+    actual = inferry.Embedder(tmp_path, step_tokens=200, **exact).embed(SEQUENCES)
+    np.testing.assert_allclose(actual, expected, atol=5e-5)
+    assert load_task(str(tmp_path), loading.Settings()).action == "embed text"
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma3_text"])
+def test_a_decoder_classifies_at_its_last_token(kind, exact, tmp_path):
+    model = tiny.model(kind, "ForSequenceClassification", num_labels=3, problem_type="regression")
+    model.save_pretrained(tmp_path)
+    actual = inferry.Classifier(tmp_path, **exact).classify(SEQUENCES)
+    np.testing.assert_allclose(scores_by_number(actual), outputs(model, "logits"), atol=5e-5)
+
+
 def test_bart_classifies_at_its_end_token(exact, tmp_path):
     model = tiny.model("bart", "ForSequenceClassification", num_labels=3, eos_token_id=2)
     model.save_pretrained(tmp_path)
@@ -63,7 +107,7 @@ def test_bart_classifies_at_its_end_token(exact, tmp_path):
     np.testing.assert_allclose(scores_by_number(actual), expected, atol=2e-5)
 
 
-@pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert"])
+@pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert", "mpnet", "modernbert"])
 def test_a_pretraining_head_and_old_names_are_taken(kind, tmp_path):
     model = tiny.model(kind, "ForMaskedLM")
     model.save_pretrained(tmp_path)
@@ -110,7 +154,7 @@ def test_batches_keep_to_the_token_budget(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mpnet"}, r"'mpnet'.*export it to ONNX.*@inferry\.batched"),
+        ({"model_type": "funnel"}, r"'funnel'.*export it to ONNX.*@inferry\.batched"),
         ({"architectures": ["BertForTokenClassification"]}, r"ONNX.*@inferry\.batched"),
         ({"position_embedding_type": "relative_key"}, "relative_key"),
         ({"is_decoder": True}, "is_decoder"),
@@ -122,3 +166,17 @@ def test_a_config_is_refused_by_name(changes, message, tmp_path):
     tiny.edit_json(tmp_path / "config.json", **changes)
     with pytest.raises(inferry.LoadError, match=message):
         inferry.Embedder(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "name", ["sentence-transformers/all-mpnet-base-v2", "answerdotai/ModernBERT-base"]
+)
+def test_real_weights_of_newer_encoders(name):
+    text, folder = tiny.PROSE[:1300], find_checkpoint(name).path
+    inputs = transformers.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt")
+    with torch.no_grad():
+        model = transformers.AutoModel.from_pretrained(folder, dtype=torch.float32)
+        expected = model(**inputs).last_hidden_state[0].mean(0)
+    for precision, least in (("fp32", 0.999999), ("bf16", 0.9999), ("int8", 0.998)):
+        actual = torch.from_numpy(inferry.Embedder(name, precision=precision).embed(text))
+        assert torch.cosine_similarity(actual.double(), expected.double(), 0) > least

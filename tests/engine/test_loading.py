@@ -85,10 +85,10 @@ def test_a_pickle_without_torch_names_the_extra(folder, monkeypatch):
     ("changes", "message"),
     [
         ({"model_type": "mixtral"}, "model_type = 'mixtral'"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "ForSequenceClassification"),
+        ({"architectures": ["LlamaForQuestionAnswering"]}, "ForQuestionAnswering"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "rope_type = 'dynamic'"),
-        ({"rope_scaling": {"type": "longrope"}}, "longrope"),
+        ({"rope_parameters": {"rope_type": "proportional"}}, "rope_type = 'proportional'"),
+        ({"rope_scaling": {"type": "longrope", "short_factor": [1]}}, "short_factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"is_causal": False}, "is_causal"),
         ({"hidden_act": "mish"}, "hidden_act = 'mish'"),

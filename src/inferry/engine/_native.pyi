@@ -149,6 +149,7 @@ class Program:
         activation: Activation,
         residual: View | None,
     ) -> None: ...
+    def add_sum(self, out: View, first: View, second: View, /) -> None: ...
     def add_angles(self, out: View, frequencies: Sequence[float], scale: float, /) -> None: ...
     def add_rotary(
         self, out: View, x: View, angles: View, head_width: int, interleaved: bool, /
@@ -173,6 +174,8 @@ class Program:
         head_width: int,
         scale: float,
         bias: _Table | None,
+        window: int = 0,
+        ahead: int = 0,
     ) -> None: ...
     def add_remember(self, keys: View, values: View, head_width: int, /) -> None: ...
     def add_cross_attention(

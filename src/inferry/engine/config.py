@@ -45,6 +45,18 @@ class Config:
     def read(cls, file: Path) -> "Config":
         return cls(read_json(file), str(file))
 
+    def with_defaults(self, **defaults: object) -> "Config":
+        given = {name: value for name, value in self.fields.items() if value is not None}
+        return Config({**self.fields, **defaults, **given}, self.name)
+
+    def layer_types(self, implied: list[str]) -> list[str]:
+        """For each layer, "full_attention" or "sliding_attention"."""
+        listed = map(str, self.get("layer_types", list, implied))
+        kinds = ["full_attention" if kind == "attention" else kind for kind in listed]
+        if len(kinds) != len(implied) or {*kinds} - {"full_attention", "sliding_attention"}:
+            self.refuse("layer_types")
+        return kinds
+
     def get(self, name: str, kind: type[T], default: T | None = None) -> T:
         """The field, which is required unless there is a default."""
         value = self.fields.get(name)

@@ -80,6 +80,12 @@ class Linear(Operation):
 
 
 @dataclass(frozen=True)
+class Add(Operation):
+    x: Value
+    y: Value
+
+
+@dataclass(frozen=True)
 class Angles(Operation):
     frequencies: Sequence[float]
     scale: float
@@ -101,10 +107,11 @@ class Attention(Operation):
     head_width: int
     scale: float
     causal: bool
-    window: int | None
+    window: int | None  # a query sees the keys that are fewer than this many tokens away
     # [heads, 2 * reach + 1]: added to the score of a key that lies -reach to reach tokens after its
     # query. Keys further off get the nearer end.
     bias: Stored | None
+    is_cached: bool = False  # if not, each sequence must be fed at once
 
 
 @dataclass(frozen=True)
@@ -146,12 +153,17 @@ class Graph:
         self.encoder = encoder
         self.start_token = start_token  # what a decoder is fed first, if it has an encoder
         self.sample: list[int] = []  # tokens of ordinary text, which int4 is calibrated on
+        self.has_large_keys = False  # too large for 16 bits to tell apart
         self.operations: list[Operation] = []
         self._results = count()
 
     @property
     def output(self) -> Value:
         return self.operations[-1].out
+
+    @property
+    def has_head(self) -> bool:
+        return isinstance(last := self.operations[-1], Linear) and last.is_head
 
     def table_size(self, by: Lookup) -> int:
         """How many tokens, positions or types have an embedding. 0 if none is looked up."""
@@ -192,6 +204,9 @@ class Graph:
         out = self._new(sum(part.weight.shape[0] for part in parts))
         return self._add(Linear(out, x, parts, gate, activation, residual))
 
+    def add(self, x: Value, y: Value) -> Value:
+        return self._add(Add(self._new(x.width), x, y))
+
     def angles(self, frequencies: Sequence[float], scale: float = 1.0) -> Value:
         """What `rotary` needs to know of each token's position."""
         return self._add(Angles(self._new(2 * len(frequencies)), frequencies, scale))
@@ -217,7 +232,7 @@ class Graph:
         scale = head_width**-0.5 if scale is None else scale
         out = self._new(queries.width)
         return self._add(
-            Attention(out, queries, keys, values, head_width, scale, causal, window, bias)
+            Attention(out, queries, keys, values, head_width, scale, causal, window, bias, causal)
         )
 
     def cross_attention(
@@ -248,15 +263,20 @@ class Graph:
         return self.output
 
     def head(self, x: Value, parameters: Affine) -> None:
-        """Computes the wanted tokens' logits, and ends the pass."""
+        """Computes logits, and ends the pass."""
         self._add(Linear(self._new(parameters.weight.shape[0]), x, (parameters,), is_head=True))
-        self.select()
 
     def remove_head(self) -> None:
         """The pass then ends with the hidden states."""
-        last = self.operations.pop()
-        assert isinstance(last, Linear)
-        assert last.is_head
+        assert self.has_head
+        self.operations.pop()
+
+    def remove_cache(self) -> None:
+        """For a decoder that only reads whole sequences."""
+        self.operations = [
+            replace(op, is_cached=False) if isinstance(op, Attention) else op
+            for op in self.operations
+        ]
 
     def _drop_rows_early(self, keep: Callable[[Value, Value], Operation]) -> None:
         """After the last attention no token affects another, so only the rows kept go on."""

@@ -192,6 +192,7 @@ def _download(name: _Name, snapshot: Path | None, vet: Callable[[Path], object])
     if commit != folder.name:
         name = name._replace(revision=folder.name)
         _, listed = _listing(name)
+    complete([file for file in ("modules.json",) if file in listed])  # it can decide the task
     vet(folder)
     needed = complete([file for file in _SMALL_FILES if file in listed] + _module_files(listed))
     needed += complete([file for file in WEIGHT_FILES if file in listed][:1])

@@ -13,6 +13,7 @@ from inferry.core.machine import memory_budget, thread_budget
 from inferry.engine._native import PAGE_TOKENS
 from inferry.engine.cache import PagePool
 from inferry.engine.checkpoint import Checkpoint, FolderCheckpoint
+from inferry.engine.config import Config
 from inferry.engine.decoding import EngineSequence
 from inferry.engine.executors.base import Executor, Feed, Step
 from inferry.engine.executors.native import NativeExecutor
@@ -118,19 +119,38 @@ class Loaded:
 def open_checkpoint(path: Path, output: Output | None = None) -> Checkpoint:
     """A folder or a GGUF file, if the engine implements its model and that has `output`."""
     checkpoint = GgufCheckpoint(path) if is_gguf(path) else FolderCheckpoint(path)
-    _, own = architecture_of(checkpoint.config)
-    if output and output is not own:
+    own = output_of_checkpoint(checkpoint)
+    if output and output not in (own, architecture_of(checkpoint.config)[1]):
         raise LoadError(
             f"{path} holds {own.value}, not {output.value}. In Python, load it with {_TASKS[own]}."
         )
     return checkpoint
 
 
-def record(checkpoint: Checkpoint) -> Graph:
-    """The model's forward pass. No weights are read yet."""
+def output_of_checkpoint(checkpoint: Checkpoint) -> Output:
+    """A decoder that sentence-transformers has saved is an embedding model, whatever its class."""
+    config = checkpoint.config
+    _, output = architecture_of(config)
+    is_decoder = output is Output.TOKENS and not config.get("is_encoder_decoder", bool, False)
+    return Output.STATES if is_decoder and (checkpoint.path / "modules.json").exists() else output
+
+
+def record(checkpoint: Checkpoint, output: Output | None = None) -> Graph:
+    """The model's forward pass, by default for what its class outputs. No weights are read yet."""
     config, weights = checkpoint.config, Weights(checkpoint)
-    architecture, _ = architecture_of(config)
-    graph = architecture(config, weights)
+    architecture, own = architecture_of(config)
+    if (output or own) is Output.TOKENS:
+        graph = architecture(config, weights)
+        graph.select()
+    else:
+        # A decoder that is used as an encoder may have been saved without its output layer.
+        graph = architecture(Config({**config.fields, "tie_word_embeddings": True}), weights)
+        if graph.has_head:
+            graph.remove_head()
+            graph.remove_cache()
+            if own is Output.CLASSES:
+                x = graph.pool("last")
+                graph.linear(x, weights.affine("score", len(config.labels()), x.width))
     weights.check_all_used()
     return graph
 

@@ -6,9 +6,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from inferry.core.errors import LoadError
 from inferry.engine.config import Config
 
 _Array = NDArray[np.float64]
+# Past the length that it was trained on, a dynamic or longrope scaling changes every frequency, and
+# with that every cached key. So the context ends there.
+_KINDS = {kind: kind for kind in ("default", "linear", "llama3", "yarn", "longrope")}
+_KINDS |= {"dynamic": "default", "su": "longrope"}
 
 
 def plain_frequencies(width: int, base: float = 10000.0) -> _Array:
@@ -21,15 +26,33 @@ class RotarySettings(NamedTuple):
     context: int
 
 
-def read_rotary(config: Config, width: int) -> RotarySettings:
+def read_layer_rotary(config: Config, width: int, kind: str, base: float) -> RotarySettings:
+    """For a family whose layer types differ. `base` is what older checkpoints say or imply."""
+    own = Config(config.get("rope_parameters", dict, {}), config.name).get(kind, dict, {})
+    settings = {**own, **config.get("rope_scaling", dict, {})}
+    fields = {
+        **config.fields,
+        "rope_theta": base,
+        "rope_scaling": None,
+        "rope_parameters": settings,
+    }
+    return read_rotary(Config(fields, config.name), width)
+
+
+def read_rotary(config: Config, width: int, share: float | None = None) -> RotarySettings:
+    """`share` is the part of each head that turns by default, in a family that lets that vary."""
     context = config.size("max_position_embeddings")
     # The settings lie in `rope_parameters` from transformers 5 on, and in several places before.
     nested = config.get("rope_scaling", dict, {}) or config.get("rope_parameters", dict, {})
     rope = Config({**config.fields, "rope_type": nested.get("type"), **nested})
-    rope.expect(partial_rotary_factor=1.0, mrope_section=None, full_attention=None)
-    # Dynamic and longrope scalings change with a sequence's length, so no key could be cached.
-    kinds = {kind: kind for kind in ("default", "linear", "llama3", "yarn")}
-    kind = rope.choice("rope_type", kinds, "default")
+    rope.expect(mrope_section=None, full_attention=None)
+    if share is None:
+        rope.expect(partial_rotary_factor=1.0)
+    else:
+        whole, width = width, int(width * rope.positive("partial_rotary_factor", share))
+        if width % 2 or not 0 < width <= whole:
+            raise LoadError(f"{config.name} rotates {width} of a head's {whole} values.")
+    kind = rope.choice("rope_type", _KINDS, "default")
     base = rope.positive("rope_theta", 10000.0)
     frequencies = plain_frequencies(width, base)
     if divisors := rope.get("divisors", list, []):  # how GGUF keeps Llama 3's scaling
@@ -39,7 +62,9 @@ def read_rotary(config: Config, width: int) -> RotarySettings:
 
     # Each scaling slows the frequencies by a factor. They differ in how far they spare fast ones.
     trained = rope.size("original_max_position_embeddings", context)
-    factor = rope.positive("factor", context / trained if kind == "yarn" else None)
+    factor = rope.positive("factor", context / trained if kind in ("yarn", "longrope") else None)
+    if kind == "longrope":
+        return _short_rotary(rope, frequencies, factor, min(trained, context))
     spared, scale = np.zeros_like(frequencies), 1.0
     if kind == "llama3":
         turns = frequencies * trained / math.tau
@@ -51,6 +76,17 @@ def read_rotary(config: Config, width: int) -> RotarySettings:
         context = max(context, int(min(factor * trained, 2**24)))
     frequencies *= spared + (1 - spared) / factor
     return RotarySettings(frequencies.tolist(), scale, context)
+
+
+def _short_rotary(rope: Config, frequencies: _Array, factor: float, trained: int) -> RotarySettings:
+    divisors = rope.get("short_factor", list)
+    if len(divisors) != len(frequencies) or not all(
+        type(x) in (int, float) and x > 0 for x in divisors
+    ):
+        rope.refuse("short_factor", f"It must be {len(frequencies)} positive numbers.")
+    implied = math.sqrt(1 + math.log(max(factor, 1), max(trained, 2)))
+    scale = rope.positive("attention_factor", implied)
+    return RotarySettings((frequencies / divisors).tolist(), scale, trained)
 
 
 def _ramp(x: _Array, low: float, high: float) -> _Array:

@@ -3,6 +3,7 @@
 import re
 from copy import copy
 from dataclasses import dataclass
+from itertools import accumulate
 
 from inferry.core.errors import LoadError, quote
 from inferry.engine.checkpoint import Checkpoint
@@ -14,13 +15,16 @@ _CONSTANTS = (
     ".attn.bias",
     ".attn.masked_bias",
     ".attn.embed_positions",
+    ".attention.bias",
+    ".attention.masked_bias",
     "rotary_emb.inv_freq",
     "embeddings.position_ids",
     "coder.version",
 )
 # A checkpoint saved without its head lacks these.
 _BODY = re.compile(
-    r"^(model\.)?(transformer\.)?((bert|roberta|distilbert|ernie)\.(transformer\.)?)?"
+    r"^(model\.)?(language_model\.(model\.)?)?(transformer\.)?"
+    r"((bert|roberta|distilbert|ernie|mpnet|gpt_neox)\.(transformer\.)?)?"
 )
 
 
@@ -31,9 +35,14 @@ class Affine:
     weight: Stored
     bias: Stored | None = None
 
+    def split(self, *widths: int) -> list["Affine"]:
+        """The layers that were saved as one, each with so many outputs."""
+        runs = zip(accumulate(widths, initial=0), widths, strict=False)
+        return [Affine(self.weight.rows(*run), self.bias and self.bias.rows(*run)) for run in runs]
+
 
 def _plain_name(name: str) -> str:
-    name = _BODY.sub("", name)
+    name = _BODY.sub("", name).replace("embed_out.", "lm_head.")  # as GPT-NeoX calls it
     return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("Norm.beta", "Norm.bias")
 
 

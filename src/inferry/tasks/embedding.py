@@ -9,6 +9,7 @@ from inferry.core.checks import check_number
 from inferry.engine.checkpoint import Checkpoint
 from inferry.engine.executors.base import Floats
 from inferry.engine.loading import Settings, record
+from inferry.engine.models.outputs import Output
 from inferry.tasks.encoding import EngineTask, Work
 from inferry.tasks.inputs import Inputs
 from inferry.tasks.sentence_modules import add_modules
@@ -18,7 +19,7 @@ class Embedding(EngineTask):
     action = "embed text"
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
-        graph = record(checkpoint)
+        graph = record(checkpoint, Output.STATES)
         self._recipe = add_modules(checkpoint.path, graph)
         self._width, self.dimensions = graph.output.width, self._recipe.dimensions
         self.pooling, self.truncates = self._recipe.pooling, self._recipe.truncates

@@ -4,8 +4,7 @@ from pathlib import Path
 
 from inferry.core.model import Capability
 from inferry.engine.hub import find_checkpoint
-from inferry.engine.loading import Settings
-from inferry.engine.models import architecture_of
+from inferry.engine.loading import Settings, output_of_checkpoint
 from inferry.engine.models.outputs import Output
 from inferry.tasks.embedding import Embedding
 from inferry.tasks.encoders import classifier_kind
@@ -20,7 +19,7 @@ def load_task(source: str, settings: Settings) -> Capability:
         return Utc(graph, settings)
     checkpoint = find_checkpoint(source)
     config = checkpoint.config
-    _, output = architecture_of(config)
+    output = output_of_checkpoint(checkpoint)
     if output is Output.TOKENS:
         return TextGeneration(checkpoint, settings)
     kind = Embedding if output is Output.STATES else classifier_kind(config)

@@ -31,7 +31,8 @@ class NativeExecutor(Executor):
         needs_balance = forms & {_native.Format.int4, _native.Format.int6}
         inputs = measure_inputs(model, self.isa, self.threads) if needs_balance else {}
         packer = Packer(self.isa, self.threads, plans, inputs)
-        width = _native.Width[cache_precision or ("fp32" if precision == "fp32" else "bf16")]
+        is_exact = precision == "fp32" or model.has_large_keys
+        width = _native.Width[cache_precision or ("fp32" if is_exact else "bf16")]
         # A source can't be cut, so the last to enter a step may overrun it by a whole context.
         room = step_tokens + model.context
         self._encoder = model.encoder and NativePass(model.encoder, packer, width, room)

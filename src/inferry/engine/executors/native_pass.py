@@ -17,6 +17,7 @@ class NativePass:
         self.program = _native.Program(
             packer.isa, packer.memory, width, packer.threads, step_tokens, model.context
         )
+        self._context = model.context
         self._buffers = dict(self._plan_buffers(model))
         for operation in model.operations:
             self._add(operation, packer)
@@ -56,6 +57,8 @@ class NativePass:
                 program.add_norm(out, view(op.x), weight, bias, op.epsilon, op.centered)
             case graph.Linear():
                 self._add_linear(op, packer)
+            case graph.Add():
+                program.add_sum(out, view(op.x), view(op.y))
             case graph.Angles():
                 program.add_angles(out, op.frequencies, op.scale)
             case graph.Rotary():
@@ -63,10 +66,12 @@ class NativePass:
             case graph.Attention():
                 operands = out, view(op.queries), view(op.keys), view(op.values)
                 scoring = op.head_width, op.scale, op.bias.read() if op.bias else None
-                if op.causal:
-                    program.add_causal_attention(*operands, *scoring, op.window or 0)
+                window = op.window or self._context
+                if op.is_cached:
+                    program.add_causal_attention(*operands, *scoring, window)
                 else:
-                    program.add_full_attention(*operands, *scoring)
+                    ahead = 0 if op.causal else window - 1
+                    program.add_full_attention(*operands, *scoring, window, ahead)
             case graph.CrossAttention():
                 program.add_cross_attention(out, view(op.queries), op.head_width, op.scale)
             case graph.Select():

@@ -79,6 +79,8 @@ class Pass:
             case graph.Linear():
                 gate = self._affine(op.gate) if op.gate else None
                 return partial(_linear, op, self._affine(*op.parts), gate)
+            case graph.Add():
+                return lambda run: run[op.x].float() + run[op.y]
             case graph.Angles():
                 frequencies = torch.tensor(op.frequencies, dtype=torch.float32, device=self._device)
                 return partial(_angles, op, frequencies)
@@ -87,7 +89,7 @@ class Pass:
             case graph.Attention():
                 if op.bias and op.bias not in self._biases:
                     self._biases[op.bias] = self._load(op.bias)
-                columns = self._own_columns(op.keys) if op.causal else None
+                columns = self._own_columns(op.keys) if op.is_cached else None
                 return partial(_attention, op, self._biases[op.bias] if op.bias else None, columns)
             case graph.Remember():
                 return partial(_remember, op, self._own_columns(op.keys))
@@ -174,10 +176,14 @@ def _recall(run: _Run, places: Places, columns: slice) -> tuple[Tensor, ...]:
     return run.pages[places.pages, places.slots, columns].chunk(2, -1)
 
 
-def _self_mask(batch: Batch, real: Tensor, window: int | None, bias: Tensor | None) -> Tensor:
-    """[batch, heads or 1, queries, keys]. A window of None shows a query the later keys too."""
+def _self_mask(
+    batch: Batch, real: Tensor, causal: bool, window: int | None, bias: Tensor | None
+) -> Tensor:
+    """[batch, heads or 1, queries, keys]"""
     ahead = torch.arange(real.shape[1], device=real.device) - batch.positions[:, :, None]
-    seen = real[:, None] if window is None else (ahead <= 0) & (ahead > -window)
+    seen = ahead <= 0 if causal else real[:, None]
+    if window:
+        seen = seen & (ahead.abs() < window)
     if bias is None:
         return seen[:, None]
     reach = bias.shape[1] // 2
@@ -193,10 +199,10 @@ def _attention(
 
     def context(batch: Batch) -> tuple[Tensor, ...]:
         if not columns:
-            mask = run.mask(batch, batch.real, None, bias)
+            mask = run.mask(batch, batch.real, op.causal, op.window, bias)
             return run[op.keys][batch.rows], run[op.values][batch.rows], mask
         places = run.places(batch)
-        mask = run.mask(batch, places.real, op.window or places.real.shape[1], bias)
+        mask = run.mask(batch, places.real, op.causal, op.window, bias)
         return *_recall(run, places, columns), mask
 
     return _attend(op, context, run)

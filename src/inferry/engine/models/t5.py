@@ -1,12 +1,9 @@
 """T5, and its version 1.1, which Flan-T5 is."""
 
-import math
-
-import numpy as np
-
 from inferry.engine.config import Config
 from inferry.engine.graph import Activation, Graph, Value
 from inferry.engine.models.outputs import Output, output_of
+from inferry.engine.relative_bias import bias_by_distance
 from inferry.engine.stored import Stored
 from inferry.engine.weights import Affine, Weights
 
@@ -90,24 +87,11 @@ def _stack(
 
 
 def _relative_bias(config: Config, weights: Weights, causal: bool) -> Stored:
-    """The bias at each distance. Near ones have a bucket each, and far ones share ever wider."""
     heads, buckets = config.size("num_heads", 8), config.size("relative_attention_num_buckets", 32)
     reach = config.size("relative_attention_max_distance", 128)
-    each_way = buckets if causal else buckets // 2
-    exact = each_way // 2
-    if not 1 <= exact < reach:
+    if not 1 <= buckets // (2 if causal else 4) < reach:
         config.refuse("relative_attention_num_buckets", "It must suit the greatest distance.")
-
-    ahead = np.arange(-reach, reach + 1)
-    distance = np.abs(ahead)
-    # In float32, as in training: several distances fall exactly on a bucket's edge.
-    ratio = np.maximum(distance, exact).astype(np.float32) / exact
-    growth = np.log(ratio, dtype=np.float64).astype(np.float32) / math.log(reach / exact)
-    shared = np.minimum(exact + (growth * (each_way - exact)).astype(int), each_way - 1)
-    bucket = np.where(distance < exact, distance, shared)
-    if not causal:
-        bucket[ahead > 0] += each_way
     table = weights.tensor(
         "block.0.layer.0.SelfAttention.relative_attention_bias.weight", buckets, heads
     )
-    return table.derived(lambda rows: rows[bucket].T, heads, len(bucket))
+    return bias_by_distance(table, reach, causal=causal)
