@@ -1,3 +1,5 @@
+from operator import mul
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from simulation import CheckedSimulation
@@ -58,6 +60,29 @@ def test_every_sequence_ends_having_read_only_its_own_prefix(
 @given(events(SEARCHES), st.integers(16, 24), st.integers(3, 7), st.integers(3, 20), PRICES)
 def test_beams_and_sources_end_having_read_only_their_own(events, pages, running, tokens, prices):
     play(CheckedSimulation(pages, running, tokens, prices), events)
+
+
+LARGE = st.fixed_dictionaries(
+    {
+        "prompt": st.builds(mul, st.sampled_from([[0], [1], [2]]), st.sampled_from([1, 9, 22, 28])),
+        "new_tokens": st.integers(1, 4),
+    }
+)
+
+
+@settings(max_examples=400)
+@given(events(LARGE), st.integers(1, 3), st.integers(3, 20))
+def test_sequences_that_need_most_of_the_cache_all_get_it(events, running, tokens):
+    play(CheckedSimulation(8, running, tokens), events)
+
+
+def test_a_preempted_sequence_does_not_wait_for_a_later_one_of_its_request():
+    world = CheckedSimulation(pages=8)
+    world.add_request([[1] * 20, [2] * 20], 4)
+    world.step()
+    world.add_request([[3] * 20], 1, priority=-1)
+    world.drain()
+    assert world.scheduler.num_preemptions == 1
 
 
 def test_beams_share_one_encoding_and_copy_only_the_page_that_they_write():

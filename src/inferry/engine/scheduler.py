@@ -125,6 +125,8 @@ class Scheduler(Generic[S]):
             return request.priority, len(request.running) + kept[request], request.arrival
 
         line = nsmallest(self.max_running, (x for x in self.requests if x.waiting), key=rank)
+        if self._blocked:  # which those before it in line may be waiting for
+            line = list({*line, self._waiting[self._blocked]})
         while line := [each for each in line if kept[each] < len(each.waiting)]:
             request = min(line, key=rank)
             beams = self._beams[request.waiting[kept[request]]]
@@ -157,7 +159,7 @@ class Scheduler(Generic[S]):
         self, request: Request[S], beams: abc.Sequence[S], claim: _Claim, lacking_places: int
     ) -> bool:
         """Returns whether they got the places and pages. No one gives way unless that is enough."""
-        if not self._may_overtake(beams, claim):
+        if not self._may_overtake(request, beams):
             return False
         while (lacking_pages := self.pager.count_lacking(beams)) > 0 or lacking_places > 0:
             if not (victims := self._choose_victims(claim, lacking_places, lacking_pages)):
@@ -177,13 +179,17 @@ class Scheduler(Generic[S]):
             self._blocked, self._before_blocked = None, set()
         return True
 
-    def _may_overtake(self, beams: abc.Sequence[S], claim: _Claim) -> bool:
+    def _may_overtake(self, request: Request[S], beams: abc.Sequence[S]) -> bool:
         """Those that go ahead of the blocked sequence may use only the pages that it won't need.
 
         So it fits once the sequences from before it have ended.
         """
         blocked = self._blocked
-        if not blocked or blocked is beams[0] or claim[0] < self._blocked_claim[0]:
+        if (
+            not blocked
+            or (own := self._waiting[blocked]) is request
+            or request.priority < own.priority
+        ):
             return True
         ahead = [each for each in self.running if each not in self._before_blocked]
         wanted = self.pager.count_pages([*self._beams[blocked], *ahead, *beams])
