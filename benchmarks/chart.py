@@ -6,7 +6,7 @@ from matplotlib import rcParams
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parents[1] / "docs"
-COLOURS = ("#e0a030", "#2a7ab0")  # of each machine
+COLOURS = ("#3a9a5c", "#e0a030", "#2a7ab0")  # of each machine
 
 
 def read_table() -> list[list[str]]:
@@ -22,11 +22,11 @@ def main() -> None:
         return {i + offset: float(row[column][:-1]) for i, row in enumerate(rows) if row[column]}
 
     rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "inferry", "font.size": 9})
-    figure = Figure(figsize=(8.5, 0.8 + 0.28 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(8.5, 0.8 + 0.34 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for i, (machine, colour) in enumerate(zip(machines, COLOURS, strict=True)):
-        bars = ratios(2 + i, 0.4 * i - 0.2)
-        axes.barh([*bars], [x - 1 for x in bars.values()], 0.4, 1, color=colour, label=machine)
+        bars = ratios(2 + i, 0.28 * (i - 1))
+        axes.barh([*bars], [x - 1 for x in bars.values()], 0.28, 1, color=colour, label=machine)
     aims = ratios(-1)
     axes.scatter(aims.values(), aims.keys(), marker="|", s=160, color="black", label="Aim")
     axes.set_yticks(range(len(rows)), [f"{workload}, over {peer}" for workload, peer, *_ in rows])
