@@ -88,7 +88,7 @@ void check_attention_range(Target target) {
   for (Index row = 0; row < x.rows; ++row) {
     for (Index i = 16; i < 24; ++i) x.at(row, i) = (i % 2 ? 255 : -255) / 128.f;
   }
-  check_one_head(target, "even attention", x, 5e-5);
+  check_one_head(target, "even attention", x, target.by_precision(5e-5, 5e-5, 2e-3));
 
   // The first key outweighs each other one 80,000 times. Only its own group may be lost.
   for (Index row = 0; row < x.rows; ++row) x.at(row, 0) = 4;

@@ -53,6 +53,12 @@ def test_blocks_are_the_same_whole_and_streamed_and_can_be_sent_back(messages, s
     assert say.prompt.endswith("</tool_call><end><tool>21<end><tool>21<end><assistant>")
 
 
+def test_a_failed_tool_result_says_so(messages, say):
+    result = {"type": "tool_result", "tool_use_id": "a", "content": "No city", "is_error": True}
+    messages.create(model="agent", max_tokens=1, messages=[{"role": "user", "content": [result]}])
+    assert "<tool>Error: No city" in say.prompt
+
+
 def test_tool_choice(messages, say):
     def names(**choice):
         answer = messages.create(

@@ -95,6 +95,25 @@ def test_a_response_is_the_same_whole_streamed_and_fetched(client, say):
     assert (cut.status, cut.incomplete_details.reason) == ("incomplete", "max_output_tokens")
 
 
+def test_a_streamed_response_keeps_every_logprob_and_its_cut_off_call_can_be_sent_back(client, say):
+    say("Héllo ☃ a b")
+    request = {"model": "agent", "input": QUESTION, "top_logprobs": 1}
+    with client.responses.stream(**request) as stream:
+        streamed = stream.get_final_response().output[0].content[0].logprobs
+    whole = client.responses.create(**request)
+    assert len(streamed) == whole.usage.output_tokens
+    assert [x.bytes for x in streamed] == [x.bytes for x in whole.output[0].content[0].logprobs]
+
+    say(hermes())
+    *_, last = client.responses.create(
+        **request, tools=FLAT_TOOLS, max_output_tokens=44, stream=True
+    )
+    [call] = last.response.output
+    assert (call.type, call.status) == ("function_call", "incomplete")
+    client.responses.create(model="agent", input=[*QUESTION, call.to_dict()], max_output_tokens=1)
+    assert "weather" not in say.prompt
+
+
 def test_a_conversation_goes_on_by_id_by_items_or_by_references(client, say):
     say(ANSWER)
     request = {"model": "agent", "tools": FLAT_TOOLS}

@@ -117,7 +117,8 @@ def test_classifying(server, folders, name):
 def test_zero_shot(server, folders, name):
     texts, labels = [("明天会下雨吗", "the cat")], ["好评", "差评", "other"]
     options = {"multi_label": False, "threshold": 0.3}
-    answer = post(server, "/v1/zero-shot", model=name, input=texts, labels=labels, **options)
+    body = {"model": name, "input": texts, "labels": labels, "priority": -1}
+    answer = post(server, "/v1/zero-shot", **body, **options)
     assert labels_in(answer) == inferry.ZeroShot(folders[name]).classify(texts, labels, **options)
     answer = post(server, "/v1/zero-shot", model=name, input=LONG, labels=labels, max_length=40)
     assert (len(answer["data"][0]["labels"]), answer["data"][0]["truncated"]) == (3, True)

@@ -108,7 +108,7 @@ def _zero_shot(request: ZeroShotRequest, task: ZeroShotTask, model: str) -> Work
     inputs = inputs_of(request.input, "input", allows_blank_half=True)
     if isinstance(task, Entailment):
         check_count(len(inputs.items) * len(request.labels), "pairs of a text and a label", "input")
-    options = request.given({*request.__struct_fields__} - {"model", "input"})
+    options = request.given({*request.__struct_fields__} - {"model", "input", "priority"})
     return _listed(task.choose(inputs, **options), _labelled, model)
 
 
