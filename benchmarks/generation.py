@@ -25,7 +25,7 @@ import inferry
 from inferry.engine.executors.instruction_sets import instruction_set
 from inferry.engine.executors.packing import packed_bytes
 from inferry.engine.hub import find_checkpoint
-from inferry.engine.loading import record
+from inferry.engine.recording import record
 from inferry.tasks.loading import capability_of
 
 PRECISIONS, FILE_TYPES = ("int4", "int8", "bf16"), ("Q4_0", "Q4_K_M", "Q8_0")

@@ -22,7 +22,7 @@ from inferry.engine.config import Config
 from inferry.engine.gguf import vocabulary
 from inferry.engine.gguf.blocks import BLOCK_TYPES
 from inferry.engine.hub import find_checkpoint
-from inferry.engine.loading import record
+from inferry.engine.recording import record
 from inferry.tasks.loading import capability_of
 
 IDS = tiny.token_ids(70)

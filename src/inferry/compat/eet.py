@@ -27,8 +27,9 @@ from inferry.engine.direct import Encoder, Stepper, Tokens
 from inferry.engine.executors.base import Floats
 from inferry.engine.floats import widen
 from inferry.engine.hub import find_checkpoint
-from inferry.engine.loading import Settings, record
+from inferry.engine.loading import Settings
 from inferry.engine.models.outputs import Output
+from inferry.engine.recording import record
 from inferry.engine.weights import Weights
 
 if TYPE_CHECKING:

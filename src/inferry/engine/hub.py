@@ -14,9 +14,9 @@ from inferry.core.errors import LoadError, quote
 from inferry.engine.checkpoint import ADAPTER_FILE, Checkpoint, adapter_error
 from inferry.engine.config import Config
 from inferry.engine.gguf.container import is_gguf, part_names
-from inferry.engine.loading import open_checkpoint
 from inferry.engine.models import architecture_of
 from inferry.engine.models.outputs import Output
+from inferry.engine.recording import open_checkpoint
 from inferry.engine.tensor_files import WEIGHT_FILES, weight_files
 
 log = logging.getLogger("inferry")

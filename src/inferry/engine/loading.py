@@ -1,4 +1,4 @@
-"""From a checkpoint to an engine that is ready to run."""
+"""From a graph to an engine that is ready to run."""
 
 import math
 import re
@@ -12,33 +12,21 @@ from inferry.core.errors import LoadError, missing_extra, quote
 from inferry.core.machine import memory_budget, thread_budget
 from inferry.engine._native import PAGE_TOKENS
 from inferry.engine.cache import PagePool
-from inferry.engine.checkpoint import Checkpoint, FolderCheckpoint
-from inferry.engine.config import Config
 from inferry.engine.decoding import EngineSequence
 from inferry.engine.executors.base import Executor, Feed, Step
 from inferry.engine.executors.native import NativeExecutor
 from inferry.engine.executors.packing import packed_bytes
-from inferry.engine.gguf.checkpoint import GgufCheckpoint
-from inferry.engine.gguf.container import is_gguf
 from inferry.engine.graph import Graph
 from inferry.engine.loop import Engine
-from inferry.engine.models import architecture_of
-from inferry.engine.models.outputs import Output
 from inferry.engine.scheduler import Scheduler
 from inferry.engine.speculation import draft_model
 from inferry.engine.speculation.speculator import Speculator
 from inferry.engine.timing import Prices, StepTimer
-from inferry.engine.weights import Weights
 
 _CPU_PRECISIONS = ("bf16", "int8", "int4", "fp32")
 _GPU_PRECISIONS = ("bf16", "fp16", "fp32")
 _CACHE_PRECISIONS = ("bf16", "int8", "fp32")
 _MAX_CACHE_TOKENS = 2**28
-_TASKS = {
-    Output.TOKENS: "inferry.Generator",
-    Output.STATES: "inferry.Embedder",
-    Output.CLASSES: "inferry.Classifier, Reranker or ZeroShot",
-}
 
 
 @dataclass(frozen=True)
@@ -114,45 +102,6 @@ class Loaded:
     max_running: int
     weight_bytes: int  # with a draft model's
     speculates: bool
-
-
-def open_checkpoint(path: Path, output: Output | None = None) -> Checkpoint:
-    """A folder or a GGUF file, if the engine implements its model and that has `output`."""
-    checkpoint = GgufCheckpoint(path) if is_gguf(path) else FolderCheckpoint(path)
-    own = output_of_checkpoint(checkpoint)
-    if output and output not in (own, architecture_of(checkpoint.config)[1]):
-        raise LoadError(
-            f"{path} holds {own.value}, not {output.value}. In Python, load it with {_TASKS[own]}."
-        )
-    return checkpoint
-
-
-def output_of_checkpoint(checkpoint: Checkpoint) -> Output:
-    """A decoder that sentence-transformers has saved is an embedding model, whatever its class."""
-    config = checkpoint.config
-    _, output = architecture_of(config)
-    is_decoder = output is Output.TOKENS and not config.get("is_encoder_decoder", bool, False)
-    return Output.STATES if is_decoder and (checkpoint.path / "modules.json").exists() else output
-
-
-def record(checkpoint: Checkpoint, output: Output | None = None) -> Graph:
-    """The model's forward pass, by default for what its class outputs. No weights are read yet."""
-    config, weights = checkpoint.config, Weights(checkpoint)
-    architecture, own = architecture_of(config)
-    if (output or own) is Output.TOKENS:
-        graph = architecture(config, weights)
-        graph.select()
-    else:
-        # A decoder that is used as an encoder may have been saved without its output layer.
-        graph = architecture(Config({**config.fields, "tie_word_embeddings": True}), weights)
-        if graph.has_head:
-            graph.remove_head()
-            graph.remove_cache()
-            if own is Output.CLASSES:
-                x = graph.pool("last")
-                graph.linear(x, weights.affine("score", len(config.labels()), x.width))
-    weights.check_all_used()
-    return graph
 
 
 def load(model: Recorded, settings: Settings, draft: Recorded | None = None) -> Loaded:

@@ -11,7 +11,8 @@ from inferry.core.checks import check_number
 from inferry.core.errors import InvalidRequestError
 from inferry.engine.checkpoint import Checkpoint
 from inferry.engine.executors.base import Floats
-from inferry.engine.loading import Settings, record
+from inferry.engine.loading import Settings
+from inferry.engine.recording import record
 from inferry.tasks.encoding import EngineTask, Work
 from inferry.tasks.inputs import Inputs, check_text
 from inferry.tasks.scores import Label, Ranked, Scores, best_first, sigmoid, softmax

@@ -2,8 +2,9 @@
 
 from inferry.core.errors import InferryError, LoadError, quote
 from inferry.engine.hub import find_checkpoint
-from inferry.engine.loading import Recorded, record
+from inferry.engine.loading import Recorded
 from inferry.engine.models.outputs import Output
+from inferry.engine.recording import record
 from inferry.tasks.tokenizer import Tokenizer
 from inferry.tasks.tokenizer_files import read_tokenizer
 

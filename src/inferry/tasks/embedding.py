@@ -8,8 +8,9 @@ import numpy as np
 from inferry.core.checks import check_number
 from inferry.engine.checkpoint import Checkpoint
 from inferry.engine.executors.base import Floats
-from inferry.engine.loading import Settings, record
+from inferry.engine.loading import Settings
 from inferry.engine.models.outputs import Output
+from inferry.engine.recording import record
 from inferry.tasks.encoding import EngineTask, Work
 from inferry.tasks.inputs import Inputs
 from inferry.tasks.sentence_modules import add_modules

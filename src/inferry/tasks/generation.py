@@ -16,8 +16,9 @@ from inferry.engine._native import PAGE_TOKENS
 from inferry.engine.checkpoint import Checkpoint
 from inferry.engine.decoding import EngineSequence
 from inferry.engine.executors.base import Floats
-from inferry.engine.loading import Recorded, Settings, load, pages_for, record
+from inferry.engine.loading import Recorded, Settings, load, pages_for
 from inferry.engine.loop import Beams, EngineRequest
+from inferry.engine.recording import record
 from inferry.engine.sampling import Bounds
 from inferry.tasks.answers import Answer
 from inferry.tasks.chat.forms import Form, Forms

@@ -4,8 +4,9 @@ from pathlib import Path
 
 from inferry.core.model import Capability
 from inferry.engine.hub import find_checkpoint
-from inferry.engine.loading import Settings, output_of_checkpoint
+from inferry.engine.loading import Settings
 from inferry.engine.models.outputs import Output
+from inferry.engine.recording import output_of_checkpoint
 from inferry.tasks.embedding import Embedding
 from inferry.tasks.encoders import classifier_kind
 from inferry.tasks.front import Front
