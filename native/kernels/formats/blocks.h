@@ -22,14 +22,14 @@ struct BlockInputs {
       largest = max(largest, abs(x)), nans += x - x;
     }
     const float full_scale = max_of(largest), factor = inverse_scale(full_scale);
-    Ints total{};
+    Floats total{};  // exact, and can't overflow where a NaN has been rounded
     UNROLL for (int v = 0; v < kSize / kLanes; ++v) {
       const Ints rounded = round_to_ints(values[v] * factor);
       store(out + v * kLanes, convert<Input>(rounded));
-      total += rounded;
+      total += to_floats(rounded);
     }
     header.scale = full_scale / 127;
-    header.sum = header.scale * sum_of(to_floats(total) + nans);
+    header.sum = header.scale * sum_of(total + nans);
   }
 };
 
