@@ -1,7 +1,7 @@
 """A checkpoint's JSON files, read with checks."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -49,8 +49,9 @@ class Config:
         given = {name: value for name, value in self.fields.items() if value is not None}
         return Config({**self.fields, **defaults, **given}, self.name)
 
-    def layer_types(self, implied: list[str]) -> list[str]:
-        """For each layer, "full_attention" or "sliding_attention"."""
+    def layer_types(self, slides: Iterable[object]) -> list[str]:
+        """For each layer, "full_attention" or "sliding_attention". `slides` gives the default."""
+        implied = ["sliding_attention" if each else "full_attention" for each in slides]
         listed = map(str, self.get("layer_types", list, implied))
         kinds = ["full_attention" if kind == "attention" else kind for kind in listed]
         if len(kinds) != len(implied) or {*kinds} - {"full_attention", "sliding_attention"}:

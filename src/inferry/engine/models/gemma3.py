@@ -79,7 +79,4 @@ def record(config: Config, weights: Weights) -> Graph:
 
 def _layer_types(config: Config) -> list[str]:
     layers, period = config.size("num_hidden_layers"), config.size("sliding_window_pattern", 6)
-    slides = ((i + 1) % period for i in range(layers))
-    return config.layer_types(
-        ["sliding_attention" if each else "full_attention" for each in slides]
-    )
+    return config.layer_types((i + 1) % period for i in range(layers))

@@ -113,5 +113,5 @@ def _windows(config: Config, family: str) -> list[int | None]:
     window = config.size("sliding_window", 4096) if has_window else None
 
     first = 0 if family == "mistral" else config.get("max_window_layers", int, 28)
-    implied = ["sliding_attention" if i >= first else "full_attention" for i in range(layers)]
-    return [window if kind == "sliding_attention" else None for kind in config.layer_types(implied)]
+    kinds = config.layer_types(i >= first for i in range(layers))
+    return [window if kind == "sliding_attention" else None for kind in kinds]

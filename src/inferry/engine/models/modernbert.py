@@ -68,7 +68,4 @@ def record(config: Config, weights: Weights) -> Graph:
 
 def _layer_types(config: Config) -> list[str]:
     layers, period = config.size("num_hidden_layers"), config.size("global_attn_every_n_layers", 3)
-    slides = (i % period for i in range(layers))
-    return config.layer_types(
-        ["sliding_attention" if each else "full_attention" for each in slides]
-    )
+    return config.layer_types(i % period for i in range(layers))
