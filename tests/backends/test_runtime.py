@@ -214,6 +214,25 @@ def test_a_worker_starts_while_another_thread_imports_torch(monkeypatch):
     assert in_worker(len, np.zeros(3)) == 3
 
 
+FIRST_CALLS = """
+import sys, threading
+from inferry.backends.openvino import ov
+
+def call():
+    start.wait()
+    ov.Type.f32.to_dtype()
+
+sys.setswitchinterval(1e-6)
+start = threading.Barrier(16)
+for _ in range(16):
+    threading.Thread(target=call).start()
+"""
+
+
+def test_threads_may_make_openvinos_first_calls_at_once():
+    subprocess.run([sys.executable, "-c", FIRST_CALLS], check=True, timeout=120)
+
+
 def test_the_cache_follows_the_content(tmp_path):
     options, made = Options(cache=tmp_path / "cache"), []
     file = identify(copy("old.pdmodel", tmp_path))

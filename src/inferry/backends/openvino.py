@@ -15,6 +15,10 @@ os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 
 import openvino as ov
 
+# Its first use of NumPy lets go of the GIL while it holds a lock. A second thread would then wait
+# for that lock with the GIL, for ever. So the first use is made here.
+ov.Type.f32.to_dtype()
+
 _DATATYPES = {
     "boolean": "BOOL",
     **{f"f{bits}": f"FP{bits}" for bits in (16, 32, 64)},
