@@ -15,6 +15,7 @@ import zoo
 from clients import Clients, floats, inferry_serving
 from google.protobuf.json_format import MessageToDict
 from skips import need_wheels
+from support import wait_until
 from tritonclient.utils import InferenceServerException
 
 FLAGS = ["--cache-config=local,size=1000000", "--model-control-mode=explicit", "--load-model=*"]
@@ -273,6 +274,9 @@ def test_statistics_and_metrics(same):
         *_, before = read()
         for x in (101, 102, 101):
             server.y("whole", floats(x)[0])
+        # Triton answers first, and counts afterwards.
+        wait_until(lambda: read()[-1]["rows"] >= before["rows"] + 2)
+        wait_until(lambda: read()[-1]["success"] >= before["success"] + 3)
         *shape, after = read()
         return shape, {name: after[name] - before[name] for name in after if name != "queue"}
 

@@ -86,11 +86,14 @@ def deployed(cluster, endless):
         cluster.client(headers={"authorization": f"Bearer {KEY}"}) as http,
     ):
         command = [*ON_RAY, endless, "functions.py:tell", *flags]
-        http.process = cluster.start(*command, cwd=cluster.home, stderr=errors)
-        http.banner = ""
-        while "curl" not in http.banner:
-            http.banner += (line := http.process.stdout.readline())
-            assert line, log.read_text()
+        for _ in range(3):  # Serve gives its proxies a minute, which a busy machine can exceed
+            http.process = cluster.start(*command, cwd=cluster.home, stderr=errors)
+            http.banner = ""
+            while "curl" not in http.banner and (line := http.process.stdout.readline()):
+                http.banner += line
+            if line or "didn't start in time" not in log.read_text():
+                break
+        assert line, log.read_text()
         yield http
 
 

@@ -96,7 +96,12 @@ def _proxies(options: dict[str, Any]) -> Iterator[None]:
                 logging_config=QUIET,
                 controller_options={"runtime_env": {"env_vars": _SERVE_VARIABLES}},
             )
-        except (RayError, TimeoutError) as error:
+        except TimeoutError as error:
+            raise LoadError(
+                f"Serve's proxies didn't start in time: {error} The cluster may be too busy. Try "
+                "again, or read the proxies' logs."
+            ) from None
+        except RayError as error:
             raise LoadError(
                 f"Serve can't listen on {join(options['host'], options['port'])}: "
                 f"{_last_line(str(error))} Choose another --host or --http-port."
