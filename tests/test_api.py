@@ -13,7 +13,6 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
-import typer.main
 
 import inferry
 import inferry.compat
@@ -109,7 +108,7 @@ def keywords():
 
 
 def flags():
-    for name, command in typer.main.get_command(app).commands.items():
+    for name, command in app.commands.items():
         for spelling in (each for option in command.params for each in option.opts):
             if spelling.startswith("-"):
                 yield f"$ inferry {name} {spelling}"

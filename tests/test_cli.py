@@ -1,13 +1,16 @@
 import os
 import pty
+import re
 import subprocess
 import sys
 
 import pytest
 import tiny
+from click.testing import CliRunner
 from support import INFERRY
 
 import inferry
+from inferry.cli import app
 
 OPTIONS = {"max_tokens": 20, "seed": 5}
 FLAGS = ["--max-tokens", "20", "--seed", "5", "--precision", "fp32"]
@@ -59,6 +62,46 @@ def test_an_error_is_one_line(llama):
     result = run(llama, "Hi", "--top-p", "2")
     assert result.returncode == 1
     assert result.stderr == b"Error: top_p must be a number from 0 to 1, not 2.0.\n"
+
+
+def test_serves_help_has_headings_variables_and_defaults_in_80_columns():
+    text = CliRunner().invoke(app, ["serve", "--help"], terminal_width=80).stdout
+    sections = dict(re.findall(r"^(\S.*):\n((?: .*\n)+)", text, re.MULTILINE))
+    assert "[env var: INFERRY_HOST; default: 127.0.0.1]" in sections["Options"]
+    assert "--api-key" in sections["Access"]
+    assert "--replicas" in sections["On a Ray cluster"]
+    assert max(map(len, text.splitlines())) <= 80
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables", "expected"),
+    [
+        ([], {}, None),
+        (["--allow-grpc=true"], {}, True),
+        (["--allow-grpc", "OFF"], {}, False),
+        ([], {"INFERRY_ALLOW_GRPC": "0"}, False),
+        (["--allow-grpc=1"], {"INFERRY_ALLOW_GRPC": "0"}, True),
+    ],
+)
+def test_a_switch_takes_tritons_spellings(flags, variables, expected, monkeypatch):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert app.commands["serve"].make_context("serve", flags).params["allow_grpc"] is expected
+
+
+def test_an_empty_switch_is_a_usage_error():
+    result = CliRunner().invoke(app, ["serve", "--strict-readiness="])
+    assert result.exit_code == 2
+    assert "Write true or false" in result.stderr
+
+
+def test_ctrl_c_ends_a_command_quietly_with_status_130(monkeypatch):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("inferry.tools.doctor.machine", interrupt)
+    result = CliRunner().invoke(app, ["doctor"])
+    assert (result.exit_code, result.output) == (130, "")
 
 
 def test_the_package_imports_nothing_heavy_and_has_what_it_lists():

@@ -11,9 +11,9 @@ import msgspec
 import numpy as np
 import pytest
 import redis
+from click.testing import CliRunner
 from skips import need
 from support import INFERRY, serving, wait_until
-from typer.testing import CliRunner
 
 import inferry
 from inferry.backends import store

@@ -5,7 +5,6 @@ from functools import cache
 from importlib.metadata import metadata
 
 import pytest
-import typer
 from manual import props
 from manual.pages import PAGES, ROOT, Page
 from manual.reader import Reader
@@ -73,8 +72,7 @@ def test_the_readme_lists_every_page():
 @cache
 def flags():
     """Of each command. Those under None may follow any."""
-    commands = typer.main.get_command(app).commands
-    found = {name: {o for p in each.params for o in p.opts} for name, each in commands.items()}
+    found = {name: {o for p in each.params for o in p.opts} for name, each in app.commands.items()}
     found["serve"].add("--model-store")  # which is renamed before it is parsed
     return found | {None: {"--help", "--version"}}
 
@@ -95,7 +93,7 @@ def test_its_flags_exist(page):
 def variables():
     source = "".join(file.read_text() for file in (ROOT / "src").rglob("*.py"))
     named = re.findall(r"INFERRY_\w+", source + (ROOT / "CMakeLists.txt").read_text())
-    commands = typer.main.get_command(app).commands.values()
+    commands = app.commands.values()
     return {*named, *(parameter.envvar for each in commands for parameter in each.params)}
 
 

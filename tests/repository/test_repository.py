@@ -214,7 +214,7 @@ def test_flags_that_cannot_be_honoured(tmp_path, flags, cause):
     command = [*INFERRY, "serve", f"--model-repository={tmp_path}", "--http-port=0", *flags]
     ended = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert ended.returncode
-    assert cause in " ".join(ended.stderr.replace("│", "").split())
+    assert cause in ended.stderr
 
 
 def test_it_listens_on_loopback_and_drains_both_protocols(tmp_path):

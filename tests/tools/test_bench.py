@@ -11,10 +11,10 @@ from xml.etree import ElementTree
 import pytest
 import tiny
 import zoo
+from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 from support import serving
-from typer.testing import CliRunner
 
 from inferry.cli import app
 from inferry.core.errors import InferryError

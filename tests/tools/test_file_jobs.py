@@ -13,10 +13,10 @@ from itertools import count, islice
 import numpy as np
 import pytest
 import tiny
+from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 from support import INFERRY, wait_until
-from typer.testing import CliRunner
 
 import inferry
 from inferry.cli import app

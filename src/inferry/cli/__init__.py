@@ -2,9 +2,9 @@
 
 import io
 import sys
-from typing import Annotated
+from typing import Any
 
-import typer
+import click
 
 from inferry.cli.bench import bench
 from inferry.cli.check import check
@@ -12,36 +12,31 @@ from inferry.cli.convert import convert
 from inferry.cli.doctor import doctor
 from inferry.cli.run import run
 from inferry.cli.serve import serve
-from inferry.cli.triton_flags import TritonCommand
 from inferry.cli.tune import tune
 from inferry.cli.worker import worker
 from inferry.core.errors import InferryError, printable
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command(cls=TritonCommand)(serve)
-app.command()(run)
-app.command()(worker)
-app.command()(bench)
-app.command()(check)
-app.command()(convert)
-app.command()(tune)
-app.command()(doctor)
+
+class _Commands(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """In the order given and in full, where click would sort them and cut them short."""
+        with formatter.section("Commands"):
+            formatter.write_dl((name, each.help or "") for name, each in self.commands.items())
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            ctx.exit(130)  # the shell's status for Ctrl-C, where click's is 1
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version
-
-        print(f"inferry {version('inferry')}")
-        raise typer.Exit
-
-
-@app.callback()
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
+@click.group(
+    cls=_Commands,
+    commands=[serve, run, worker, bench, check, convert, tune, doctor],
+    context_settings={"show_default": True},
+)
+@click.version_option(package_name="inferry", message="inferry %(version)s")
+def app() -> None:
     """Serve any model, and run transformers fast on a CPU."""
 
 

@@ -5,13 +5,12 @@ from __future__ import annotations
 import re
 import sys
 from contextlib import closing
-from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
-from inferry.cli.flags import flag
+from inferry.cli.flags import PATH, flag
 from inferry.core.errors import InferryError, InvalidRequestError, printable, quote
 
 if TYPE_CHECKING:
@@ -21,26 +20,34 @@ _MOST_CLIENTS = 4096
 _BUSY_CLIENT = 0.9  # of a core
 
 
-class Protocol(str, Enum):
-    openai = "openai"
-    v2 = "v2"
-
-
+@click.command()
+@click.argument("url", help="The server, as in http://127.0.0.1:8000.")
+@click.option("--model", help="Needed if the server has several.")
+@click.option("--concurrency", default="1,4,16,64", help="The numbers of clients to try.")
+@click.option("--seconds", type=click.FloatRange(0.01, 3600), default=5, help="The time at each.")
+@click.option("--protocol", type=click.Choice(["openai", "v2"]), help="If the model speaks both.")
+@click.option("--shape", multiple=True, help="An input's whole shape, as NAME:1,3,224,224.")
+@click.option("--prompt-words", type=click.IntRange(1, 1 << 17), default=32, help="In each text.")
+@click.option("--max-tokens", type=click.IntRange(1), default=32, help="In each answer.")
+@click.option(
+    "--timeout", type=click.FloatRange(0.01), default=120, help="Seconds for one request."
+)
+@flag("--api-key", "Sent as a bearer token.")
+@click.option("--json", type=PATH, help="Write the figures to this file.")
+@click.option("--plot", type=PATH, help="Draw them in this .svg file.")
 def bench(
-    url: Annotated[str, typer.Argument(help="The server, as in http://127.0.0.1:8000.")],
-    model: Annotated[str | None, typer.Option(help="Needed if the server has several.")] = None,
-    concurrency: Annotated[str, typer.Option(help="The numbers of clients to try.")] = "1,4,16,64",
-    seconds: Annotated[float, typer.Option(help="The time at each.", min=0.01, max=3600)] = 5,
-    protocol: Annotated[Protocol | None, typer.Option(help="If the model speaks both.")] = None,
-    shape: Annotated[
-        list[str] | None, typer.Option(help="An input's whole shape, as NAME:1,3,224,224.")
-    ] = None,
-    prompt_words: Annotated[int, typer.Option(help="In each text.", min=1, max=1 << 17)] = 32,
-    max_tokens: Annotated[int, typer.Option(help="In each answer.", min=1)] = 32,
-    timeout: Annotated[float, typer.Option(help="Seconds for one request.", min=0.01)] = 120,
-    api_key: Annotated[str | None, flag("api-key", "Sent as a bearer token.")] = None,
-    json: Annotated[Path | None, typer.Option(help="Write the figures to this file.")] = None,
-    plot: Annotated[Path | None, typer.Option(help="Draw them in this .svg file.")] = None,
+    url: str,
+    model: str | None,
+    concurrency: str,
+    seconds: float,
+    protocol: str | None,
+    shape: tuple[str, ...],
+    prompt_words: int,
+    max_tokens: int,
+    timeout: float,
+    api_key: str | None,
+    json: Path | None,
+    plot: Path | None,
 ) -> None:
     """Load a v2 or OpenAI server, and print its throughput and latency."""
     # Imported here, so that the other commands start sooner.
@@ -55,14 +62,14 @@ def bench(
     counts = _numbers(concurrency, "--concurrency", _MOST_CLIENTS)
     shapes = {
         name: tuple(_numbers(sizes, "--shape NAME:SIZES", 2**31))
-        for name, _, sizes in (each.rpartition(":") for each in shape or ())
+        for name, _, sizes in (each.rpartition(":") for each in shape)
     }
     if plot and plot.suffix.lower() != ".svg":
-        raise typer.BadParameter("The plot is SVG, so its name must end in .svg.")
+        raise click.UsageError("The plot is SVG, so its name must end in .svg.")
     if lost := next((each for each in (json, plot) if each and not each.parent.is_dir()), None):
-        raise typer.BadParameter(f"There is no folder {lost.parent}.")
+        raise click.UsageError(f"There is no folder {lost.parent}.")
     address = Address.parse(url, api_key)
-    wishes = Wishes(model, protocol.value if protocol else None, shapes, prompt_words, max_tokens)
+    wishes = Wishes(model, protocol, shapes, prompt_words, max_tokens)
 
     async def find() -> Workload:
         with closing(Connection(address, timeout)) as server:
@@ -90,7 +97,7 @@ def _numbers(text: str, name: str, greatest: int) -> list[int]:
         numbers = list(map(int, text.split(",")))
         if all(1 <= number <= greatest for number in numbers):
             return numbers
-    raise typer.BadParameter(
+    raise click.UsageError(
         f"{name} takes numbers from 1 to {greatest} with commas between, not {quote(text)}."
     )
 

@@ -1,24 +1,26 @@
 """`inferry check`."""
 
 import logging
+import sys
 import textwrap
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
+from inferry.cli.flags import PATH
 from inferry.core.errors import printable
 
 if TYPE_CHECKING:
     from inferry.tools.check import Verdict
 
 
-def check(
-    path: Annotated[
-        Path, typer.Argument(help="A repository, a model's folder or file, or a config.pbtxt.")
-    ],
-    model_config_name: Annotated[str, typer.Option(help="Prefer configs/NAME.pbtxt.")] = "",
-) -> None:
+@click.command()
+@click.argument(
+    "path", type=PATH, help="A repository, a model's folder or file, or a config.pbtxt."
+)
+@click.option("--model-config-name", default="", help="Prefer configs/NAME.pbtxt.")
+def check(path: Path, model_config_name: str) -> None:
     """Print models' inputs, outputs and completed configs, and what is wrong with them."""
     from inferry.repository.building import Options
     from inferry.tools import check as checking
@@ -29,7 +31,7 @@ def check(
         print(printable("\n".join(_describe(verdict))), end="\n\n")
     kinds = [finding.is_error for verdict in verdicts for finding in verdict.findings]
     print(f"{len(verdicts)} model(s), {sum(kinds)} error(s), {kinds.count(False)} note(s).")
-    raise typer.Exit(int(any(kinds)))
+    sys.exit(int(any(kinds)))
 
 
 def _describe(verdict: "Verdict") -> list[str]:

@@ -1,22 +1,30 @@
 """`inferry convert`."""
 
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-from inferry.cli.model_flags import Inputs, Sample, Tolerance, read_inputs
+from inferry.cli.flags import PATH
+from inferry.cli.model_flags import input_option, read_inputs, sample_option, tolerance_option
 from inferry.core.errors import printable
 
 
+@click.command()
+@click.argument("source", type=PATH, help="TorchScript, .pt2, SavedModel, Paddle or ONNX.")
+@click.argument("target", type=PATH, help="FILE.onnx, or REPOSITORY/NAME for an entry.")
+@click.option("--opset", type=click.IntRange(7), show_default="18", help="ONNX's.")
+@input_option
+@sample_option
+@click.option("--int8", is_flag=True, help="Quantise. --sample calibrates.")
+@tolerance_option
 def convert(
-    source: Annotated[Path, typer.Argument(help="TorchScript, .pt2, SavedModel, Paddle or ONNX.")],
-    target: Annotated[Path, typer.Argument(help="FILE.onnx, or REPOSITORY/NAME for an entry.")],
-    opset: Annotated[int | None, typer.Option(min=7, help="ONNX's.", show_default="18")] = None,
-    inputs: Inputs = None,
-    sample: Sample = None,
-    int8: Annotated[bool, typer.Option("--int8", help="Quantise. --sample calibrates.")] = False,
-    tolerance: Tolerance = None,
+    source: Path,
+    target: Path,
+    opset: int | None,
+    inputs: tuple[str, ...],
+    sample: Path | None,
+    int8: bool,
+    tolerance: float | None,
 ) -> None:
     """Convert a model to ONNX, and check that its outputs are the same."""
     from inferry.tools import convert as converting

@@ -1,8 +1,11 @@
 """`inferry doctor`."""
 
+import click
+
 from inferry.core.errors import printable
 
 
+@click.command()
 def doctor() -> None:
     """Print the CPU's features, the devices and the backends, and how to install the rest."""
     from inferry.tools.doctor import backends, machine

@@ -9,7 +9,7 @@ from dataclasses import fields, replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
 from inferry.cli.flags import taking
 from inferry.cli.serve_flags import ServeFlags, SpoolFlags
@@ -70,10 +70,8 @@ def build(args: Mapping[str, Any]) -> "Application":
     """`args` has `models`, and the flags of `inferry serve` by name, as in `precision: int8`."""
     try:
         order = _read_config(args)
-    except Exception as error:
-        if describe := getattr(error, "format_message", None):  # typer's, which names the flag
-            raise LoadError(describe()) from None
-        raise
+    except click.UsageError as error:
+        raise LoadError(error.format_message()) from None
     if not order.access.key:
         logging.getLogger("inferry").warning(
             "Anyone who can reach Serve's port can call these models. Set INFERRY_API_KEY."
@@ -83,10 +81,14 @@ def build(args: Mapping[str, Any]) -> "Application":
     return application(order)
 
 
+@click.command(cls=TritonCommand, add_help_option=False)
+@taking(ServeFlags)
+def _parser(flags: ServeFlags) -> ServeFlags:
+    return flags
+
+
 def _read_config(args: Mapping[str, Any]) -> Order:
-    parser = typer.Typer(add_completion=False)
-    parser.command(cls=TritonCommand, add_help_option=False)(taking(ServeFlags)(lambda each: each))
-    flags = typer.main.get_command(parser).main(list(_words(args)), standalone_mode=False)
+    flags: ServeFlags = _parser.main(list(_words(args)), standalone_mode=False)
     _refuse(flags, _NOT_ON_RAY, "on Ray")
     # The nodes' own variables hold the keys, and an image's host is meant for the plain command.
     ours = {name for name in (*_KEYS, "host", "ray") if flags.source_of(name) == "ENVIRONMENT"}
@@ -95,7 +97,7 @@ def _read_config(args: Mapping[str, Any]) -> Order:
 
 
 def _read_order(flags: ServeFlags) -> Order:
-    if not is_on(flags.allow_http):
+    if not flags.allow_http:
         raise LoadError("--allow-http=false can't be used on Ray, which serves only HTTP.")
     if re.fullmatch(r"cuda:\d+", flags.device):
         raise LoadError("Ray chooses each replica's GPU. Write --device cuda.")
@@ -114,14 +116,14 @@ def _read_order(flags: ServeFlags) -> Order:
 
 def _refuse(flags: ServeFlags, reasons: Mapping[str, str], where: str) -> None:
     for name, reason in reasons.items():
-        is_off = name.startswith("allow_") and not is_on(getattr(flags, name) or "")
+        is_off = name.startswith("allow_") and not getattr(flags, name)
         if flags.source_of(name) != "DEFAULT" and not is_off:
             raise LoadError(f"--{name.replace('_', '-')} can't be used {where}: {reason}")
 
 
 def _words(args: Mapping[str, Any]) -> Iterator[str]:
     """The command line that says the same."""
-    bare = {each.name for each in fields(ServeFlags) if each.default is False}
+    bare = {each.name for each in _parser.params if isinstance(each, click.Option) and each.is_flag}
     models = []
     for name, given in args.items():
         for value in given if isinstance(given, list) else [given]:

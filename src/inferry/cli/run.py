@@ -2,15 +2,16 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, Annotated, Any, TypeVar
+from typing import IO, TypeVar
 
-import typer
+import click
 
-from inferry.cli.flags import CachePrecision, Device, Precision, Speculate, Threads
+from inferry.cli.flags import HeadedCommand, taking
+from inferry.cli.run_flags import RunFlags
 from inferry.cli.run_prompt import run_prompt
 from inferry.core import limits
 from inferry.core.errors import InvalidRequestError, printable
@@ -18,93 +19,44 @@ from inferry.core.text import EncodingError, check_encoding, decode, with_line_f
 from inferry.engine.loading import Settings
 from inferry.tasks.loading import load_task
 from inferry.tasks.tokenizer import check_unicode
-from inferry.tools.files.row import Format, Layout, Quoting
+from inferry.tools.files.row import Layout
 from inferry.tools.files.tasks import Question
 
 T = TypeVar("T")
 
 
-def _files(name: str, meaning: str) -> Any:
-    return typer.Option(name, help=meaning, rich_help_panel="Whole files")
-
-
-def _encoders(name: str, meaning: str) -> Any:
-    return typer.Option(name, help=meaning, rich_help_panel="Classifiers, rerankers and embedders")
-
-
-def run(
-    model: Annotated[str, typer.Argument(help="A name on the hub, a folder, or a GGUF file.")],
-    prompt: Annotated[
-        str | None, typer.Argument(help="The prompt, or - to read it from standard input.")
-    ] = None,
-    raw: Annotated[
-        bool, typer.Option("--raw", help="Continue the prompt, even if the model can chat.")
-    ] = False,
-    system: Annotated[str | None, typer.Option(help="A system message, for chat.")] = None,
-    max_tokens: Annotated[int | None, typer.Option(help="The most tokens to generate.")] = None,
-    temperature: Annotated[float | None, typer.Option(help="0 takes the likeliest token.")] = None,
-    top_k: Annotated[int | None, typer.Option(help="Draw from this many tokens.")] = None,
-    top_p: Annotated[float | None, typer.Option(help="Draw from this much probability.")] = None,
-    min_p: Annotated[
-        float | None, typer.Option(help="Skip tokens this far below the best.")
-    ] = None,
-    seed: Annotated[int | None, typer.Option(help="Makes the answer repeatable.")] = None,
-    stop: Annotated[list[str] | None, typer.Option(help="End at this text. Repeatable.")] = None,
-    num_beams: Annotated[int | None, typer.Option(help="Search with this many beams.")] = None,
-    sources: Annotated[
-        list[Path] | None, _files("--input", "Answer each row. - is standard input.")
-    ] = None,
-    target: Annotated[
-        Path | None, _files("--output", "A .csv or .tsv, or else JSON Lines.")
-    ] = None,
-    columns: Annotated[
-        list[str] | None, _files("--column", "The column or key with the text.")
-    ] = None,
-    input_format: Annotated[
-        Format | None, _files("--input-format", "If the file's name doesn't tell.")
-    ] = None,
-    quoting: Annotated[
-        Quoting | None, _files("--quoting", "none: a table's quotation marks are only text.")
-    ] = None,
-    encoding: Annotated[
-        str | None,
-        typer.Option(
-            help="Of files and standard input, as in cp1252.", show_default="UTF-8 or -16"
-        ),
-    ] = None,
-    overwrite: Annotated[
-        bool, _files("--overwrite", "Replace the output, and start anew.")
-    ] = False,
-    labels: Annotated[
-        list[str] | None, _encoders("--labels", "For zero-shot: a,b,c, or @FILE with one a line.")
-    ] = None,
-    multi_label: Annotated[bool, _encoders("--multi-label", "Score each label by itself.")] = False,
-    query: Annotated[str | None, _encoders("--query", "What a reranker scores against.")] = None,
-    truncate: Annotated[bool, _encoders("--truncate", "Cut a text that is too long.")] = False,
-    precision: Precision = Settings.precision,
-    threads: Threads = None,
-    device: Device = Settings.device,
-    speculate: Speculate = Settings.speculate,
-    cache_precision: CachePrecision = None,
-) -> None:
+@click.command(cls=HeadedCommand)
+@taking(RunFlags)
+def run(flags: RunFlags) -> None:
     """Answer one prompt, printing the text as it comes, or every row of a file."""
-    if raw and system is not None:
-        raise typer.BadParameter("--system is for chat, which --raw turns off.")
-    source, column = _one("--input", sources), _one("--column", columns)
-    layout = Layout(input_format, column and check_unicode(column, "--column"), encoding, quoting)
-    read = partial(_read, check_encoding(encoding))
-    is_for_rows = source or target or column or input_format or quoting or overwrite
-    if prompt is not None and is_for_rows:
-        raise typer.BadParameter("Give a prompt, or --input and its flags, but not both.")
+    if flags.raw and flags.system is not None:
+        raise click.UsageError("--system is for chat, which --raw turns off.")
+    prompt, target = flags.prompt, flags.target
+    source, column = _one("--input", flags.sources), _one("--column", flags.columns)
+    column = column and check_unicode(column, "--column")
+    layout = Layout(flags.input_format, column, flags.encoding, flags.quoting)
+    read = partial(_read, check_encoding(flags.encoding))
+    if prompt is not None and flags.is_for_rows:
+        raise click.UsageError("Give a prompt, or --input and its flags, but not both.")
     if prompt is None and not source and sys.stdin.isatty():
-        raise typer.BadParameter("Give a prompt, or --input FILE.")
-    options = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed, "stop": stop}
-    options |= {"top_k": top_k, "top_p": top_p, "min_p": min_p, "num_beams": num_beams}
-    question = Question(options, raw, system, _labels(labels, read), multi_label, query, truncate)
-    settings = Settings(
-        precision, threads, device, speculate=speculate, cache_precision=cache_precision
+        raise click.UsageError("Give a prompt, or --input FILE.")
+    question = Question(
+        flags.sampling(),
+        flags.raw,
+        flags.system,
+        _labels(flags.labels, read),
+        flags.multi_label,
+        flags.query,
+        flags.truncate,
     )
-    load = partial(load_task, model, settings)
+    settings = Settings(
+        flags.precision,
+        flags.threads,
+        flags.device,
+        speculate=flags.speculate,
+        cache_precision=flags.cache_precision,
+    )
+    load = partial(load_task, flags.model, settings)
     if prompt is not None:
         text = read(sys.stdin.buffer, "Standard input").rstrip("\n") if prompt == "-" else prompt
         if not text:
@@ -119,17 +71,17 @@ def run(
         run_file(
             load,
             question,
-            {"model": printable(model), "precision": precision, **question.terms()},
+            {"model": printable(flags.model), "precision": flags.precision, **question.terms()},
             source or Path("-"),
             None if str(target) == "-" else target,
             layout,
-            overwrites=overwrite,
+            overwrites=flags.overwrite,
         )
 
 
-def _one(flag: str, values: list[T] | None) -> T | None:
+def _one(flag: str, values: Sequence[T]) -> T | None:
     """Left to itself, the parser would drop all but the last."""
-    if values and len(set(values)) > 1:
+    if len(set(values)) > 1:
         raise InvalidRequestError(f"{flag} is given {len(values)} times, and a run takes one.")
     return values[0] if values else None
 
@@ -144,9 +96,9 @@ def _naming_files(usual: object) -> Iterator[None]:
         raise InvalidRequestError(f"{error.filename or usual}: {error.strerror}.") from None
 
 
-def _labels(arguments: list[str] | None, read: Callable[[IO[bytes], str], str]) -> list[str] | None:
+def _labels(arguments: Sequence[str], read: Callable[[IO[bytes], str], str]) -> list[str] | None:
     labels = []
-    for argument in arguments or ():
+    for argument in arguments:
         if argument.startswith("@"):
             file = Path(argument[1:]).expanduser()
             with _naming_files(file), file.open("rb") as stream:

@@ -2,12 +2,12 @@
 
 import os
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
-from rich import progress
-from rich.console import Console
+from tqdm import tqdm
 
 from inferry.core.errors import InvalidRequestError, printable
 from inferry.core.model import Capability
@@ -19,6 +19,11 @@ from inferry.tools.files.tasks import Question, Task, task_for
 from inferry.tools.files.writing import Writer, writer_for
 
 _FAILURES_SHOWN = 5
+_BAR = "{percentage:3.0f}%|{bar}| {desc} rows [{elapsed}<{remaining}]"
+_COUNTER = "{desc} rows [{elapsed}]"  # for a pipe, whose length isn't known
+
+# tqdm's own lock is a semaphore, which Python may report as leaked after an interrupted run.
+tqdm.set_lock(threading.RLock())
 
 
 def run_file(
@@ -63,29 +68,27 @@ def run_file(
 
 
 def _work(rows: Rows, task: Task, writer: Writer, output: Output, *, is_on_screen: bool) -> None:
-    console = Console(stderr=True)
-    bar = progress.Progress(
-        progress.BarColumn(),
-        progress.TaskProgressColumn(),
-        progress.TextColumn("{task.fields[rows]:,} rows"),
-        progress.TimeElapsedColumn(),
-        progress.TimeRemainingColumn(),
-        console=console,
-        transient=True,
-        refresh_per_second=4,
-        redirect_stdout=False,
-        disable=is_on_screen or not console.is_terminal,
-    )
-    with bar:
-        total = None if bar.disable else rows.count_lines()
-        gauge = bar.add_task("", total=total, rows=output.progress.rows)
+    is_shown = sys.stderr.isatty() and not is_on_screen
+    lines = rows.count_lines() if is_shown else None
+    with tqdm(
+        desc=f"{output.progress.rows:,}",
+        initial=output.progress.rows,
+        total=lines,
+        bar_format=_BAR if lines else _COUNTER,
+        disable=not is_shown,
+        leave=False,
+        mininterval=0.25,
+        miniters=0,  # redraw by the clock alone, since a row may have any number of lines
+        nrows=2,  # or tqdm hides the bar on a terminal that doesn't report its height
+    ) as bar:
         for row, answer in answered(iter(rows), task):
             line = writer.line(output.progress.rows + 1, row, answer)
             output.add(row, line, failed="error" in answer)
             if "error" in answer and output.progress.failures <= _FAILURES_SHOWN:
                 _tell(answer["error"])
-            bar.update(gauge, completed=row.line, rows=output.progress.rows)
+            bar.set_description_str(f"{output.progress.rows:,}", refresh=False)
+            bar.update(row.line - bar.n)
 
 
 def _tell(news: str) -> None:
-    print(printable(news), file=sys.stderr, flush=True)
+    tqdm.write(printable(news), file=sys.stderr)  # above the bar, if there is one

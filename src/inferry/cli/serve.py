@@ -1,19 +1,22 @@
 """`inferry serve`."""
 
 import logging
+import sys
 
-import typer
+import click
 
 from inferry.cli.flags import taking
 from inferry.cli.serve_flags import ServeFlags
+from inferry.cli.triton_flags import TritonCommand
 from inferry.core.errors import InferryError, printable
 
 
+@click.command(cls=TritonCommand)
 @taking(ServeFlags)
 def serve(flags: ServeFlags) -> None:
     """Serve models to Triton's and OpenAI's clients, and batched functions as JSON."""
     if flags.ray is None and flags.replicas is not None:
-        raise typer.BadParameter("--replicas needs --ray ADDRESS.")
+        raise click.UsageError("--replicas needs --ray ADDRESS.")
     try:
         if flags.ray is None:
             _serve_here(flags)
@@ -25,7 +28,7 @@ def serve(flags: ServeFlags) -> None:
         for handler in logging.getLogger("inferry").handlers:  # the cause comes last
             handler.flush()
         flags.announce(printable(f"Error: {error}"), is_fatal=True)
-        raise typer.Exit(1) from None
+        sys.exit(1)
 
 
 def _serve_here(flags: ServeFlags) -> None:
@@ -40,7 +43,7 @@ def _serve_here(flags: ServeFlags) -> None:
     fleet = recipe.fleet()
     wishes = flags.wishes(serves_tensors=fleet.serves_tensors)
     if not (wishes.keys() & {"http", "grpc"} or spool):
-        raise typer.BadParameter("With neither HTTP nor gRPC, no one could reach the models.")
+        raise click.UsageError("With neither HTTP nor gRPC, no one could reach the models.")
     ports = open_ports(wishes, flags.tls())
     access = flags.access(is_local=ports.is_local)
     access.warn_if_open()

@@ -6,17 +6,16 @@ The server's modules are imported on use, so that the other commands start soone
 import logging
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
-from enum import Enum
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
-import typer
+import click
 
-from inferry.cli.flags import CachePrecision, Device, Precision, Speculate, Threads, flag
-from inferry.cli.model_flags import Inputs
-from inferry.cli.triton_flags import RepositoryFlags, is_on, switch, triton_flag
+from inferry.cli.flags import PATH, Decorator, EngineFlags, flag
+from inferry.cli.model_flags import input_option
+from inferry.cli.triton_flags import RepositoryFlags, switch, triton_flag
 from inferry.core import limits
 from inferry.core.errors import LoadError
 from inferry.core.text import check_encoding
@@ -27,88 +26,104 @@ if TYPE_CHECKING:
     from inferry.protocols.access import Access
     from inferry.server.ports import Tls, Wish
 
-
-class LogFormat(str, Enum):
-    default = "default"
-    iso = "ISO8601"  # Triton's, which is the same here
-    json = "json"
+_access = partial(flag, heading="Access")
+_spool = partial(flag, heading="Requests as files")
+_ray = partial(flag, heading="On a Ray cluster")
 
 
-def _port(name: str, usual: int) -> Any:
-    return flag(f"{name}-port", "0 takes a free port.", min=0, max=65535, show_default=str(usual))
+def _port(name: str, usual: int) -> Decorator:
+    return flag(
+        name, "0 takes a free port.", type=click.IntRange(0, 65535), show_default=str(usual)
+    )
 
 
-def _address(name: str) -> Any:
-    return triton_flag(f"{name}-address", "In place of --host, for this port.")
-
-
-def _access(name: str, meaning: str, **settings: Any) -> Any:
-    return flag(name, meaning, rich_help_panel="Access", **settings)
-
-
-def _spool(name: str, meaning: str, **settings: Any) -> Any:
-    return flag(name, meaning, rich_help_panel="Requests as files", **settings)
-
-
-def _ray(name: str, meaning: str, **settings: Any) -> Any:
-    return flag(name, meaning, rich_help_panel="On a Ray cluster", **settings)
+def _address(name: str) -> Decorator:
+    return triton_flag(name, "In place of --host, for this port.")
 
 
 @dataclass(frozen=True)
-class ModelFlags:
+class ModelFlags(EngineFlags):
     models: Annotated[
-        list[str] | None,
-        typer.Argument(
+        tuple[str, ...],
+        click.argument(
+            "models",
+            nargs=-1,
             metavar="[NAME=]MODEL...",
             help="Hub names, folders, model files, or functions as FILE.py:NAME.",
         ),
-    ] = None
-    precision: Precision = Settings.precision
-    backend: Annotated[str | None, flag("backend", "What runs a model file, or auto.")] = None
-    inputs: Inputs = None
-    threads: Threads = None
-    device: Device = Settings.device
+    ]
+    backend: Annotated[str | None, flag("--backend", "What runs a model file, or auto.")]
+    inputs: Annotated[tuple[str, ...], input_option]
     cache_tokens: Annotated[
-        int | None, flag("cache-tokens", "The size of each model's cache.", show_default="to suit")
-    ] = None
+        int | None,
+        flag("--cache-tokens", "The size of each model's cache.", type=int, show_default="to suit"),
+    ]
     max_batch_size: Annotated[
-        int, flag("max-batch-size", "The sequences, or a model file's rows, in a batch.", min=0)
-    ] = Settings.max_batch_size
+        int,
+        flag(
+            "--max-batch-size",
+            "The sequences, or a model file's rows, in a batch.",
+            type=click.IntRange(0),
+            default=Settings.max_batch_size,
+        ),
+    ]
     max_queue: Annotated[
-        int, flag("max-queue", "How many more sequences may wait, before a 429.")
-    ] = Settings.max_queue
+        int,
+        flag(
+            "--max-queue",
+            "How many more sequences may wait, before a 429.",
+            default=Settings.max_queue,
+        ),
+    ]
     step_tokens: Annotated[
-        int | None, flag("step-tokens", "The most tokens in a step.", show_default="256")
-    ] = None
+        int | None,
+        flag("--step-tokens", "The most tokens in a step.", type=int, show_default="256"),
+    ]
     truncate: Annotated[
-        bool, flag("truncate", "Encoders cut a text that is too long, rather than refusing it.")
-    ] = False
-    speculate: Speculate = Settings.speculate
-    cache_precision: CachePrecision = None
+        bool,
+        flag(
+            "--truncate",
+            "Encoders cut a text that is too long, rather than refusing it.",
+            is_flag=True,
+        ),
+    ]
 
 
 @dataclass(frozen=True)
 class PortFlags:
-    host: Annotated[str, flag("host", "The address to listen on.")] = "127.0.0.1"
-    http_port: Annotated[int | None, _port("http", 8000)] = None
-    grpc_port: Annotated[int | None, _port("grpc", 8001)] = None
-    metrics_port: Annotated[int | None, _port("metrics", 8002)] = None
+    host: Annotated[str, flag("--host", "The address to listen on.", default="127.0.0.1")]
+    http_port: Annotated[int | None, _port("--http-port", 8000)]
+    grpc_port: Annotated[int | None, _port("--grpc-port", 8001)]
+    metrics_port: Annotated[int | None, _port("--metrics-port", 8002)]
     drain_seconds: Annotated[
-        int, flag("drain-seconds", "How long requests may go on after SIGTERM.", min=0)
-    ] = 30
+        int,
+        flag(
+            "--drain-seconds",
+            "How long requests may go on after SIGTERM.",
+            type=click.IntRange(0),
+            default=30,
+        ),
+    ]
     exit_timeout_secs: Annotated[
-        int | None, triton_flag("exit-timeout-secs", "As --drain-seconds.", min=0)
-    ] = None
-    allow_http: Annotated[str, switch("allow-http", "Open the HTTP port.")] = "true"
-    allow_grpc: Annotated[str | None, switch("allow-grpc", "Open the gRPC port.")] = None
-    allow_metrics: Annotated[str | None, switch("allow-metrics", "Open the metrics port.")] = None
-    allow_client_shm: Annotated[str, switch("allow-client-shm", "Use shared memory.")] = "false"
-    http_address: Annotated[str | None, _address("http")] = None
-    grpc_address: Annotated[str | None, _address("grpc")] = None
-    metrics_address: Annotated[str | None, _address("metrics")] = None
+        int | None,
+        triton_flag("--exit-timeout-secs", "As --drain-seconds.", type=click.IntRange(0)),
+    ]
+    allow_http: Annotated[bool, switch("--allow-http", "Open the HTTP port.", "true")]
+    allow_grpc: Annotated[bool | None, switch("--allow-grpc", "Open the gRPC port.")]
+    allow_metrics: Annotated[bool | None, switch("--allow-metrics", "Open the metrics port.")]
+    allow_client_shm: Annotated[bool, switch("--allow-client-shm", "Use shared memory.", "false")]
+    http_address: Annotated[str | None, _address("--http-address")]
+    grpc_address: Annotated[str | None, _address("--grpc-address")]
+    metrics_address: Annotated[str | None, _address("--metrics-address")]
     http_max_input_size: Annotated[
-        int, triton_flag("http-max-input-size", "The largest body under /v2.", min=1)
-    ] = limits.TENSOR_BODY_BYTES
+        int,
+        triton_flag(
+            "--http-max-input-size",
+            "The largest body under /v2.",
+            type=click.IntRange(1),
+            default=limits.TENSOR_BODY_BYTES,
+        ),
+    ]
 
     @property
     def seconds_to_drain(self) -> int:
@@ -126,19 +141,20 @@ class PortFlags:
                 ("grpc", self.allow_grpc, self.grpc_address, self.grpc_port),
                 ("metrics", self.allow_metrics, metrics_address, self.metrics_port),
             )
-            if (is_on(allowed) if allowed else serves_tensors or port is not None)
+            if (allowed if allowed is not None else serves_tensors or port is not None)
         }
 
 
 @dataclass(frozen=True)
 class AccessFlags:
-    api_key: Annotated[str | None, _access("api-key", "Needed for all but health checks.")] = None
-    admin_key: Annotated[str | None, _access("admin-key", "Needed to load and unload.")] = None
+    api_key: Annotated[str | None, _access("--api-key", "Needed for all but health checks.")]
+    admin_key: Annotated[str | None, _access("--admin-key", "Needed to load and unload.")]
     allow_origin: Annotated[
-        list[str] | None, _access("allow-origin", "A site whose pages may call. Repeatable.")
-    ] = None
-    tls_cert: Annotated[Path | None, _access("tls-cert", "In PEM, for every port.")] = None
-    tls_key: Annotated[Path | None, _access("tls-key", "That certificate's key.")] = None
+        tuple[str, ...],
+        _access("--allow-origin", "A site whose pages may call. Repeatable.", multiple=True),
+    ]
+    tls_cert: Annotated[Path | None, _access("--tls-cert", "In PEM, for every port.", type=PATH)]
+    tls_key: Annotated[Path | None, _access("--tls-key", "That certificate's key.", type=PATH)]
 
     def access(self, *, is_local: bool) -> "Access":
         from inferry.protocols.access import Access
@@ -146,78 +162,103 @@ class AccessFlags:
         for variable in ("INFERRY_API_KEY", "INFERRY_ADMIN_KEY"):
             if os.environ.get(variable) == "":  # which would count as not set
                 raise LoadError(f"{variable} is empty. Give it a key, or unset it.")
-        return Access(self.api_key, self.admin_key, self.allow_origin or (), is_local)
+        return Access(self.api_key, self.admin_key, self.allow_origin, is_local)
 
     def tls(self) -> "Tls | None":
         from inferry.server.ports import Tls
 
         if self.tls_key and not self.tls_cert:
-            raise typer.BadParameter("--tls-key needs --tls-cert.")
+            raise click.UsageError("--tls-key needs --tls-cert.")
         return Tls(self.tls_cert, self.tls_key) if self.tls_cert else None
 
 
 @dataclass(frozen=True)
 class LogFlags:
-    log_format: Annotated[LogFormat, flag("log-format", "json: an object a line.")] = (
-        LogFormat.default
-    )
-    log_requests: Annotated[bool, flag("log-requests", "Log a line for each request.")] = False
-    log_verbose: Annotated[str, triton_flag("log-verbose", "Above 0, log details.")] = "0"
-    log_info: Annotated[str, switch("log-info", "Log loads and the like.")] = "true"
-    log_warning: Annotated[str, switch("log-warning", "Log warnings.")] = "true"
-    log_error: Annotated[str, switch("log-error", "Log errors.")] = "true"
-    log_file: Annotated[Path | None, triton_flag("log-file", "In place of standard error.")] = None
+    log_format: Annotated[
+        str,
+        flag(
+            "--log-format",
+            "json: an object a line.",
+            type=click.Choice(["default", "ISO8601", "json"]),  # Triton's two are the same here
+            default="default",
+        ),
+    ]
+    log_requests: Annotated[
+        bool, flag("--log-requests", "Log a line for each request.", is_flag=True)
+    ]
+    log_verbose: Annotated[str, triton_flag("--log-verbose", "Above 0, log details.", default="0")]
+    log_info: Annotated[bool, switch("--log-info", "Log loads and the like.", "true")]
+    log_warning: Annotated[bool, switch("--log-warning", "Log warnings.", "true")]
+    log_error: Annotated[bool, switch("--log-error", "Log errors.", "true")]
+    log_file: Annotated[
+        Path | None, triton_flag("--log-file", "In place of standard error.", type=PATH)
+    ]
 
     def announce(self, text: str, *, is_fatal: bool = False) -> None:
         from inferry.server.logs import announce
 
-        announce(text, as_json=self.log_format is LogFormat.json, is_fatal=is_fatal)
+        announce(text, as_json=self.log_format == "json", is_fatal=is_fatal)
 
     def log_starter(self) -> Callable[[], None]:
         from inferry.server.logs import start_logging
 
         switches = {
             logging.DEBUG: self.log_verbose not in ("0", "false"),
-            logging.INFO: is_on(self.log_info),
-            logging.WARNING: is_on(self.log_warning),
-            logging.ERROR: is_on(self.log_error),
+            logging.INFO: self.log_info,
+            logging.WARNING: self.log_warning,
+            logging.ERROR: self.log_error,
         }
         return partial(
             start_logging,
             [level for level, is_wanted in switches.items() if is_wanted],
             self.log_file,
-            as_json=self.log_format is LogFormat.json,
+            as_json=self.log_format == "json",
             requests=self.log_requests,
         )
 
 
 @dataclass(frozen=True)
 class SpoolFlags:
-    spool: Annotated[Path | None, _spool("spool", "The folder of requests/ and flags/.")] = None
+    spool: Annotated[
+        Path | None, _spool("--spool", "The folder of requests/ and flags/.", type=PATH)
+    ]
     spool_requests: Annotated[
-        Path | None, _spool("spool-requests", "In place of its requests/.")
-    ] = None
-    spool_flags: Annotated[Path | None, _spool("spool-flags", "In place of its flags/.")] = None
+        Path | None, _spool("--spool-requests", "In place of its requests/.", type=PATH)
+    ]
+    spool_flags: Annotated[
+        Path | None, _spool("--spool-flags", "In place of its flags/.", type=PATH)
+    ]
     spool_temperature: Annotated[
-        float, _spool("spool-temperature", "For plain prompts.", min=0, max=100)
-    ] = SpoolOptions.temperature
+        float,
+        _spool(
+            "--spool-temperature",
+            "For plain prompts.",
+            type=click.FloatRange(0, 100),
+            default=SpoolOptions.temperature,
+        ),
+    ]
     spool_tokens: Annotated[
-        int, _spool("spool-tokens", "Of a plain prompt and its continuation together.", min=1)
-    ] = SpoolOptions.tokens
+        int,
+        _spool(
+            "--spool-tokens",
+            "Of a plain prompt and its continuation together.",
+            type=click.IntRange(1),
+            default=SpoolOptions.tokens,
+        ),
+    ]
     spool_settle_seconds: Annotated[
         float | None,
         _spool(
-            "spool-settle-seconds",
+            "--spool-settle-seconds",
             "How long a request must lie unchanged.",
-            min=0,
-            max=3600,
+            type=click.FloatRange(0, 3600),
             show_default="2, where its writer can't be seen",
         ),
-    ] = None
+    ]
     spool_encoding: Annotated[
-        str | None, _spool("spool-encoding", "Of requests.", show_default="UTF-8 or -16")
-    ] = None
-    echo: Annotated[bool, _spool("echo", "Answer each request with itself.")] = False
+        str | None, _spool("--spool-encoding", "Of requests.", show_default="UTF-8 or -16")
+    ]
+    echo: Annotated[bool, _spool("--echo", "Answer each request with itself.", is_flag=True)]
 
     def spooling(self) -> SpoolOptions | None:
         return SpoolOptions.of(
@@ -235,21 +276,21 @@ class SpoolFlags:
 @dataclass(frozen=True)
 class RayFlags:
     ray: Annotated[
-        str | None, _ray("ray", "Run on this cluster: auto, or HOST:PORT.", metavar="ADDRESS")
-    ] = None
+        str | None, _ray("--ray", "Run on this cluster: auto, or HOST:PORT.", metavar="ADDRESS")
+    ]
     replicas: Annotated[
         str | None,
         _ray(
-            "replicas", "How many, or a range to scale in.", metavar="N|MIN-MAX", show_default="1"
+            "--replicas", "How many, or a range to scale in.", metavar="N|MIN-MAX", show_default="1"
         ),
-    ] = None
+    ]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class ServeFlags(
     RepositoryFlags, RayFlags, SpoolFlags, LogFlags, AccessFlags, PortFlags, ModelFlags
 ):
-    context: typer.Context
+    context: click.Context = field(default_factory=click.get_current_context)
 
     def source_of(self, name: str) -> str:
         """COMMANDLINE, ENVIRONMENT or DEFAULT."""

@@ -3,13 +3,12 @@
 import logging
 from functools import partial
 
-import typer
+import click
 
 from inferry.backends.runtime import Runtime
 from inferry.cli import triton_flags
 from inferry.cli.model_flags import read_inputs
 from inferry.cli.serve_flags import ServeFlags
-from inferry.cli.triton_flags import Mode, is_on
 from inferry.engine.loading import Settings
 from inferry.protocols.kserve.service import Rules
 from inferry.repository.building import Options
@@ -18,13 +17,13 @@ from inferry.server.sources import names_a_model_file
 
 
 def read_recipe(flags: ServeFlags, *, is_replica: bool = False) -> Recipe:
-    models, roots = flags.models or [], flags.model_repository or []
+    models, roots = flags.models, flags.model_repository
     if not (models or roots or flags.echo):
-        raise typer.BadParameter("Name a model, or a --model-repository.")
-    if flags.load_model and flags.model_control_mode is not Mode.explicit:
-        raise typer.BadParameter("--load-model needs --model-control-mode=explicit.")
+        raise click.UsageError("Name a model, or a --model-repository.")
+    if flags.load_model and flags.model_control_mode != "explicit":
+        raise click.UsageError("--load-model needs --model-control-mode=explicit.")
     if roots and (flags.device != Settings.device or flags.backend) and not models:
-        raise typer.BadParameter("A repository's configs say which backend and device to use.")
+        raise click.UsageError("A repository's configs say which backend and device to use.")
 
     ignored: list[str] = flags.context.meta[triton_flags.IGNORED]
     precision, device = flags.precision, flags.device
@@ -54,11 +53,9 @@ def read_recipe(flags: ServeFlags, *, is_replica: bool = False) -> Recipe:
     )
     options = Options(
         settings,
-        auto_complete=not (flags.disable_auto_complete_config or is_on(flags.strict_model_config)),
-        default_batch_size=triton_flags.read_default_batch_size(
-            flags.backend_config or [], ignored
-        ),
-        cache_bytes=triton_flags.read_cache_bytes(flags.cache_config or []),
+        auto_complete=not (flags.disable_auto_complete_config or flags.strict_model_config),
+        default_batch_size=triton_flags.read_default_batch_size(flags.backend_config, ignored),
+        cache_bytes=triton_flags.read_cache_bytes(flags.cache_config),
         config_name=flags.model_config_name,
         is_replica=is_replica,
     )
@@ -67,13 +64,11 @@ def read_recipe(flags: ServeFlags, *, is_replica: bool = False) -> Recipe:
     repositories = Repositories(
         roots,
         options,
-        flags.model_control_mode.value,
-        flags.load_model or (),
+        flags.model_control_mode,
+        flags.load_model,
         flags.repository_poll_secs,
-        is_on(flags.exit_on_error),
+        flags.exit_on_error,
     )
-    rules = Rules(
-        flags.http_max_input_size, is_on(flags.allow_client_shm), is_on(flags.strict_readiness)
-    )
+    rules = Rules(flags.http_max_input_size, flags.allow_client_shm, flags.strict_readiness)
     batch_size = None if flags.source_of("max_batch_size") == "DEFAULT" else flags.max_batch_size
     return Recipe(models, settings, open_file, batch_size, repositories, rules)

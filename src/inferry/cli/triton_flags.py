@@ -1,15 +1,15 @@
 """`tritonserver`'s flags: their spelling, a repository's, and those that mean nothing here."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import Enum
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import typer
-from typer.core import TyperCommand
+import click
 
-from inferry.cli.flags import flag
+from inferry.cli.flags import PATH, Decorator, HeadedCommand, flag
 
 # Each takes a value. They tune what Inferry doesn't have.
 _IGNORED = re.compile(
@@ -35,11 +35,12 @@ _REFUSED = re.compile(
 _TRUE, _FALSE = ("true", "on", "1"), ("false", "off", "0")
 
 IGNORED = "inferry.ignored_flags"  # the key in the context's `meta`
-PANEL = "Model repositories and Triton's protocols"
+
+triton_flag = partial(flag, heading="Model repositories and Triton's protocols")
 
 
-class TritonCommand(TyperCommand):
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+class TritonCommand(HeadedCommand):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         kept, ignored, words = [], ctx.meta.setdefault(IGNORED, []), iter(args)
         for word in words:
             name, equals, value = word.partition("=")
@@ -48,7 +49,7 @@ class TritonCommand(TyperCommand):
                 if _IGNORED.fullmatch(name):
                     ignored.append(name)
                 elif value.lower() not in _FALSE:
-                    raise typer.BadParameter(
+                    ctx.fail(
                         f"{name} isn't supported, and can't be passed over. See --api-key and "
                         "--tls-cert."
                     )
@@ -59,72 +60,84 @@ class TritonCommand(TyperCommand):
         return super().parse_args(ctx, kept)
 
 
-def triton_flag(name: str, meaning: str, **settings: Any) -> Any:
-    return flag(name, meaning, rich_help_panel=PANEL, **settings)
-
-
-def switch(name: str, meaning: str) -> Any:
-    """A flag that takes true or false. Annotate it as a string, and read it with `is_on`."""
-    return triton_flag(name, meaning, metavar="BOOL", callback=_check_switch)
+def switch(name: str, meaning: str, default: str | None = None) -> Decorator:
+    """A flag that takes true or false. `click.BOOL` would take an empty value as false."""
+    return triton_flag(name, meaning, default=default, metavar="BOOL", callback=_read_switch)
 
 
 def is_on(value: str) -> bool:
     return value.lower() in _TRUE
 
 
-def _check_switch(value: str | None) -> str | None:
-    if value is not None and value.lower() not in (*_TRUE, *_FALSE):
-        raise typer.BadParameter("Write true or false.")
-    return value
-
-
-class Mode(str, Enum):
-    none = "none"
-    poll = "poll"
-    explicit = "explicit"
+def _read_switch(
+    _context: click.Context, _option: click.Parameter, value: str | None
+) -> bool | None:
+    if value is None:
+        return None
+    if value.lower() not in (*_TRUE, *_FALSE):
+        raise click.BadParameter("Write true or false.")
+    return is_on(value)
 
 
 @dataclass(frozen=True)
 class RepositoryFlags:
     model_repository: Annotated[
-        list[Path] | None, triton_flag("model-repository", "A folder of models. Repeatable.")
-    ] = None
+        tuple[Path, ...],
+        triton_flag(
+            "--model-repository", "A folder of models. Repeatable.", type=PATH, multiple=True
+        ),
+    ]
     model_control_mode: Annotated[
-        Mode, triton_flag("model-control-mode", "Load once, on a change, or on request.")
-    ] = Mode.none
+        str,
+        triton_flag(
+            "--model-control-mode",
+            "Load once, on a change, or on request.",
+            type=click.Choice(["none", "poll", "explicit"]),
+            default="none",
+        ),
+    ]
     load_model: Annotated[
-        list[str] | None, triton_flag("load-model", "What explicit mode starts with, or *.")
-    ] = None
+        tuple[str, ...],
+        triton_flag("--load-model", "What explicit mode starts with, or *.", multiple=True),
+    ]
     repository_poll_secs: Annotated[
-        float, triton_flag("repository-poll-secs", "The time between polls.", min=0.01)
-    ] = 15
+        float,
+        triton_flag(
+            "--repository-poll-secs",
+            "The time between polls.",
+            type=click.FloatRange(0.01),
+            default=15,
+        ),
+    ]
     model_config_name: Annotated[
-        str, triton_flag("model-config-name", "Prefer configs/NAME.pbtxt.")
-    ] = ""
+        str, triton_flag("--model-config-name", "Prefer configs/NAME.pbtxt.", default="")
+    ]
     disable_auto_complete_config: Annotated[
-        bool, triton_flag("disable-auto-complete-config", "Take configs as they stand.")
-    ] = False
-    strict_model_config: Annotated[str, switch("strict-model-config", "The same.")] = "false"
+        bool,
+        triton_flag("--disable-auto-complete-config", "Take configs as they stand.", is_flag=True),
+    ]
+    strict_model_config: Annotated[bool, switch("--strict-model-config", "The same.", "false")]
     backend_config: Annotated[
-        list[str] | None, triton_flag("backend-config", "default-max-batch-size=N.")
-    ] = None
+        tuple[str, ...], triton_flag("--backend-config", "default-max-batch-size=N.", multiple=True)
+    ]
     cache_config: Annotated[
-        list[str] | None, triton_flag("cache-config", "local,size=BYTES, for responses.")
-    ] = None
-    exit_on_error: Annotated[str, switch("exit-on-error", "If a model fails at first.")] = "true"
-    strict_readiness: Annotated[str, switch("strict-readiness", "Need every model.")] = "true"
+        tuple[str, ...],
+        triton_flag("--cache-config", "local,size=BYTES, for responses.", multiple=True),
+    ]
+    exit_on_error: Annotated[bool, switch("--exit-on-error", "If a model fails at first.", "true")]
+    strict_readiness: Annotated[bool, switch("--strict-readiness", "Need every model.", "true")]
 
 
-def read_cache_bytes(settings: list[str]) -> int:
+def read_cache_bytes(settings: Sequence[str]) -> int:
     size = 0
     for setting in settings:
         if not (found := re.fullmatch(r"local,size=(\d{1,18})", setting)):
-            raise typer.BadParameter("Write local,size=BYTES.", param_hint="--cache-config")
+            raise click.BadParameter("Write local,size=BYTES.", param_hint="--cache-config")
         size = int(found[1])
     return size
 
 
-def read_default_batch_size(settings: list[str], ignored: list[str]) -> int:
+def read_default_batch_size(settings: Sequence[str], ignored: list[str]) -> int:
     size = 4
     for setting in settings:
         if found := re.fullmatch(r"(?:\w+,)?default-max-batch-size=(\d{1,9})", setting):

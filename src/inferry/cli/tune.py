@@ -2,37 +2,47 @@
 
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
-from inferry.cli.model_flags import Inputs, Sample, Tolerance, read_inputs
+from inferry.cli.flags import PATH
+from inferry.cli.model_flags import input_option, read_inputs, sample_option, tolerance_option
 from inferry.core.errors import printable
 
 if TYPE_CHECKING:
     from inferry.tools.tune import Outcome
 
-
-def _choice(name: str, usual: str, **settings: Any) -> Any:
-    return typer.Option(f"--{name}", help="One to try. Repeatable.", show_default=usual, **settings)
+_candidates = partial(click.option, multiple=True, help="One to try. Repeatable.")
 
 
+@click.command()
+@click.argument("model", type=PATH, help="A model's file or folder.")
+@click.option("--device", default="cpu", help="cpu, cuda:N or ascend:N.")
+@click.option("--precision", help="Allow fp16 or bf16.")
+@_candidates("--backend", "backends", show_default="all that are installed")
+@_candidates("--threads", type=click.IntRange(1), show_default="all, half and 1")
+@_candidates("--batch-size", "batch_sizes", type=click.IntRange(1), show_default="1, 4 and 16")
+@input_option
+@sample_option
+@click.option("--seconds", type=click.FloatRange(0, 3600), default=0.5, help="For each figure.")
+@tolerance_option
 def tune(
-    model: Annotated[Path, typer.Argument(help="A model's file or folder.")],
-    device: Annotated[str, typer.Option(help="cpu, cuda:N or ascend:N.")] = "cpu",
-    precision: Annotated[str | None, typer.Option(help="Allow fp16 or bf16.")] = None,
-    backends: Annotated[list[str] | None, _choice("backend", "all that are installed")] = None,
-    threads: Annotated[list[int] | None, _choice("threads", "all, half and 1", min=1)] = None,
-    batch_sizes: Annotated[list[int] | None, _choice("batch-size", "1, 4 and 16", min=1)] = None,
-    inputs: Inputs = None,
-    sample: Sample = None,
-    seconds: Annotated[float, typer.Option(min=0, max=3600, help="For each figure.")] = 0.5,
-    tolerance: Tolerance = None,
+    model: Path,
+    device: str,
+    precision: str | None,
+    backends: tuple[str, ...],
+    threads: tuple[int, ...],
+    batch_sizes: tuple[int, ...],
+    inputs: tuple[str, ...],
+    sample: Path | None,
+    seconds: float,
+    tolerance: float | None,
 ) -> None:
     """Find the fastest backend and thread count for a model, which --backend auto then uses."""
     from inferry.tools import tune as tuning
 
-    choices = backends or (), threads or (), batch_sizes or ()
+    choices = backends, threads, batch_sizes
     order = tuning.Order(
         model, device, precision, *choices, read_inputs(inputs), sample, seconds, tolerance
     )

@@ -3,16 +3,13 @@
 import logging
 import signal
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 
-def worker(
-    function: Annotated[
-        str, typer.Argument(metavar="FILE.py:NAME", help="A batched function with a broker.")
-    ],
-) -> None:
+@click.command()
+@click.argument("function", metavar="FILE.py:NAME", help="A batched function with a broker.")
+def worker(function: str) -> None:
     """Run a batched function on the items that other processes send through Redis."""
     from inferry.batching.decorator import batcher_of
     from inferry.batching.redis.worker import Worker
@@ -21,7 +18,7 @@ def worker(
 
     file, _, name = function.rpartition(":")
     if not file.endswith(".py"):
-        raise typer.BadParameter("Name a file and a function in it, as in app.py:predict.")
+        raise click.UsageError("Name a file and a function in it, as in app.py:predict.")
     taker = Worker(batcher_of(import_function(Path(file).expanduser(), name)))
     start_logging((logging.INFO, logging.WARNING, logging.ERROR), None)
     taker.start()
