@@ -22,8 +22,8 @@ from workloads import (
 )
 
 import inferry
+from inferry.engine.executors.formats import Formats
 from inferry.engine.executors.instruction_sets import instruction_set
-from inferry.engine.executors.packing import packed_bytes
 from inferry.engine.hub import find_checkpoint
 from inferry.engine.recording import record
 from inferry.tasks.loading import capability_of
@@ -108,7 +108,7 @@ def compare(stack: ExitStack, model: str, args: argparse.Namespace) -> None:
         contenders[f"inferry:{kind}"] = in_process(stack.enter_context(generator))
         weight_bytes[f"inferry:{kind}"] = capability_of(generator).describe()["weight_bytes"]
     contenders |= peers(stack, args.peers, folder, args.threads)
-    for workload in SHORT_WORKLOADS if packed_bytes(graph, "int8") > 1e9 else WORKLOADS:
+    for workload in SHORT_WORKLOADS if Formats(graph, "int8").count_bytes() > 1e9 else WORKLOADS:
         fits = workload.prompt_tokens + workload.new_tokens <= graph.context
         if fits and args.only in (None, workload.name):
             print(f"\n{model}, {workload.name}")

@@ -1,14 +1,25 @@
-// The pages that keys and values are kept in.
+// The pages that keys, values and recurrent states are kept in.
 #pragma once
 
 #include <algorithm>
+#include <array>
+#include <memory>
 
 #include "arena.h"
 #include "require.h"
 
 namespace inferry {
 
-// A page holds all layers, so that the memory in use grows with the pages in use.
+// Layers keep their pages for different times: for the whole sequence, while they are within a
+// sliding window, or as one state that each token replaces.
+enum class Group { full, window, state };
+template <class T>
+struct ByGroup : std::array<T, 3> {
+  T& operator[](Group group) { return this->at(int(group)); }
+  const T& operator[](Group group) const { return this->at(int(group)); }
+};
+
+// A page holds all the layers of one group, so that the memory in use grows with the pages in use.
 class Cache {
  public:
   Cache(Index pages, Index page_bytes) : pages(pages), page_bytes(page_bytes) {
@@ -34,5 +45,7 @@ class Cache {
   Arena arena_;
   Byte* data_;
 };
+
+using Caches = ByGroup<std::shared_ptr<Cache>>;
 
 }  // namespace inferry

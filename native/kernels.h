@@ -14,7 +14,8 @@ using Index = std::ptrdiff_t;
 using Byte = unsigned char;
 
 enum class Dtype { float32, float16, bfloat16, uint8, int8 };
-enum class Activation { none, relu, gelu, gelu_tanh, silu, tanh };
+// `clamped_swiglu` is gpt-oss's. In a gated layer it also clamps the other factor, and adds 1.
+enum class Activation { none, relu, gelu, gelu_tanh, silu, tanh, sigmoid, clamped_swiglu };
 
 // How a matrix keeps its weights. Each has a file in kernels/formats/.
 enum class Format {
@@ -119,6 +120,7 @@ struct Linear {
   Rows output, residual;
   Activation activation;
   bool gated;
+  Index first_panel = 0;  // the one that gives the output's first columns
 };
 
 struct Norm {
@@ -135,6 +137,23 @@ struct Rotary {
   bool interleaved;  // a pair is two neighbours, rather than one value from each half
 };
 
+// One token of a causal convolution, over some channels. Its state is the `taps - 1` inputs before.
+struct Convolution {
+  const float *weights, *bias;  // the weights have a row for each tap, oldest first
+  Index taps, stride;
+  Activation activation;
+};
+
+// One token of the gated delta rule, for one head. Its state is a matrix that maps keys to values:
+//
+//   state = decay * state + key * rate * (value - decay * key @ state),  output = query @ state
+struct DeltaRule {
+  const float *query, *key, *value;
+  Index key_width, value_width;
+  float decay, rate;
+};
+constexpr Index kStateColumns = 64;  // a state's columns are padded to a multiple of this
+
 // Attention over one layer's share of the cache.
 struct Attention {
   Rows queries, keys, values, output;
@@ -146,7 +165,13 @@ struct Attention {
   // tokens after its query. Keys further off get the nearer end.
   const float* bias;
   Index reach;
-  Byte* cache;  // this layer's part of page 0
+  // Optional, and also by distance: the column of a head in `by_query` and in `by_key` whose
+  // values, in the query's row and in the key's, are added to the unscaled score.
+  const std::int32_t* buckets;
+  Rows by_query, by_key;
+  float cap;           // if not 0, a scaled score becomes cap * tanh(score / cap)
+  const float* sinks;  // optional: for each head, one more scaled score, whose value is zero
+  Byte* cache;         // this layer's part of page 0
   Index page_bytes, head_bytes;
 };
 
@@ -198,6 +223,15 @@ struct Kernels {
   void (*norm)(const Norm&, const float* in, Index width, float* out);
   // `angles` holds `pairs` cosines, then as many sines.
   void (*rotate)(const Rotary&, const float* angles, const float* in, Index width, float* out);
+  // activation(x) * y. With `repeats`, x is one value.
+  void (*multiply)(Activation, const float* x, bool repeats, const float* y, Index width,
+                   float* out);
+  void (*add_scaled)(const float* x, float scale, Index width, float* sum);
+  void (*soft_cap)(float cap, Index width, float* x);
+  // These read the state `before`, and write the state `after`, which may be the same.
+  void (*convolve)(const Convolution&, const float* in, Index width, const float* before,
+                   float* after, float* out);
+  void (*delta_rule)(const DeltaRule&, const float* before, float* after, float* out);
   // Returns -1 if the logits hold no distribution. `scratch` is `count` padded to kBlock.
   Index (*draw)(const Draw&, const float* logits, Index count, float* scratch);
 };

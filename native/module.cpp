@@ -3,6 +3,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -52,10 +53,6 @@ std::optional<Source> source_of(const std::optional<Table>& table) {
   return table ? std::optional(source_of(*table)) : std::nullopt;
 }
 
-Scoring scoring_of(Index head_width, float scale, const std::optional<Table>& bias) {
-  return {head_width, scale, source_of(bias)};
-}
-
 std::vector<float> copy_of(const std::optional<Vector>& vector) {
   if (!vector) return {};
   return {vector->data(), vector->data() + vector->size()};
@@ -97,14 +94,15 @@ void bind_matrices(nb::module_& m) {
       .def(
           "__init__",
           [](PackedMatrix* self, const std::string& isa, std::shared_ptr<Arena> memory,
-             Format format, Index outputs, Index inputs, bool gated, OptionalVector center,
-             OptionalVector spread, Ids order, std::optional<Coding> coding) {
+             Format format, Index outputs, Index inputs, bool gated, Index experts,
+             OptionalVector center, OptionalVector spread, Ids order,
+             std::optional<Coding> coding) {
             new (self)
-                PackedMatrix(kernels_named(isa), memory, format, {outputs, inputs, gated},
+                PackedMatrix(kernels_named(isa), memory, format, {outputs, inputs, gated, experts},
                              {copy_of(center), copy_of(spread), order}, coding.value_or(Coding{}));
           },
           "isa"_a, "memory"_a, "format"_a, "outputs"_a, "inputs"_a, "gated"_a = false,
-          "center"_a = nb::none(), "spread"_a = nb::none(), "order"_a = Ids{},
+          "experts"_a = 1, "center"_a = nb::none(), "spread"_a = nb::none(), "order"_a = Ids{},
           "coding"_a = nb::none())
       .def(
           "pack",
@@ -129,13 +127,17 @@ void bind_matrices(nb::module_& m) {
       });
 }
 
-auto run(Program& program,
-         std::vector<std::tuple<Ids, Index, Ids, Index, Ids, Ids, Index>> tuples) {
+using FeedFields = std::tuple<Ids, Index, Ids, Index, Ids, Ids, Index, Ids, Index,
+                              std::vector<std::pair<Index, Index>>>;
+
+auto run(Program& program, std::vector<FeedFields> tuples) {
   std::vector<Feed> feeds;
   feeds.reserve(tuples.size());
-  for (auto& [tokens, position, pages, wanted, types, source_pages, source_tokens] : tuples) {
+  for (auto& [tokens, position, pages, wanted, types, source_pages, source_tokens, window_pages,
+              state, saves] : tuples) {
     feeds.push_back({std::move(tokens), position, std::move(pages), wanted, std::move(types),
-                     std::move(source_pages), source_tokens});
+                     std::move(source_pages), source_tokens, std::move(window_pages), state});
+    for (const auto& [count, page] : saves) feeds.back().saves.push_back({count, page});
   }
   const auto [output, rows] = [&] {
     nb::gil_scoped_release unlocked;
@@ -198,7 +200,9 @@ NB_MODULE(_native, m) {
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("silu", Activation::silu)
-      .value("tanh", Activation::tanh);
+      .value("tanh", Activation::tanh)
+      .value("sigmoid", Activation::sigmoid)
+      .value("clamped_swiglu", Activation::clamped_swiglu);
   nb::enum_<Lookup>(m, "Lookup")
       .value("token", Lookup::token)
       .value("position", Lookup::position)
@@ -216,6 +220,11 @@ NB_MODULE(_native, m) {
   nb::class_<View>(m, "View").def(nb::init<Index, Index, Index>());
 
   using nb::literals::operator""_a;
+  using Floats = std::vector<float>;
+  nb::class_<Scoring>(m, "Scoring").def(nb::init<Index, float, Floats, float, Floats>());
+  nb::class_<RelativeScores>(m, "RelativeScores").def(nb::init<View, View, Ids>());
+  nb::class_<Routing>(m, "Routing").def(nb::init<View, Index, bool, Floats>());
+
   nb::class_<Program>(m, "Program")
       .def("__init__",
            [](Program* self, const std::string& isa, std::shared_ptr<Arena> weights, Width width,
@@ -235,41 +244,37 @@ NB_MODULE(_native, m) {
              std::optional<View> added,
              float scale) { self.add_embed(out, table, by, added, scale); },
           "out"_a, "table"_a, "by"_a, "added"_a.none(), "scale"_a = 1)
-      .def(
-          "add_norm",
-          [](Program& self, View out, View in, const Vector& weight,
-             const std::optional<Vector>& bias, float epsilon, bool centered) {
-            self.add_norm(out, in, copy_of(weight), copy_of(bias), epsilon, centered);
-          },
-          "out"_a, "x"_a, "weight"_a, "bias"_a.none(), "epsilon"_a, "centered"_a)
+      .def("add_norm", &Program::add_norm)
       .def("add_linear", &Program::add_linear, "out"_a, "x"_a, "weights"_a, "activation"_a,
            "residual"_a.none())
+      .def("add_experts", &Program::add_experts, "out"_a, "x"_a, "routing"_a, "up"_a,
+           "activation"_a, "down"_a, "residual"_a.none())
       .def("add_sum", &Program::add_sum)
+      .def("add_product", &Program::add_product)
+      .def("add_soft_cap", &Program::add_soft_cap)
+      .def("add_unfold", &Program::add_unfold)
+      .def("add_convolution", &Program::add_convolution)
+      .def("add_delta_rule", &Program::add_delta_rule)
       .def("add_angles", &Program::add_angles)
       .def("add_rotary", &Program::add_rotary)
-      .def(
-          "add_causal_attention",
-          [](Program& self, View out, View queries, View keys, View values, Index head_width,
-             float scale, const std::optional<Table>& bias, Index window) {
-            self.add_causal_attention(out, queries, keys, values,
-                                      scoring_of(head_width, scale, bias), window);
-          },
-          "out"_a, "queries"_a, "keys"_a, "values"_a, "head_width"_a, "scale"_a, "bias"_a.none(),
-          "window"_a)
-      .def(
-          "add_full_attention",
-          [](Program& self, View out, View queries, View keys, View values, Index head_width,
-             float scale, const std::optional<Table>& bias, Index window, Index ahead) {
-            self.add_full_attention(out, queries, keys, values, scoring_of(head_width, scale, bias),
-                                    window, ahead);
-          },
-          "out"_a, "queries"_a, "keys"_a, "values"_a, "head_width"_a, "scale"_a, "bias"_a.none(),
-          "window"_a = 0, "ahead"_a = 0)
+      .def("add_causal_attention", &Program::add_causal_attention)
+      .def("add_shared_attention", &Program::add_shared_attention)
+      .def("add_full_attention", &Program::add_full_attention, "out"_a, "queries"_a, "keys"_a,
+           "values"_a, "scoring"_a, "window"_a = 0, "ahead"_a = 0, "relative"_a = nb::none())
       .def("add_remember", &Program::add_remember)
       .def("add_cross_attention", &Program::add_cross_attention)
       .def("add_pool", &Program::add_pool)
       .def("add_select", &Program::add_select)
-      .def("finish", &Program::finish, "output"_a.none(), "cache"_a)
+      .def(
+          "finish",
+          [](Program& self, std::optional<View> output,
+             const std::array<std::shared_ptr<Cache>, 3>& caches) {
+            self.finish(output, {caches});
+          },
+          "output"_a.none(), "caches"_a)
       .def("run", run)
-      .def_prop_ro("page_bytes", &Program::page_bytes);
+      .def_prop_ro("page_bytes", [](const Program& self) {
+        return std::tuple(self.page_bytes(Group::full), self.page_bytes(Group::window),
+                          self.page_bytes(Group::state));
+      });
 }

@@ -55,6 +55,8 @@ PackedMatrix::PackedMatrix(const Kernels& kernels, std::shared_ptr<Arena> memory
   const auto fits = [&](const auto& v) { return v.empty() || Index(v.size()) == inputs; };
   require(std::min(inputs, shape.outputs) >= 1 && std::max(inputs, shape.outputs) <= kMaxWidth,
           "a matrix has 1 to 2^24 rows and columns");
+  require(shape.experts >= 1 && shape.experts <= kMaxWidth / shape.outputs,
+          "a layer's experts have 1 to 2^24 outputs in all");
   require(fits(center) && fits(spread) && fits(order),
           "a matrix and its adjustments differ in width");
   require(std::all_of(order.begin(), order.end(), [&](Index i) { return i >= 0 && i < inputs; }),
@@ -69,7 +71,7 @@ PackedMatrix::PackedMatrix(const Kernels& kernels, std::shared_ptr<Arena> memory
     require(order.empty(), "only quantized weights may be in another order");
   }
 
-  const Index panels = ceil_div(shape.outputs * (1 + shape.gated), kernels.panel_width);
+  const Index panels = shape.experts * expert_panels();
   matrix_ = {nullptr, inputs,       panels,       nullptr,    nullptr,
              coding,  keep(center), keep(spread), keep(order)};
   matrix_.scales = memory_->allocate<float>(panels * kernels.panel_width);
@@ -86,13 +88,15 @@ const T* PackedMatrix::keep(const std::vector<T>& values) {
 }
 
 Index PackedMatrix::slot_of(Index row) const {
-  if (!shape.gated) return row;
+  const Index first = row / expert_rows() * expert_panels() * kernels.panel_width;
+  row %= expert_rows();
+  if (!shape.gated) return first + row;
   const Index half = kernels.panel_width / 2, output = row % shape.outputs;
-  return output / half * 2 * half + row / shape.outputs * half + output % half;
+  return first + output / half * 2 * half + row / shape.outputs * half + output % half;
 }
 
 void PackedMatrix::check_rows(Index first, Index count) const {
-  require(first >= 0 && first <= shape.outputs * (1 + shape.gated) - count,
+  require(first >= 0 && first <= shape.experts * expert_rows() - count,
           "some rows lie outside their matrix");
 }
 

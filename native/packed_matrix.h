@@ -29,6 +29,7 @@ class PackedMatrix {
   struct Shape {
     Index outputs, inputs;
     bool gated;  // if so, `outputs` more rows come first: output = activation(those) * the others
+    Index experts = 1;  // so many layers of this shape, one after another
   };
   // See `Matrix`. Each may be empty.
   struct Adjustments {
@@ -51,8 +52,10 @@ class PackedMatrix {
   const FormatKernels& format;
   const Shape shape;
   const Matrix& matrix() const { return matrix_; }
+  Index expert_panels() const { return ceil_div(expert_rows(), kernels.panel_width); }
 
  private:
+  Index expert_rows() const { return shape.outputs * (1 + shape.gated); }
   Index slot_of(Index row) const;
   void check_rows(Index first, Index count) const;
   template <class T>

@@ -2,10 +2,8 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <numeric>
 
 #include "program.h"
-#include "require.h"
 
 namespace inferry {
 
@@ -24,10 +22,14 @@ Program::Program(const Kernels& kernels, std::shared_ptr<Arena> weights, Width w
   require(limits.context >= 1 && limits.context <= 1 << 24, "the context is 1 to 2^24 tokens");
 }
 
+Rows Program::new_rows(Index count, Index width) {
+  const Index stride = (ceil_div(width + kMostOverrun, 16) | 1) * 16;  // an odd number of lines
+  return {scratch_.allocate<float>(count * stride), stride, width};
+}
+
 Index Program::add_buffer(Index width) {
   require(width >= 1 && width <= kMaxWidth, "a buffer is 1 to 2^24 values wide");
-  const Index stride = (ceil_div(width + kMostOverrun, 16) | 1) * 16;  // an odd number of lines
-  buffers_.push_back({scratch_.allocate<float>(limits_.step_tokens * stride), stride, width});
+  buffers_.push_back(new_rows(limits_.step_tokens, width));
   return buffers_.size() - 1;
 }
 
@@ -39,20 +41,13 @@ Rows Program::rows_of(View view) const {
   return {buffer.data + view.offset, buffer.stride, view.width};
 }
 
-const float* Program::keep(const std::vector<float>& values) {
-  if (values.empty()) return nullptr;
-  float* kept = weights_->allocate<float>(values.size());
-  std::copy(values.begin(), values.end(), kept);
-  return kept;
-}
-
 void Program::add_by_row(RowOperation operation) {
-  require(!cache_, "the program is finished");
+  require_unfinished();
   stages_.back().by_row.push_back(std::move(operation));
 }
 
 void Program::add_together(TeamOperation operation) {
-  require(!cache_, "the program is finished");
+  require_unfinished();
   stages_.back().together = std::move(operation);
   stages_.emplace_back();
 }
@@ -84,7 +79,7 @@ void Program::add_lookup(View out, Index rows, Index columns, Lookup by, std::op
 
 void Program::add_embed(View out, std::shared_ptr<const PackedMatrix> table, Lookup by,
                         std::optional<View> added, float scale) {
-  require(!table->shape.gated, "an embedding can't be gated");
+  require(!table->shape.gated && table->shape.experts == 1, "an embedding must be a plain matrix");
   add_lookup(out, table->shape.outputs, table->shape.inputs, by, added, scale,
              [=](Index row, float* to) { table->unpack(row, to); });
 }
@@ -116,19 +111,55 @@ void Program::add_norm(View out, View in, const std::vector<float>& weight,
   });
 }
 
-void Program::add_sum(View out, View first, View second) {
+void Program::add_sum(View out, View first, View second, float scale) {
   const Rows output = rows_of(out), a = rows_of(first), b = rows_of(second);
   require(a.width == out.width && b.width == out.width, "a sum's widths differ");
   add_by_row([=](Index row) {
-    const float* x = row_of(a, row);
-    std::transform(x, x + a.width, row_of(b, row), row_of(output, row), std::plus<>());
+    const float* left = row_of(a, row);
+    std::transform(left, left + a.width, row_of(b, row), row_of(output, row),
+                   [=](float x, float y) { return (x + y) * scale; });
   });
+}
+
+void Program::add_product(View out, View first, View second, Activation activation) {
+  const Rows output = rows_of(out), a = rows_of(first), b = rows_of(second);
+  require((a.width == out.width || a.width == 1) && b.width == out.width,
+          "a product's widths differ");
+  add_by_row([=](Index row) {
+    kernels_.multiply(activation, row_of(a, row), a.width == 1, row_of(b, row), b.width,
+                      row_of(output, row));
+  });
+}
+
+void Program::add_soft_cap(View x, float cap) {
+  const Rows rows = rows_of(x);
+  add_by_row([=](Index row) { kernels_.soft_cap(cap, rows.width, row_of(rows, row)); });
+}
+
+void Program::add_unfold(View out, View in) {
+  const Rows output = rows_of(out), input = rows_of(in);
+  const Index size = out.width / in.width, width = in.width;
+  require(!selected_, "unfolding can't follow the selection");
+  require(out.width % width == 0 && size % 2 && out.buffer != in.buffer,
+          "unfolding needs a buffer of its own, an odd number of times as wide");
+  add_together([=](Team& team) {
+    team.for_each(rows_, [&](Index row, Index) {
+      const Span& span = spans_[tokens_[row].span];
+      float* to = row_of(output, row);
+      for (Index other = row - size / 2; other <= row + size / 2; ++other, to += width) {
+        if (other < span.row || other >= span.row + span.tokens) std::fill_n(to, width, 0.f);
+        else std::copy_n(row_of(input, other), width, to);
+      }
+    });
+  });
+  needs_whole_sequences_ = true;
 }
 
 void Program::add_linear(View out, View in, std::shared_ptr<const PackedMatrix> weights,
                          Activation activation, std::optional<View> residual) {
   const Rows output = rows_of(out), input = rows_of(in);
-  const auto [outputs, inputs, gated] = weights->shape;
+  const auto [outputs, inputs, gated, experts] = weights->shape;
+  require(experts == 1, "a linear layer's weights are those of experts");
   require(&weights->kernels == &kernels_, "weights were packed for another instruction set");
   require(inputs == in.width, "a linear layer's weights and input differ in width");
   require(outputs == out.width, "a linear layer's weights and output differ in width");
@@ -141,6 +172,7 @@ void Program::add_linear(View out, View in, std::shared_ptr<const PackedMatrix> 
                       residual ? rows_of(*residual) : Rows{},
                       activation,
                       gated};
+  prepared_bytes_ = std::max(prepared_bytes_, linear.input_stride);
   add_by_row([=](Index row) {
     weights->format.prepare(linear.matrix, row_of(input, row),
                             prepared_ + row * linear.input_stride);
@@ -174,90 +206,6 @@ void Program::add_rotary(View out, View in, View angles, Index head_width, bool 
   });
 }
 
-Attention& Program::new_attention(Index width, Index kv_width, const Scoring& scoring) {
-  const auto& [head_width, scale, bias] = scoring;
-  require(!cache_, "the program is finished");
-  require(!selected_, "attention can't follow the selection");
-  require(head_width >= 1 && kv_width % head_width == 0 && width % kv_width == 0,
-          "attention's widths don't divide into heads");
-  require(scale > 0, "attention's scale isn't positive");
-  Attention layer{};
-  layer.heads = width / head_width, layer.kv_heads = kv_width / head_width;
-  layer.head_width = head_width, layer.scale = scale;
-  if (bias) {
-    require(bias->rows == layer.heads && bias->columns % 2, "attention's bias has the wrong shape");
-    std::vector<float> values(bias->rows * bias->columns);
-    for_each_row(kernels_, *bias, 1, [&, columns = bias->columns](Index head, const float* row) {
-      std::copy_n(row, columns, &values[head * columns]);
-    });
-    for (float& value : values) value /= scale;
-    layer.bias = keep(values), layer.reach = bias->columns / 2;
-  }
-  return attentions_.emplace_back(layer);
-}
-
-Attention& Program::new_self_attention(View out, View queries, View keys, View values,
-                                       const Scoring& scoring) {
-  const Rows output = rows_of(out), q = rows_of(queries), k = rows_of(keys), v = rows_of(values);
-  require(output.width == q.width && k.width == v.width, "attention's widths differ");
-  Attention& layer = new_attention(q.width, k.width, scoring);
-  layer.output = output, layer.queries = q, layer.keys = k, layer.values = v;
-  return layer;
-}
-
-void Program::place_in_page(Attention& layer, Index& page_bytes) {
-  layer.head_bytes = caching_.cached_head_bytes(layer.head_width);
-  page_offsets_.emplace_back(&layer, page_bytes);
-  page_bytes += layer.kv_heads * layer.head_bytes;
-}
-
-void Program::add_causal_attention(View out, View queries, View keys, View values,
-                                   const Scoring& scoring, Index window) {
-  require(window >= 0, "attention's window is negative");
-  Attention* layer = &new_self_attention(out, queries, keys, values, scoring);
-  layer->window = window > 0 ? std::min(window, limits_.context) : limits_.context;
-  place_in_page(*layer, own_bytes_);
-  add_by_row([=](Index row) {
-    const Span& span = spans_[tokens_[row].span];
-    caching_.remember(*layer, span, row - span.row);
-  });
-  add_together([=](Team& team) { attend(*layer, spans_, team); });
-}
-
-void Program::add_full_attention(View out, View queries, View keys, View values,
-                                 const Scoring& scoring, Index window, Index ahead) {
-  require(window >= 0 && ahead >= 0, "attention's window is negative");
-  Attention* layer = &new_self_attention(out, queries, keys, values, scoring);
-  layer->window = std::min(window, limits_.context),
-  layer->ahead = std::min(ahead, limits_.context);
-  layer->page_bytes = uncached_.cached_head_bytes(layer->head_width);
-  add_together([=](Team& team) { attend_fully(*layer, team); });
-  needs_whole_sequences_ = true;
-}
-
-void Program::add_remember(View keys, View values, Index head_width) {
-  const Rows k = rows_of(keys), v = rows_of(values);
-  require(k.width == v.width, "attention's widths differ");
-  Attention* layer = &new_attention(k.width, k.width, {head_width, 1, std::nullopt});
-  layer->keys = k, layer->values = v;
-  place_in_page(*layer, own_bytes_);
-  add_together([=](Team& team) {
-    team.for_each(spans_.size() * layer->heads, [&](Index task, Index) {
-      caching_.remember_all(*layer, spans_[task / layer->heads], task % layer->heads);
-    });
-  });
-  needs_whole_sequences_ = true;
-}
-
-void Program::add_cross_attention(View out, View queries, Index head_width, float scale) {
-  const Rows output = rows_of(out), q = rows_of(queries);
-  require(output.width == q.width, "attention's widths differ");
-  Attention* layer = &new_attention(q.width, q.width, {head_width, scale, std::nullopt});
-  layer->output = output, layer->queries = q;
-  place_in_page(*layer, source_bytes_);
-  add_together([=](Team& team) { attend(*layer, source_spans_, team); });
-}
-
 void Program::add_select(View out, View in) {
   const Rows output = rows_of(out), input = rows_of(in);
   require(out.width == in.width && out.buffer != in.buffer,
@@ -278,16 +226,16 @@ void Program::add_pool(View out, View in, Pooling pooling) {
   selected_ = needs_whole_sequences_ = true;
 }
 
-void Program::finish(std::optional<View> output, std::shared_ptr<Cache> cache) {
-  require(!cache_, "the program is finished");
-  require(cache && cache->page_bytes >= page_bytes(), "the cache's pages are too small");
-  require(cache->page_bytes % sizeof(float) == 0, "the cache's pages would be misaligned");
+void Program::finish(std::optional<View> output, const Caches& caches) {
+  require_unfinished();
+  for (Group group : {Group::full, Group::window, Group::state}) {
+    const auto& cache = caches[group];
+    require(cache && cache->page_bytes >= page_bytes(group), "the cache's pages are too small");
+    require(cache->page_bytes % sizeof(float) == 0, "the cache's pages would be misaligned");
+  }
   if (output) output_ = rows_of(*output);
 
-  Index prepared_bytes = 0;
-  for (const Layer& layer : linears_)
-    prepared_bytes = std::max(prepared_bytes, layer.linear.input_stride);
-  prepared_ = scratch_.allocate((limits_.step_tokens + kMostTileRows) * prepared_bytes);
+  prepared_ = scratch_.allocate((limits_.step_tokens + kMostTileRows) * prepared_bytes_);
   for (std::size_t i = 0; i < linears_.size(); ++i) {
     linears_[i].linear.input = prepared_;
     // A format knows the layout of its own matrices only.
@@ -296,22 +244,11 @@ void Program::finish(std::optional<View> output, std::shared_ptr<Cache> cache) {
     linears_[i].next = &(is_alike ? next : linears_[i]).linear.matrix;
   }
 
-  consecutive_pages_.resize(ceil_div(std::min(limits_.context, limits_.step_tokens), kPageTokens));
-  std::iota(consecutive_pages_.begin(), consecutive_pages_.end(), 0);
-  Index private_page_bytes = 0;  // so far, only the layers with full attention have a page size
-  for (const Attention& layer : attentions_) {
-    const CacheKernels& own = layer.page_bytes ? uncached_ : caching_;
-    const Index bytes = own.attention_scratch_bytes(layer.head_width, limits_.context);
-    scores_bytes_ = std::max(scores_bytes_, round_up(bytes, 128));
-    private_page_bytes = std::max(private_page_bytes, layer.page_bytes);
-  }
-  thread_scratch_bytes_ = scores_bytes_ + consecutive_pages_.size() * private_page_bytes;
-  thread_scratch_ = scratch_.allocate(limits_.threads * thread_scratch_bytes_);
-
-  for (const auto& [layer, offset] : page_offsets_) {
-    layer->cache = cache->data() + offset, layer->page_bytes = cache->page_bytes;
-  }
-  cache_ = std::move(cache);
+  finish_attention(caches);
+  finish_experts();
+  zero_state_ = scratch_.allocate<float>(part_floats_);
+  thread_states_ = scratch_.allocate<float>(limits_.threads * part_floats_);
+  caches_ = caches, finished_ = true;
 }
 
 }  // namespace inferry

@@ -6,7 +6,6 @@
 #include <cmath>
 
 #include "program.h"
-#include "require.h"
 
 namespace inferry {
 
@@ -25,16 +24,18 @@ static Index own_cache_bytes() {
 // the panels pass by.
 const Index kInputBlockBytes = own_cache_bytes() * 7 / 16;
 
-void Program::check_pages(const std::vector<std::int32_t>& pages, Index tokens) const {
-  require(Index(pages.size()) * kPageTokens >= tokens, "too few pages");
-  for (Index page : pages) cache_->check(page);
+void Program::check_pages(Group group, const std::vector<std::int32_t>& pages, Range tokens) const {
+  const Index first = std::max<Index>(0, tokens.begin) / kPageTokens;
+  require(Index(pages.size()) * kPageTokens >= tokens.end, "too few pages");
+  const Cache& cache = *caches_[group];
+  std::for_each(pages.begin() + first, pages.end(), [&](Index page) { cache.check(page); });
 }
 
 // Neighbours with one source, such as beams, become one span, and read its keys once between them.
 void Program::add_source(const Feed& feed, const Feed* previous, Index row) {
   const Index count = feed.tokens.size(), keys = feed.source_tokens;
   require(keys >= 1 && keys <= limits_.context, "a source is empty or longer than the context");
-  check_pages(feed.source_pages, keys);
+  check_pages(Group::full, feed.source_pages, {0, keys});
   if (previous && previous->source_tokens == keys && previous->source_pages == feed.source_pages) {
     source_spans_.back().tokens += count;
   } else {
@@ -43,8 +44,9 @@ void Program::add_source(const Feed& feed, const Feed* previous, Index row) {
 }
 
 void Program::begin_step(const std::vector<Feed>& feeds) {
-  require(bool(cache_), "the program is not finished");
-  tokens_.clear(), spans_.clear(), source_spans_.clear(), wanted_.clear();
+  require(finished_, "the program is not finished");
+  feeds_ = &feeds;
+  tokens_.clear(), spans_.clear(), window_spans_.clear(), source_spans_.clear(), wanted_.clear();
   for (const Feed& feed : feeds) {
     const Index row = tokens_.size(), count = feed.tokens.size();
     require(count >= 1 && row + count <= limits_.step_tokens, "a step has too many or no tokens");
@@ -53,7 +55,13 @@ void Program::begin_step(const std::vector<Feed>& feeds) {
     require(feed.position == 0 || !needs_whole_sequences_, "a sequence must be fed at once");
     require(feed.wanted >= 0 && feed.wanted <= count, "more outputs are wanted than tokens fed");
     require(feed.types.empty() || Index(feed.types.size()) == count, "types and tokens differ");
-    if (own_bytes_ > 0) check_pages(feed.pages, feed.position + count);
+    const Index end = feed.position + count;
+    if (own_bytes_[Group::full]) check_pages(Group::full, feed.pages, {0, end});
+    if (own_bytes_[Group::window]) {
+      check_pages(Group::window, feed.window_pages, {feed.position + 1 - widest_window_, end});
+      window_spans_.push_back({row, count, feed.position, feed.window_pages.data(), end});
+    }
+    if (own_bytes_[Group::state]) check_states(feed);
     if (source_bytes_ > 0) add_source(feed, row > 0 ? &feed - 1 : nullptr, row);
     for (Index i = 0; i < count; ++i) {
       const std::int32_t id = feed.tokens[i], type = feed.types.empty() ? 0 : feed.types[i];
@@ -62,7 +70,7 @@ void Program::begin_step(const std::vector<Feed>& feeds) {
       tokens_.push_back({id, std::int32_t(feed.position + i), type, Index(spans_.size())});
       if (i >= count - feed.wanted) wanted_.push_back(row + i);
     }
-    spans_.push_back({row, count, feed.position, feed.pages.data(), feed.position + count});
+    spans_.push_back({row, count, feed.position, feed.pages.data(), end});
   }
   rows_ = tokens_.size();
 }
@@ -104,52 +112,6 @@ void Program::multiply(const Layer& layer, Team& team) const {
             : Panel{next, team.first_task(blocks * next.panels, thread) % next.panels};
     layer.weights->format.linear(layer.linear, {first_row(block), first_row(block + 1)},
                                  task % panels, upcoming);
-  });
-}
-
-// Some of a span's tokens, few enough for one call of the kernel.
-Span Program::piece_of(const Attention& layer, const Span& span, Index first) const {
-  const Index most = std::max<Index>(1, caching_.attention_rows * layer.kv_heads / layer.heads);
-  const Index tokens = std::min(most, span.tokens - first), position = span.position + first;
-  return {span.row + first, tokens, position, span.pages,
-          layer.window ? std::min(span.keys, position + tokens + layer.ahead) : span.keys};
-}
-
-void Program::attend(const Attention& layer, const std::vector<Span>& spans, Team& team) {
-  pieces_.clear();
-  for (const Span& span : spans) {
-    for (Index i = 0; i < span.tokens; i += pieces_.back().tokens) {
-      pieces_.push_back(piece_of(layer, span, i));
-    }
-  }
-  // While prefilling, a thread stays with one head, whose keys it has in its cache. While decoding,
-  // it stays with one sequence, whose heads lie side by side.
-  const Index pieces = pieces_.size();
-  const bool by_head = pieces_.size() > spans.size();
-  team.for_each(pieces * layer.kv_heads, [&](Index task, Index thread) {
-    const Index piece = by_head ? task % pieces : task / layer.kv_heads;
-    const Index head = by_head ? task / pieces : task % layer.kv_heads;
-    caching_.attend(layer, pieces_[piece], head, thread_scratch_ + thread * thread_scratch_bytes_);
-  });
-}
-
-// A task lays out one head's keys and values in its thread's scratch, and uses them while they are
-// in the core's cache. When heads are too few to go round, several tasks do so for the same one.
-void Program::attend_fully(const Attention& layer, Team& team) const {
-  const Index heads = spans_.size() * layer.kv_heads, shares = ceil_div(team.size(), heads);
-  team.for_each(heads * shares, [&](Index task, Index thread) {
-    const Index share = task % shares, head = task / shares % layer.kv_heads;
-    Byte* scratch = thread_scratch_ + thread * thread_scratch_bytes_;
-    Attention own = layer;
-    own.cache = scratch + scores_bytes_;
-    Span span = spans_[task / shares / layer.kv_heads];
-    span.pages = consecutive_pages_.data();
-    uncached_.remember_all(own, span, head);
-    for (Index i = 0, turn = 0; i < span.tokens; ++turn) {
-      const Span piece = piece_of(layer, span, i);
-      if (turn % shares == share) uncached_.attend(own, piece, head, scratch);
-      i += piece.tokens;
-    }
   });
 }
 

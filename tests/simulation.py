@@ -1,6 +1,7 @@
 """A scheduler with no model behind it, and a clock that only its steps move."""
 
-from inferry.engine.cache import PagePool
+from inferry.engine.executors.base import ByGroup
+from inferry.engine.paging import CacheLayout
 from inferry.engine.scheduler import Scheduler
 from inferry.engine.sequence import Request, Sequence
 from inferry.engine.timing import Load, StepTimer
@@ -12,9 +13,12 @@ class Simulation:
     """Each step takes the time that `prices` give it, which the scheduler has to learn."""
 
     def __init__(self, pages, max_running=8, step_tokens=64, prices=None, guess=None, page=PAGE):
+        """`pages` is a number, or a whole `CacheLayout`."""
         self.prices, self.now = prices, 0
+        self.layout = CacheLayout(ByGroup(pages)) if isinstance(pages, int) else pages
+        self.layout = self.layout._replace(page_tokens=page)
         timer = prices and StepTimer(guess or prices)
-        self.scheduler = Scheduler(PagePool(pages, page), max_running, step_tokens, timer)
+        self.scheduler = Scheduler(self.layout, max_running, step_tokens, timer)
         self.limits, self.outputs, self.beams, self.times = {}, {}, {}, {}
 
     def add(self, prompt, new_tokens, request=None, width=1, **options):
@@ -87,7 +91,7 @@ class CheckedSimulation(Simulation):
 
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)
-        self.slots = {}
+        self.slots, self.states = {}, {}
         self.num_encoded = self.num_copies = 0
 
     def run(self, plan):
@@ -95,24 +99,51 @@ class CheckedSimulation(Simulation):
         feeds, sources, copies = plan.step
         assert 0 < len(feeds) <= len(self.scheduler.running) <= self.scheduler.max_running
         assert sum(len(feed.tokens) for feed in feeds + sources[:-1]) <= self.scheduler.step_tokens
-        for page, target in copies:
-            self.slots |= {(target, i): self.slots.get((page, i)) for i in range(PAGE)}
+        for group, page, target in copies:
+            self.slots |= {
+                (group, target, i): self.slots.get((group, page, i)) for i in range(PAGE)
+            }
         for source in sources:
             for i in range(len(source.tokens)):
-                self.slots[source.pages[i // PAGE], i % PAGE] = source.tokens, i
+                self.slots[0, source.pages[i // PAGE], i % PAGE] = source.tokens, i
         self.num_encoded += len(sources)
         self.num_copies += len(copies)
         for sequence, feed in plan.feeds.items():
-            end = feed.position + len(feed.tokens)
             assert feed.tokens
-            assert feed.tokens == sequence.tokens[feed.position : end]
-            for i in range(feed.position, end):
-                prefix = sequence.source, sequence.tokens[: i + 1]
-                self.slots[feed.pages[i // PAGE], i % PAGE] = prefix
+            assert feed.tokens == sequence.tokens[feed.position : feed.position + len(feed.tokens)]
+            self.slots |= {
+                slot: x for i, slot, x in self.seen(sequence, feed) if i >= feed.position
+            }
         for sequence, feed in plan.feeds.items():
             assert feed.source_tokens == len(sequence.source)
             for i in range(feed.source_tokens):
-                assert self.slots[feed.source_pages[i // PAGE], i % PAGE] == (sequence.source, i)
-            for i in range(feed.position + len(feed.tokens)):
-                prefix = sequence.source, sequence.tokens[: i + 1]
-                assert self.slots[feed.pages[i // PAGE], i % PAGE] == prefix
+                assert self.slots[0, feed.source_pages[i // PAGE], i % PAGE] == (sequence.source, i)
+            assert all(self.slots[slot] == prefix for _, slot, prefix in self.seen(sequence, feed))
+        if self.layout.pages.state:
+            self.run_recurrent(plan.feeds)
+
+    def seen(self, sequence, feed):
+        """Each position that it attends to, with the slot and what should be there."""
+        tables = [(feed.pages, 0)]
+        if window := self.layout.window:
+            tables.append((feed.window_pages, max(0, feed.position + 1 - window)))
+        for group, (pages, first) in enumerate(tables):
+            for i in range(first, feed.position + len(feed.tokens)):
+                assert 0 <= pages[i // PAGE] < self.layout.pages[group]
+                yield (
+                    i,
+                    (group, pages[i // PAGE], i % PAGE),
+                    (sequence.source, sequence.tokens[: i + 1]),
+                )
+
+    def run_recurrent(self, feeds):
+        """Feeds run in any order, so none may write a page that another reads or writes."""
+        written = [page for feed in feeds.values() for _, page in feed.saves]
+        assert len(set(written)) == len(written)
+        for sequence, feed in feeds.items():
+            if feed.position:
+                assert self.states[feed.state] == sequence.tokens[: feed.position]
+                assert feed.state not in written or feed.state == feed.saves[-1][1]
+        for sequence, feed in feeds.items():
+            for count, page in feed.saves:
+                self.states[page] = sequence.tokens[: feed.position + count]

@@ -16,6 +16,9 @@ INLINE Floats exp2(Floats x) {
   return series * Floats(Bits(rounded) << 23);
 }
 
+INLINE Floats sigmoid(Floats x) { return 1 / (1 + exp2(x * -kLog2E)); }
+INLINE Floats tanh(Floats x) { return 2 / (1 + exp2(x * (-2 * kLog2E))) - 1; }
+
 // The normal distribution function, by formula 7.1.26 of Abramowitz and Stegun.
 INLINE Floats normal_cdf(Floats x) {
   const Floats z = abs(x) * 0.707106781f;
@@ -38,6 +41,8 @@ INLINE Floats rough_gelu(Floats x) {
   return fma(series, z * (z - 4), max(Floats{}, x));
 }
 
+constexpr float kSwigluLimit = 7;
+
 // Calls body(function), so that the choice is made once for all the values.
 template <bool kRough, class Body>
 INLINE void with_activation(Activation activation, Body&& body) {
@@ -47,8 +52,13 @@ INLINE void with_activation(Activation activation, Body&& body) {
     case Activation::gelu:
       return body([](Floats x) { return kRough ? rough_gelu(x) : x * normal_cdf(x); });
     case Activation::silu: return body([](Floats x) { return x / (1 + exp2(x * -kLog2E)); });
-    case Activation::tanh:
-      return body([](Floats x) { return 2 / (1 + exp2(x * (-2 * kLog2E))) - 1; });
+    case Activation::tanh: return body([](Floats x) { return tanh(x); });
+    case Activation::sigmoid: return body([](Floats x) { return sigmoid(x); });
+    case Activation::clamped_swiglu:
+      return body([](Floats x) {
+        const Floats clamped = min(splat(kSwigluLimit), x);
+        return clamped * sigmoid(1.702f * clamped);
+      });
     case Activation::gelu_tanh:
       return body([](Floats x) {  // (1 + tanh u) / 2 is the sigmoid of 2u
         const Floats slope =

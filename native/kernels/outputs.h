@@ -11,8 +11,8 @@ NOINLINE void finish(const Linear& linear, Range rows, Index panel, const Byte* 
   __builtin_memcpy(biases, linear.matrix.biases + panel * kPanelWidth, sizeof biases);
   const Index input_stride = linear.input_stride;
   const Rows output = linear.output, residual = linear.residual;
-  const bool gated = linear.gated;
-  const Index column = panel * (gated ? kPanelWidth / 2 : kPanelWidth);
+  const bool gated = linear.gated, clamps = linear.activation == Activation::clamped_swiglu;
+  const Index column = (panel - linear.first_panel) * (gated ? kPanelWidth / 2 : kPanelWidth);
 
   with_activation<kRough>(linear.activation, [&](auto activate) {
     for (Index row = rows.begin; row < rows.end; ++row, ++products, shifts += input_stride) {
@@ -23,7 +23,11 @@ NOINLINE void finish(const Linear& linear, Range rows, Index panel, const Byte* 
         store(output.data + row * output.stride + column + v * kLanes, y);
       };
       if (gated) {
-        UNROLL for (int v = 0; v < kHalf; ++v) emit(v, activate(affine(v)) * affine(kHalf + v));
+        UNROLL for (int v = 0; v < kHalf; ++v) {
+          Floats up = affine(kHalf + v);
+          if (clamps) up = min(splat(kSwigluLimit), max(splat(-kSwigluLimit), up)) + 1;
+          emit(v, activate(affine(v)) * up);
+        }
       } else {
         UNROLL for (int v = 0; v < kPanelVectors; ++v) emit(v, activate(affine(v)));
       }

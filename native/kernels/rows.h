@@ -75,3 +75,26 @@ void rotate(const Rotary& rotary, const float* angles, const float* in, Index wi
     for (Index i = 2 * pairs; i < head; ++i) out[i] = in[i];
   }
 }
+
+void multiply(Activation activation, const float* x, bool repeats, const float* y, Index width,
+              float* out) {
+  with_activation<false>(activation, [&](auto activate) {
+    for (Index i = 0; i < width; i += kLanes) {
+      const Floats factor = activate(repeats ? splat(*x) : load_some(x + i, width - i));
+      store_some(out + i, width - i, factor * load_some(y + i, width - i));
+    }
+  });
+}
+
+void add_scaled(const float* x, float scale, Index width, float* sum) {
+  for (Index i = 0; i < width; i += kLanes) {
+    const Index left = width - i;
+    store_some(sum + i, left, fma(load_some(x + i, left), splat(scale), load_some(sum + i, left)));
+  }
+}
+
+void soft_cap(float cap, Index width, float* x) {
+  for (Index i = 0; i < width; i += kLanes) {
+    store_some(x + i, width - i, cap * tanh(load_some(x + i, width - i) * (1 / cap)));
+  }
+}

@@ -85,6 +85,19 @@ class AttentionRows {
     for (; i < seen.end; ++i) scores[i] += bias[2 * reach];
   }
 
+  INLINE void add_relative_scores(Index row, float* __restrict scores, Range seen) const {
+    const Index reach = layer_.reach, own = span_.position + row / heads_ - first_key_;
+    const Index first_row = span_.row - span_.position + first_key_;  // the sequence is all there
+    const Rows &queries = layer_.by_query, &keys = layer_.by_key;
+    const Index column = head_of(row) * (queries.width / layer_.heads);
+    const float* by_query = queries.data + (first_row + own) * queries.stride + column;
+    const float* by_key = keys.data + first_row * keys.stride + column;
+    for (Index i = seen.begin; i < seen.end; ++i) {
+      const Index bucket = layer_.buckets[reach + min(reach, max(-reach, i - own))];
+      scores[i] += by_query[bucket] + by_key[i * keys.stride + bucket];
+    }
+  }
+
   // Turns the scores of a row, the tile's r-th, into unnormalised probabilities, in place and as
   // inputs. Returns their sum.
   NOINLINE float weigh(Index row, Index r) const {
@@ -93,6 +106,8 @@ class AttentionRows {
     Range seen = seen_by(row);
     seen.begin -= first_key_, seen.end -= first_key_;
     if (layer_.bias) add_bias(row, scores, seen);
+    if (layer_.buckets) add_relative_scores(row, scores, seen);
+    if (layer_.cap) soft_cap(layer_.cap / layer_.scale, count, scores);
     for (Index i = 0; i < seen.begin; ++i) scores[i] = -kInfinity;
     for (Index i = seen.end; i < count; ++i) scores[i] = -kInfinity;
 
@@ -122,7 +137,8 @@ class AttentionRows {
     } else {
       to_inputs(weight_of, count, weights);
     }
-    return sum_of(total);
+    if (!layer_.sinks) return sum_of(total);
+    return sum_of(total) + exp2(splat(layer_.sinks[head_of(row)] * kLog2E - top * scale))[0];
   }
 
   const Attention& layer_;

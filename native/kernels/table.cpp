@@ -50,11 +50,12 @@ namespace {
 #include "formats/plain.h"
 #include "formats/low_bits.h"
 #include "formats/blocks.h"
+#include "rows.h"
 #include "pages.h"
 #include "softmax.h"
 #include "attention.h"
 #include "amx_attention.h"
-#include "rows.h"
+#include "recurrent.h"
 #include "draw.h"
 // clang-format on
 
@@ -91,6 +92,11 @@ const Kernels INFERRY_ISA = {
     round_to_bfloat16,
     norm,
     rotate,
+    multiply,
+    add_scaled,
+    soft_cap,
+    convolve,
+    delta_rule,
     draw,
 };
 }  // namespace tables

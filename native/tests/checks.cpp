@@ -49,6 +49,8 @@ Table random_table(Index rows, Index columns, float scale = 1) {
 
 std::vector<float> random_vector(Index size) { return random_table(1, size).values; }
 
+double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+
 struct Target {
   const Kernels& kernels;
   Format format;  // one that is packed from floats
@@ -74,6 +76,15 @@ using Expected = std::function<double(Index row, Index column)>;
 
 View fresh(Program& program, Index width) { return {program.add_buffer(width), 0, width}; }
 
+// `slack` is added to the size of each page.
+Caches caches_for(const Program& program, Index pages, Index slack = 0) {
+  Caches caches;
+  for (Group group : {Group::full, Group::window, Group::state}) {
+    caches[group] = std::make_shared<Cache>(pages, program.page_bytes(group) + slack);
+  }
+  return caches;
+}
+
 // Runs one sequence, whose token i has row i of `input` as its embedding, in chunks. Its pages are
 // out of order, and another sequence has left NaNs in them.
 Table run(Target target, const Table& input, const Build& build, Index chunk, Index threads) {
@@ -84,16 +95,20 @@ Table run(Target target, const Table& input, const Build& build, Index chunk, In
   const View x = fresh(program, input.columns);
   program.add_embed(x, table.source(), Lookup::token, std::nullopt);
   const View y = build(program, x);
-  program.finish(y, std::make_shared<Cache>(pages, program.page_bytes()));
+  program.finish(y, caches_for(program, pages));
 
   std::vector<std::int32_t> order(pages);
   std::iota(order.rbegin(), order.rend(), 0);
-  program.run({{std::vector<std::int32_t>(room, input.rows), 0, order, 0}});
+  const auto feed = [&](const std::vector<std::int32_t>& tokens, Index position) {
+    const Index count = tokens.size();
+    return program.run({{tokens, position, order, count, {}, {}, 0, order, 0, {{count, 0}}}});
+  };
+  feed(std::vector<std::int32_t>(room, input.rows), 0);
   Table output{input.rows, y.width};
   for (Index begin = 0; begin < input.rows; begin += chunk) {
     std::vector<std::int32_t> tokens(std::min(chunk, input.rows - begin));
     std::iota(tokens.begin(), tokens.end(), begin);
-    const auto [rows, count] = program.run({{tokens, begin, order, Index(tokens.size())}});
+    const auto [rows, count] = feed(tokens, begin);
     for (Index i = 0; i < count; ++i) {
       std::copy_n(rows.data + i * rows.stride, y.width, &output.at(begin + i, 0));
     }
@@ -118,8 +133,10 @@ void compare(Target target, const std::string& what, const Table& input, const B
 }
 
 #include "attention_checks.h"
+#include "expert_checks.h"
 #include "guard_checks.h"
 #include "linear_checks.h"
+#include "recurrent_checks.h"
 
 void check_norm(Target target, Index run, bool centered) {
   const Table x = random_table(5, 3 * run);
@@ -158,6 +175,23 @@ void check_rotary(Target target, Index pairs, Index width, bool interleaved) {
     return 1.5 * (x.at(row, column) * std::cos(angle) + other * std::sin(angle));
   };
   compare(target, "rotary of " + std::to_string(pairs), x, build, expected, 2e-6);
+}
+
+// Of two halves, and then of a column and that, capped.
+void check_product(Target target, Index width) {
+  const Table x = random_table(5, 2 * width, 2);
+  const auto build = [&](Program& program, View in) {
+    const View both = fresh(program, width), out = fresh(program, width);
+    program.add_product(both, {in.buffer, 0, width}, {in.buffer, width, width}, Activation::relu);
+    program.add_product(out, {in.buffer, 0, 1}, both, Activation::sigmoid);
+    program.add_soft_cap(out, 3);
+    return out;
+  };
+  const auto expected = [&](Index row, Index column) {
+    const double both = std::max(0.f, x.at(row, column)) * x.at(row, width + column);
+    return 3 * std::tanh(both * sigmoid(x.at(row, 0)) / 3);
+  };
+  compare(target, "product of " + std::to_string(width), x, build, expected, 5e-6);
 }
 
 void check_conversions(const Kernels& kernels) {
@@ -244,7 +278,7 @@ void check_loading_beside_a_step(const Kernels& kernels) {
       program.add_embed(fresh(program, 8), table.source(), Lookup::token, std::nullopt);
     }).join();
   }
-  program.finish(View{0, 0, 8}, std::make_shared<Cache>(0, 0));
+  program.finish(View{0, 0, 8}, caches_for(program, 0));
   check(program.run({{{99}, 0, {}, 1}}).first.data[7] == table.at(99, 7), "a row wasn't packed");
 }
 
@@ -266,10 +300,12 @@ int main(int count, char** arguments) {
       generator.seed(1);  // every instruction set gets the same numbers
       check_linear(target);
       check_largest_sums(target);
+      check_experts(target);
       check_guards(target, programs);
       if (format > Format::int8) continue;  // the rest have bf16's cache
       for (bool causal : {true, false}) check_attention(target, causal);
       check_attention_range(target);
+      check_relative_scores(target);
       for (Index length : {1, 17, 32, 61}) check_cross_attention(target, length, 3 + length);
     }
     subject = kernels->name;
@@ -279,6 +315,11 @@ int main(int count, char** arguments) {
         check_norm({*kernels, Format::fp32}, size, either);
         check_rotary({*kernels, Format::fp32}, size, 2 * size + size % 3, either);
       }
+    }
+    for (Index size : {1, 37, 300}) {
+      check_product({*kernels, Format::fp32}, size);
+      check_convolution({*kernels, Format::fp32}, size, 2 + size % 3);
+      check_delta_rule({*kernels, Format::fp32}, 1 + size % 20, 1 + size / 4);
     }
     check_conversions(*kernels);
     for (Index count : {1, 5, 64, 333}) {

@@ -15,9 +15,7 @@ class RandomProgram {
     attempt([&] { embed(); });
     for (int i = 0; i < 12; ++i) attempt([&] { add_operation(); });
     const Index pages = 3;
-    attempt([&] {
-      program_.finish(used(), std::make_shared<Cache>(pages, near(program_.page_bytes())));
-    });
+    attempt([&] { program_.finish(used(), caches_for(program_, pages, near(0))); });
     int steps = 0;
     for (int i = 0; i < 4; ++i) {
       steps += attempt([&] {
@@ -80,7 +78,18 @@ class RandomProgram {
     const auto residual = below(2) ? std::optional(made(outputs)) : std::nullopt;
     const View out = made(outputs + below(2) * below(40));
     program_.add_linear({out.buffer, out.width - outputs, outputs}, in, matrix,
-                        Activation(below(6)), residual);
+                        Activation(below(8)), residual);
+  }
+
+  void experts(View in) {
+    const Index count = 1 + below(9), inner = 1 + below(40);
+    const auto up = target_.matrix({near(inner), near(in.width), bool(below(4)), near(count)});
+    const auto down = target_.matrix({near(in.width), near(inner), false, near(count)});
+    up->pack(near(0), table(count * inner, in.width), 1);
+    const Routing routing{made(count), near(1 + below(count)), bool(below(2)),
+                          random_vector(size_near(below(2) * count))};
+    program_.add_experts(made(in.width), in, routing, up, Activation(below(8)), down,
+                         below(2) ? std::optional(in) : std::nullopt);
   }
 
   void add_operation() {
@@ -88,10 +97,12 @@ class RandomProgram {
     Index part = 1 + below(std::max<Index>(1, in.width));  // becomes a divisor of the width
     while (in.width % part) --part;
     const View shared{in.buffer, near(in.offset), below(2) ? in.width : near(part)};
-    const Source bias = table(in.width / part, 1 + 2 * below(9));
-    const Scoring scoring{near(part), 1, below(2) ? std::optional(bias) : std::nullopt};
+    const Index heads = in.width / part;
+    const auto maybe = [](Index size) { return random_vector(size_near(below(2) * size)); };
+    const Scoring scoring{near(part), 1, maybe(heads * (1 + 2 * below(9))), float(below(2)),
+                          maybe(heads)};
     const auto out = [&] { return below(4) ? made(in.width) : used(); };
-    switch (below(12)) {
+    switch (below(20)) {
       case 0: return embed();
       case 1:
         return program_.add_norm(out(), in, random_vector(size_near(part)),
@@ -99,13 +110,30 @@ class RandomProgram {
       case 2: return program_.add_angles(made(2 * part), random_vector(size_near(part)), 1);
       case 3: return program_.add_rotary(out(), in, shared, near(part), below(2));
       case 4:
-        return program_.add_causal_attention(out(), in, shared, shared, scoring, near(below(40)));
+        program_.add_causal_attention(out(), in, shared, shared, scoring, near(below(40)));
+        return program_.add_shared_attention(out(), in, scoring, near(0));
       case 5: return program_.add_full_attention(out(), in, shared, shared, scoring);
       case 6: return program_.add_remember(in, in, near(part));
       case 7: return program_.add_cross_attention(out(), in, near(part), 1);
       case 8:
         return below(2) ? program_.add_select(out(), in)
                         : program_.add_pool(out(), in, Pooling(below(6)));
+      case 9: {
+        const std::vector<std::int32_t> buckets(size_near(3), near(part - 1));
+        const RelativeScores relative{in, below(2) ? in : used(), buckets};
+        return program_.add_full_attention(out(), in, shared, shared, {part, 1}, 0, 0, relative);
+      }
+      case 10: return program_.add_product(out(), shared, in, Activation(below(8)));
+      case 11: return program_.add_unfold(made(3 * in.width), in);
+      case 12:
+        return program_.add_convolution(out(), in, random_vector(size_near(3 * in.width)),
+                                        maybe(in.width), Activation(below(8)));
+      case 13: {
+        const View gates{in.buffer, in.offset, near(heads)};
+        return program_.add_delta_rule(out(), shared, shared, in, near(part), gates, gates,
+                                       random_vector(size_near(heads)));
+      }
+      case 14: return experts(in);
       default: return linear(in);
     }
   }
@@ -125,7 +153,10 @@ class RandomProgram {
             near(below(count + 1)),
             numbers(below(2) * count, kVocabulary),
             numbers(ceil_div(source_tokens, kPageTokens), pages),
-            source_tokens};
+            source_tokens,
+            numbers(ceil_div(position + count, kPageTokens), pages),
+            near(below(pages)),
+            {{near(1 + below(count)), near(below(pages))}}};
   }
 
   const Target target_;

@@ -128,7 +128,7 @@ def test_real_weights_on_prose(name):
 
 def test_an_8_bit_cache_is_small_and_close():
     usual, narrow = (inferry.Generator(tiny.SMOLLM, cache_precision=x) for x in (None, "int8"))
-    sizes = [each._model._loaded.executor.page_bytes for each in (usual, narrow)]
+    sizes = [each._model._loaded.executor.page_bytes.full for each in (usual, narrow)]
     assert sizes[1] < 0.55 * sizes[0]
     assert 0 < tiny.mean_kl(usual.logits(tiny.PROSE), narrow.logits(tiny.PROSE)) < 2e-3
     with pytest.raises(inferry.LoadError, match="cache_precision must be one of bf16, int8, fp32"):

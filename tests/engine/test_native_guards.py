@@ -12,6 +12,7 @@ from inferry.engine._native import (
     PackedMatrix,
     Pooling,
     Program,
+    Scoring,
     View,
     Width,
     draw,
@@ -19,6 +20,11 @@ from inferry.engine._native import (
 from inferry.engine.executors.base import Feed
 
 TABLE = np.ones((10, 8), np.float32)
+HEADS = Scoring(4, 1.0, [], 0, [])
+
+
+def caches(program, slack=0):
+    return [Cache(2, max(0, size + slack)) for size in program.page_bytes]
 
 
 def begun():
@@ -45,8 +51,8 @@ def begun():
 )
 def test_feeds(feed, message):
     program, x, y = begun()
-    program.add_causal_attention(y, x, x, x, 4, 1.0, None, 0)
-    program.finish(y, Cache(2, program.page_bytes))
+    program.add_causal_attention(y, x, x, x, HEADS, 0)
+    program.finish(y, caches(program))
     with pytest.raises(ValueError, match=message):
         program.run([Feed(*feed)])
     assert program.run([Feed([9], 0, [1], 1)]).tolist() == [[1] * 8]
@@ -66,13 +72,34 @@ def test_feeds(feed, message):
 def test_sources_and_types(feed, message):
     program, x, y = begun()
     program.add_embed(y, TABLE, Lookup.type, x)
-    program.add_full_attention(x, y, y, y, 4, 1.0, None)
+    program.add_full_attention(x, y, y, y, HEADS)
     program.add_cross_attention(y, x, 4, 1.0)
     with pytest.raises(ValueError, match="too small"):
-        program.finish(y, Cache(2, program.page_bytes - 1))
-    program.finish(y, Cache(2, program.page_bytes))
+        program.finish(y, caches(program, -4))
+    program.finish(y, caches(program))
     with pytest.raises(ValueError, match=message):
         program.run([feed])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"window_pages": [-1, -1]}, "outside the cache"),
+        ({"window_pages": [-1]}, "too few pages"),
+        ({"state": 2}, "outside the cache"),
+        ({"saves": [(1, 2)]}, "outside the cache"),
+        ({"saves": [(2, 0)]}, "out of order"),
+    ],
+)
+def test_windows_and_states(changes, message):
+    program, x, y = begun()
+    program.add_causal_attention(y, x, x, x, HEADS, 5)
+    program.add_convolution(x, y, [1.0] * 16, [], Activation.none)
+    program.finish(x, caches(program))
+    feed = Feed([1], 40, [], 1, window_pages=[-1, 0], saves=[(1, 0)])
+    assert program.run([feed]).shape == (1, 8)
+    with pytest.raises(ValueError, match=message):
+        program.run([feed._replace(**changes)])
 
 
 def test_shapes():
@@ -95,9 +122,13 @@ def test_shapes():
         "type or shape": lambda: matrix(Format.codes4, 32).pack_codes(
             0, 1, codes, TABLE, None, None, None
         ),
-        "norm's widths": lambda: program.add_norm(y, x, TABLE[0, :3], None, 0.1, False),
-        "into heads": lambda: program.add_causal_attention(y, x, x, x, 3, 1.0, None, 0),
-        "wrong shape": lambda: program.add_full_attention(y, x, x, x, 4, 1.0, TABLE),
+        "norm's widths": lambda: program.add_norm(y, x, [1.0] * 3, [], 0.1, False),
+        "into heads": lambda: program.add_causal_attention(
+            y, x, x, x, Scoring(3, 1.0, [], 0, []), 0
+        ),
+        "wrong shape": lambda: program.add_full_attention(
+            y, x, x, x, Scoring(4, 1.0, [0.0] * 4, 0, [])
+        ),
         "of its own": lambda: program.add_pool(x, x, Pooling.mean),
         "outside the cache": lambda: Cache(2, 64).copy(0, 2),
         "not finished": lambda: program.run([]),

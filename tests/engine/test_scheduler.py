@@ -4,6 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from simulation import CheckedSimulation
 
+from inferry.engine.executors.base import ByGroup
+from inferry.engine.paging import CacheLayout
 from inferry.engine.sequence import Request
 from inferry.engine.timing import Prices
 
@@ -43,8 +45,7 @@ def play(world, events):
         elif world.limits:
             world.remove(list(world.limits)[event % len(world.limits)])
     world.drain()
-    pool = world.scheduler.pager.pool
-    assert pool.num_free == pool.num_pages
+    assert all(part.pool.num_free == part.pool.num_pages for part in world.scheduler.pager._parts)
     assert not world.scheduler.requests
 
 
@@ -60,6 +61,49 @@ def test_every_sequence_ends_having_read_only_its_own_prefix(
 @given(events(SEARCHES), st.integers(16, 24), st.integers(3, 7), st.integers(3, 20), PRICES)
 def test_beams_and_sources_end_having_read_only_their_own(events, pages, running, tokens, prices):
     play(CheckedSimulation(pages, running, tokens, prices), events)
+
+
+@st.composite
+def layouts(draw, least_pages, beams=1):
+    """With sliding layers, recurrent ones, or both."""
+    full = draw(st.integers(least_pages, 2 * least_pages))
+    window = draw(st.sampled_from([None, 1, 3, 4, 9]))
+    states = draw(st.integers(2 * beams, 14)) if not window or draw(st.booleans()) else 0
+    pages = ByGroup(full, draw(st.integers(least_pages, full)), states)
+    return CacheLayout(pages, window, snapshots=draw(st.integers(0, 6)))
+
+
+@settings(max_examples=500)
+@given(events(PLAIN), layouts(7), st.integers(1, 6), st.integers(1, 20), PRICES)
+def test_windows_and_states_hold_each_sequences_own_prefix(events, layout, running, tokens, prices):
+    play(CheckedSimulation(layout, running, tokens, prices), events)
+
+
+@settings(max_examples=300)
+@given(
+    events(SEARCHES.map(lambda search: search | {"source": None})),
+    layouts(12, beams=3),
+    st.integers(3, 7),
+    st.integers(3, 20),
+)
+def test_beams_have_windows_and_states_of_their_own(events, layout, running, tokens):
+    play(CheckedSimulation(layout, running, tokens), events)
+
+
+def test_sliding_layers_hold_only_their_window():
+    world = CheckedSimulation(CacheLayout(ByGroup(60, 5), window=6), step_tokens=8)
+    world.add([1, 2, 3] * 50, 70)
+    world.drain()
+    assert world.scheduler.num_preemptions == 0
+
+
+def test_a_chats_next_turn_goes_on_from_a_snapshot():
+    world = CheckedSimulation(CacheLayout(ByGroup(60, 0, 12), snapshots=6))
+    first = world.add([1, 2, 3] * 10, 15)
+    world.drain()
+    whole, edited = world.add([*first.tokens, 7], 1), world.add([*first.tokens[:25], 7], 1)
+    world.drain()
+    assert (whole.num_cached_tokens, edited.num_cached_tokens) == (44, 20)
 
 
 LARGE = st.fixed_dictionaries(

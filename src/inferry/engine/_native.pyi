@@ -8,7 +8,10 @@ from numpy.typing import NDArray
 _Floats: TypeAlias = NDArray[np.float32]
 _Table: TypeAlias = NDArray[Any]  # float32, float16, or bfloat16 held as uint16
 _Ids: TypeAlias = Sequence[int]
-_Feed: TypeAlias = tuple[_Ids, int, _Ids, int, _Ids, _Ids, int]
+_Numbers: TypeAlias = Sequence[float]
+_Feed: TypeAlias = tuple[
+    _Ids, int, _Ids, int, _Ids, _Ids, int, _Ids, int, Sequence[tuple[int, int]]
+]
 
 PAGE_TOKENS: int
 MAX_THREADS: int
@@ -59,6 +62,8 @@ class Activation(Enum):
     gelu_tanh = 3
     silu = 4
     tanh = 5
+    sigmoid = 6
+    clamped_swiglu = 7
 
 class Lookup(Enum):
     token = 0
@@ -89,6 +94,7 @@ class PackedMatrix:
         outputs: int,
         inputs: int,
         gated: bool = False,
+        experts: int = 1,
         center: _Floats | None = None,
         spread: _Floats | None = None,
         order: _Ids = (),
@@ -114,6 +120,17 @@ class Cache:
 class View:
     def __init__(self, buffer: int, offset: int, width: int, /) -> None: ...
 
+class Scoring:
+    def __init__(
+        self, head_width: int, scale: float, bias: _Numbers, cap: float, sinks: _Numbers, /
+    ) -> None: ...
+
+class RelativeScores:
+    def __init__(self, by_query: View, by_key: View, buckets: _Ids, /) -> None: ...
+
+class Routing:
+    def __init__(self, scores: View, count: int, normalized: bool, scales: _Numbers, /) -> None: ...
+
 class Program:
     def __init__(
         self,
@@ -136,10 +153,11 @@ class Program:
         self,
         out: View,
         x: View,
-        weight: _Floats,
-        bias: _Floats | None,
+        weight: _Numbers,
+        bias: _Numbers,
         epsilon: float,
         centered: bool,
+        /,
     ) -> None: ...
     def add_linear(
         self,
@@ -149,21 +167,46 @@ class Program:
         activation: Activation,
         residual: View | None,
     ) -> None: ...
-    def add_sum(self, out: View, first: View, second: View, /) -> None: ...
-    def add_angles(self, out: View, frequencies: Sequence[float], scale: float, /) -> None: ...
-    def add_rotary(
-        self, out: View, x: View, angles: View, head_width: int, interleaved: bool, /
+    def add_experts(
+        self,
+        out: View,
+        x: View,
+        routing: Routing,
+        up: PackedMatrix,
+        activation: Activation,
+        down: PackedMatrix,
+        residual: View | None,
     ) -> None: ...
-    def add_causal_attention(
+    def add_sum(self, out: View, first: View, second: View, scale: float, /) -> None: ...
+    def add_product(
+        self, out: View, first: View, second: View, activation: Activation, /
+    ) -> None: ...
+    def add_soft_cap(self, x: View, cap: float, /) -> None: ...
+    def add_unfold(self, out: View, x: View, /) -> None: ...
+    def add_convolution(
+        self, out: View, x: View, weights: _Numbers, bias: _Numbers, activation: Activation, /
+    ) -> None: ...
+    def add_delta_rule(
         self,
         out: View,
         queries: View,
         keys: View,
         values: View,
-        head_width: int,
-        scale: float,
-        bias: _Table | None,
-        window: int,
+        key_width: int,
+        decays: View,
+        rates: View,
+        speeds: _Numbers,
+        /,
+    ) -> None: ...
+    def add_angles(self, out: View, frequencies: Sequence[float], scale: float, /) -> None: ...
+    def add_rotary(
+        self, out: View, x: View, angles: View, head_width: int, interleaved: bool, /
+    ) -> None: ...
+    def add_causal_attention(
+        self, out: View, queries: View, keys: View, values: View, scoring: Scoring, window: int, /
+    ) -> int: ...
+    def add_shared_attention(
+        self, out: View, queries: View, scoring: Scoring, earlier: int, /
     ) -> None: ...
     def add_full_attention(
         self,
@@ -171,11 +214,10 @@ class Program:
         queries: View,
         keys: View,
         values: View,
-        head_width: int,
-        scale: float,
-        bias: _Table | None,
+        scoring: Scoring,
         window: int = 0,
         ahead: int = 0,
+        relative: RelativeScores | None = None,
     ) -> None: ...
     def add_remember(self, keys: View, values: View, head_width: int, /) -> None: ...
     def add_cross_attention(
@@ -183,7 +225,7 @@ class Program:
     ) -> None: ...
     def add_select(self, out: View, x: View, /) -> None: ...
     def add_pool(self, out: View, x: View, pooling: Pooling, /) -> None: ...
-    def finish(self, output: View | None, cache: Cache) -> None: ...
+    def finish(self, output: View | None, caches: Sequence[Cache]) -> None: ...
     def run(self, feeds: Sequence[_Feed], /) -> _Floats | None: ...
     @property
-    def page_bytes(self) -> int: ...
+    def page_bytes(self) -> tuple[int, int, int]: ...

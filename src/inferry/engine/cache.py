@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from hashlib import blake2b
 from itertools import takewhile
 
+NO_PAGE = -1
+
 
 def page_key(previous: bytes, tokens: list[int]) -> bytes:
     """Names a full page by its tokens and, through the previous page's key, all those before."""
@@ -18,11 +20,16 @@ class PagePool:
     A published page outlives its last holder, and can be found by its key until its room is needed.
     """
 
-    def __init__(self, num_pages: int, page_tokens: int) -> None:
+    def __init__(self, num_pages: int, most_idle: int | None = None) -> None:
         self.num_pages = num_pages
-        self.page_tokens = page_tokens
-        self._holders = [0] * num_pages
-        self._blank = list(reversed(range(num_pages)))  # a stack, so that few pages get touched
+        self._most_idle = num_pages if most_idle is None else most_idle
+        self.clear()
+
+    def clear(self) -> None:
+        self._holders = [0] * self.num_pages
+        self._blank = list(
+            reversed(range(self.num_pages))
+        )  # a stack, so that few pages get touched
         self._idle: OrderedDict[int, None] = OrderedDict()  # published and unheld, stalest first
         self._page_by_key: dict[bytes, int] = {}
         self._key_by_page: dict[int, bytes] = {}
@@ -38,12 +45,14 @@ class PagePool:
     def count_holders(self, page: int) -> int:
         return self._holders[page]
 
+    def is_private(self, page: int) -> bool:
+        """Whether its one holder may write to it."""
+        return self._holders[page] == 1 and page not in self._key_by_page
+
     def allocate(self) -> int:
-        if self._blank:
-            page = self._blank.pop()
-        else:
-            page, _ = self._idle.popitem(last=False)
-            del self._page_by_key[self._key_by_page.pop(page)]
+        if not self._blank:
+            self._evict()
+        page = self._blank.pop()
         self._holders[page] = 1
         return page
 
@@ -57,6 +66,13 @@ class PagePool:
             self._page_by_key[key] = page
             self._key_by_page[page] = key
 
+    def withdraw(self, key: bytes) -> None:
+        if (page := self._page_by_key.pop(key, None)) is not None:
+            del self._key_by_page[page]
+            if page in self._idle:
+                del self._idle[page]
+                self._blank.append(page)
+
     def release(self, pages: list[int]) -> None:
         # A sequence's last page goes stale first: it is of no use without the ones before it.
         for page in reversed(pages):
@@ -67,3 +83,8 @@ class PagePool:
                 self._idle[page] = None
             else:
                 self._blank.append(page)
+        while len(self._idle) > self._most_idle:
+            self._evict()
+
+    def _evict(self) -> None:
+        self.withdraw(self._key_by_page[next(iter(self._idle))])

@@ -132,7 +132,7 @@ class Sampling(Strategy):
                 counts.accepted_drafts += was_drafted
             if sequence.on_token(token, raw):
                 if was_drafted:
-                    engine.scheduler.pager.advance(sequence, 1)
+                    engine.scheduler.pager.accept_draft(sequence)
                 return was_drafted
         except Exception as error:
             engine.end(sequence, error)

@@ -7,14 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from inferry.engine._native import PAGE_TOKENS
-from inferry.engine.cache import PagePool
-from inferry.engine.executors.base import Executor, Feed, Floats, Step
+from inferry.engine.cache_size import pages_for
+from inferry.engine.executors.base import ByGroup, Executor, Feed, Floats, Step
 from inferry.engine.graph import Graph
-from inferry.engine.loading import Settings, loading, new_executor, pages_for
+from inferry.engine.loading import Settings, loading, new_executor
+from inferry.engine.paging import CacheLayout
 from inferry.engine.scheduler import Scheduler
 from inferry.engine.sequence import Request
 from inferry.engine.sequence import Sequence as Row
+from inferry.engine.states import PAGES_PER_SEQUENCE
 from inferry.engine.turns import Turn
 
 # On a CPU, a step this long already uses each weight well, and its activations stay in the cache.
@@ -46,7 +47,7 @@ class Encoder:
         with loading(folder):
             self.executor = new_executor(graph, settings, room)
             pages = 2 * (pages_for(room) + settings.max_batch_size)
-            self.executor.reserve_cache(pages if graph.encoder else 0)
+            self.executor.reserve_cache(ByGroup(pages if graph.encoder else 0))
         self.run([Tokens([0])])  # touches the scratch memory before a request has to
 
     def run(self, sequences: list[Tokens]) -> Floats:
@@ -90,11 +91,12 @@ class Stepper:
         rows = settings.max_batch_size
         step_tokens = max(_step_tokens(settings), rows)
         pages = rows * pages_for(graph.context) * (2 if graph.encoder else 1)
+        states = PAGES_PER_SEQUENCE * rows if graph.is_recurrent else 0
+        layout = CacheLayout(ByGroup(pages, pages, states), graph.window)
         with loading(folder):
             self.executor = new_executor(graph, settings, step_tokens)
-            self.executor.reserve_cache(pages)
-        pool = PagePool(pages, PAGE_TOKENS)
-        self._scheduler = Scheduler[Row](pool, rows, step_tokens)
+            self.executor.reserve_cache(layout.pages)
+        self._scheduler = Scheduler[Row](layout, rows, step_tokens)
         self.rows: list[Row] = []
 
     def start(self, prompts: list[list[int]], sources: list[list[int]] | None) -> list[Floats]:

@@ -1,148 +1,25 @@
-"""The operations that an architecture is written in, and the recorder of a forward pass.
-
-A value has one row for each token in the step, whichever sequence that token belongs to.
-"""
+"""The recorder of a forward pass."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from itertools import accumulate, count
-from typing import Literal
+from dataclasses import replace
+from itertools import count
+from typing import NamedTuple
 
+from inferry.engine import operations as ops
+from inferry.engine.operations import Activation, FeedForward, Lookup, Operation, Pooling, Value
 from inferry.engine.stored import Stored
 from inferry.engine.weights import Affine
 
-Activation = Literal["none", "relu", "gelu", "gelu_tanh", "silu", "tanh"]
-Lookup = Literal["token", "position", "type"]  # which of a token's numbers picks its embedding
-Pooling = Literal["first", "last", "max", "mean", "sum_over_root", "weighted_mean"]
-
-# By the names that configs use.
-ACTIVATIONS: dict[str, Activation] = {
-    "relu": "relu",
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_fast": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "silu": "silu",
-    "swish": "silu",
-}
+# The operations in which one token affects another.
+_MIXING = (ops.Attention, ops.CrossAttention, ops.Unfold, ops.Convolve, ops.DeltaRule)
 
 
-@dataclass(frozen=True)
-class Value:
-    """Some columns of an operation's result."""
+class RelativeScores(NamedTuple):
+    """`Attention` explains these."""
 
-    result: int
-    width: int
-    offset: int = 0
-
-    def split(self, *widths: int) -> list["Value"]:
-        offsets = accumulate(widths, initial=self.offset)
-        return [Value(self.result, *part) for part in zip(widths, offsets, strict=False)]
-
-
-@dataclass(frozen=True)
-class Operation:
-    out: Value
-
-    def operands(self) -> dict[str, Value]:
-        fields = vars(self).items()
-        return {name: value for name, value in fields if isinstance(value, Value) and name != "out"}
-
-
-@dataclass(frozen=True)
-class Embed(Operation):
-    table: Stored
-    by: Lookup
-    added: Value | None
-    scale: float
-
-
-@dataclass(frozen=True)
-class Norm(Operation):
-    x: Value
-    parameters: Affine
-    epsilon: float
-    centered: bool
-
-
-@dataclass(frozen=True)
-class Linear(Operation):
-    x: Value
-    parts: tuple[Affine, ...]
-    gate: Affine | None = None
-    activation: Activation = "none"
-    residual: Value | None = None
-    is_head: bool = False
-
-    @property
-    def num_weights(self) -> int:
-        return self.x.width * self.out.width * (2 if self.gate else 1)
-
-
-@dataclass(frozen=True)
-class Add(Operation):
-    x: Value
-    y: Value
-
-
-@dataclass(frozen=True)
-class Angles(Operation):
-    frequencies: Sequence[float]
-    scale: float
-
-
-@dataclass(frozen=True)
-class Rotary(Operation):
-    x: Value
-    angles: Value
-    head_width: int
-    interleaved: bool
-
-
-@dataclass(frozen=True)
-class Attention(Operation):
-    queries: Value
-    keys: Value
-    values: Value
-    head_width: int
-    scale: float
-    causal: bool
-    window: int | None  # a query sees the keys that are fewer than this many tokens away
-    # [heads, 2 * reach + 1]: added to the score of a key that lies -reach to reach tokens after its
-    # query. Keys further off get the nearer end.
-    bias: Stored | None
-    is_cached: bool = False  # if not, each sequence must be fed at once
-
-
-@dataclass(frozen=True)
-class Remember(Operation):
-    """An encoder caches keys and values, for the `CrossAttention` of the same rank. No result."""
-
-    keys: Value
-    values: Value
-    head_width: int
-
-
-@dataclass(frozen=True)
-class CrossAttention(Operation):
-    queries: Value
-    head_width: int
-    scale: float
-
-
-@dataclass(frozen=True)
-class Select(Operation):
-    """Keeps the rows of the tokens whose logits are wanted."""
-
-    x: Value
-
-
-@dataclass(frozen=True)
-class Pool(Operation):
-    """Makes one row of each sequence. The results of several poolings lie side by side."""
-
-    x: Value
-    poolings: tuple[Pooling, ...]
+    by_query: Value | None = None
+    by_key: Value | None = None
+    buckets: Sequence[int] = ()
 
 
 class Graph:
@@ -163,11 +40,29 @@ class Graph:
 
     @property
     def has_head(self) -> bool:
-        return isinstance(last := self.operations[-1], Linear) and last.is_head
+        return isinstance(last := self.operations[-1], ops.Linear) and last.is_head
+
+    @property
+    def window(self) -> int | None:
+        """The widest of the sliding windows in the cache that are shorter than the context."""
+        layers = (op for op in self.operations if isinstance(op, ops.Attention) and op.is_cached)
+        return max((x.window for x in layers if x.window and x.window < self.context), default=None)
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(isinstance(op, ops.Convolve | ops.DeltaRule) for op in self.operations)
+
+    @property
+    def sparsity(self) -> float:
+        """How many weights it has for each one that a token uses."""
+        layers = [op for op in self.operations if isinstance(op, ops.Linear | ops.Experts)]
+        experts = (op for op in layers if isinstance(op, ops.Experts))
+        unused = sum(op.num_weights * (len(op.experts) / op.count - 1) for op in experts)
+        return 1 + unused / sum(op.num_weights for op in layers)
 
     def table_size(self, by: Lookup) -> int:
         """How many tokens, positions or types have an embedding. 0 if none is looked up."""
-        tables = (op.table for op in self.operations if isinstance(op, Embed) and op.by == by)
+        tables = (op.table for op in self.operations if isinstance(op, ops.Embed) and op.by == by)
         return min((table.shape[0] for table in tables), default=0)
 
     def spent_results(self) -> list[set[int]]:
@@ -180,14 +75,14 @@ class Graph:
         self, table: Stored, *, by: Lookup = "token", added: Value | None = None, scale: float = 1
     ) -> Value:
         """`scale * row + added`"""
-        return self._add(Embed(self._new(table.shape[1]), table, by, added, scale))
+        return self._add(ops.Embed(self._new(table.shape[1]), table, by, added, scale))
 
     def rms_norm(self, x: Value, parameters: Affine, epsilon: float) -> Value:
         """Normalises each run of columns that is as long as the weight: a row, or each head."""
-        return self._add(Norm(self._new(x.width), x, parameters, epsilon, centered=False))
+        return self._add(ops.Norm(self._new(x.width), x, parameters, epsilon, centered=False))
 
     def layer_norm(self, x: Value, parameters: Affine, epsilon: float) -> Value:
-        return self._add(Norm(self._new(x.width), x, parameters, epsilon, centered=True))
+        return self._add(ops.Norm(self._new(x.width), x, parameters, epsilon, centered=True))
 
     def linear(
         self,
@@ -196,25 +91,84 @@ class Graph:
         gate: Affine | None = None,
         activation: Activation = "none",
         residual: Value | None = None,
+        is_sensitive: bool = False,
     ) -> Value:
         """`activation(parts(x)) + residual`, or `activation(gate(x)) * parts(x) + residual`.
 
         The outputs of several parts lie side by side.
         """
         out = self._new(sum(part.weight.shape[0] for part in parts))
-        return self._add(Linear(out, x, parts, gate, activation, residual))
+        return self._add(
+            ops.Linear(out, x, parts, gate, activation, residual, is_sensitive=is_sensitive)
+        )
 
-    def add(self, x: Value, y: Value) -> Value:
-        return self._add(Add(self._new(x.width), x, y))
+    def linear_by_head(self, x: Value, heads: Sequence[Affine]) -> Value:
+        out = self._new(sum(head.weight.shape[0] for head in heads))
+        return self._add(ops.Linear(out, x, tuple(heads), is_sensitive=True, by_head=True))
+
+    def feed_forward(
+        self, x: Value, layers: FeedForward, activation: Activation, residual: Value | None = None
+    ) -> Value:
+        x = self.linear(x, layers.up, gate=layers.gate, activation=activation)
+        return self.linear(x, layers.down, residual=residual)
+
+    def experts(
+        self,
+        x: Value,
+        scores: Value,
+        experts: Sequence[FeedForward],
+        count: int,
+        activation: Activation,
+        *,
+        normalized: bool = True,
+        residual: Value | None = None,
+        scales: Stored | None = None,
+    ) -> Value:
+        out = self._new(x.width)
+        return self._add(
+            ops.Experts(out, x, scores, experts, count, normalized, activation, residual, scales)
+        )
+
+    def add(self, x: Value, y: Value, scale: Stored | None = None) -> Value:
+        """`(x + y) * scale`"""
+        return self._add(ops.Add(self._new(x.width), x, y, scale))
+
+    def multiply(self, x: Value, y: Value, activation: Activation = "none") -> Value:
+        """`activation(x) * y`. The first may be one column."""
+        return self._add(ops.Multiply(self._new(y.width), x, y, activation))
+
+    def unfold(self, x: Value, size: int) -> Value:
+        """Each row among its neighbours, side by side. Beyond a sequence's ends are zeros."""
+        return self._add(ops.Unfold(self._new(size * x.width), x))
+
+    def convolve(self, x: Value, parameters: Affine, activation: Activation = "none") -> Value:
+        """Each column by itself, over a token and those before it."""
+        return self._add(ops.Convolve(self._new(x.width), x, parameters, activation))
+
+    def delta_rule(
+        self,
+        queries: Value,
+        keys: Value,
+        values: Value,
+        key_width: int,
+        *,
+        decays: Value,
+        rates: Value,
+        speeds: Stored,
+    ) -> Value:
+        out = self._new(values.width)
+        return self._add(
+            ops.DeltaRule(out, queries, keys, values, key_width, decays, rates, speeds)
+        )
 
     def angles(self, frequencies: Sequence[float], scale: float = 1.0) -> Value:
         """What `rotary` needs to know of each token's position."""
-        return self._add(Angles(self._new(2 * len(frequencies)), frequencies, scale))
+        return self._add(ops.Angles(self._new(2 * len(frequencies)), frequencies, scale))
 
     def rotary(
         self, x: Value, angles: Value, head_width: int, *, interleaved: bool = False
     ) -> Value:
-        return self._add(Rotary(self._new(x.width), x, angles, head_width, interleaved))
+        return self._add(ops.Rotary(self._new(x.width), x, angles, head_width, interleaved))
 
     def attention(
         self,
@@ -227,12 +181,18 @@ class Graph:
         causal: bool = True,
         window: int | None = None,
         bias: Stored | None = None,
+        cap: float | None = None,
+        sinks: Stored | None = None,
+        relative: RelativeScores = RelativeScores(),  # noqa: B008
     ) -> Value:
-        """Self-attention. With fewer keys than queries, groups of heads share them."""
+        """Self-attention. With fewer keys than queries, groups of heads share them.
+
+        Layers that are given the same keys and values share them in the cache.
+        """
         scale = head_width**-0.5 if scale is None else scale
-        out = self._new(queries.width)
+        operands = self._new(queries.width), queries, keys, values, head_width, scale
         return self._add(
-            Attention(out, queries, keys, values, head_width, scale, causal, window, bias, causal)
+            ops.Attention(*operands, causal, window, bias, causal, cap, sinks, *relative)
         )
 
     def cross_attention(
@@ -246,25 +206,28 @@ class Graph:
     ) -> Value:
         """Attends to the whole source. `keys` and `values` are results of the encoder."""
         assert self.encoder
-        self.encoder._add(Remember(self.encoder._new(0), keys, values, head_width))
+        self.encoder._add(ops.Remember(self.encoder._new(0), keys, values, head_width))
         scale = head_width**-0.5 if scale is None else scale
-        return self._add(CrossAttention(self._new(queries.width), queries, head_width, scale))
+        return self._add(ops.CrossAttention(self._new(queries.width), queries, head_width, scale))
 
     def pool(self, *poolings: Pooling) -> Value:
         """Makes one row of each sequence's outputs so far."""
         if poolings == ("first",):
-            self._drop_rows_early(lambda out, x: Pool(out, x, poolings))
+            self._drop_rows_early(lambda out, x: ops.Pool(out, x, poolings))
             return self.output
-        return self._add(Pool(self._new(len(poolings) * self.output.width), self.output, poolings))
+        return self._add(
+            ops.Pool(self._new(len(poolings) * self.output.width), self.output, poolings)
+        )
 
     def select(self) -> Value:
         """Keeps the outputs so far of the tokens that are wanted."""
-        self._drop_rows_early(Select)
+        self._drop_rows_early(ops.Select)
         return self.output
 
-    def head(self, x: Value, parameters: Affine) -> None:
+    def head(self, x: Value, parameters: Affine, cap: float | None = None) -> None:
         """Computes logits, and ends the pass."""
-        self._add(Linear(self._new(parameters.weight.shape[0]), x, (parameters,), is_head=True))
+        out = self._new(parameters.weight.shape[0])
+        self._add(ops.Linear(out, x, (parameters,), is_head=True, cap=cap))
 
     def remove_head(self) -> None:
         """The pass then ends with the hidden states."""
@@ -274,14 +237,13 @@ class Graph:
     def remove_cache(self) -> None:
         """For a decoder that only reads whole sequences."""
         self.operations = [
-            replace(op, is_cached=False) if isinstance(op, Attention) else op
+            replace(op, is_cached=False) if isinstance(op, ops.Attention) else op
             for op in self.operations
         ]
 
     def _drop_rows_early(self, keep: Callable[[Value, Value], Operation]) -> None:
-        """After the last attention no token affects another, so only the rows kept go on."""
-        mixes = (Attention, CrossAttention)
-        cut = 1 + max(i for i, op in enumerate(self.operations) if isinstance(op, mixes))
+        """Once no token will affect another, only the rows that are kept go on."""
+        cut = 1 + max(i for i, op in enumerate(self.operations) if isinstance(op, _MIXING))
         tail = self.operations[cut:]
         own = {op.out.result for op in tail}
         incoming = (x for op in tail for x in op.operands().values() if x.result not in own)

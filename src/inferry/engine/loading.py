@@ -1,6 +1,5 @@
 """From a graph to an engine that is ready to run."""
 
-import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,13 +10,14 @@ from typing import NamedTuple
 from inferry.core.errors import LoadError, missing_extra, quote
 from inferry.core.machine import memory_budget, thread_budget
 from inferry.engine._native import PAGE_TOKENS
-from inferry.engine.cache import PagePool
+from inferry.engine.cache_size import MAX_CACHE_TOKENS, lay_out_cache
 from inferry.engine.decoding import EngineSequence
-from inferry.engine.executors.base import Executor, Feed, Step
+from inferry.engine.executors.base import ByGroup, Executor, Feed, Step
+from inferry.engine.executors.formats import Formats
 from inferry.engine.executors.native import NativeExecutor
-from inferry.engine.executors.packing import packed_bytes
 from inferry.engine.graph import Graph
 from inferry.engine.loop import Engine
+from inferry.engine.paging import CacheLayout
 from inferry.engine.scheduler import Scheduler
 from inferry.engine.speculation import draft_model
 from inferry.engine.speculation.speculator import Speculator
@@ -26,7 +26,8 @@ from inferry.engine.timing import Prices, StepTimer
 _CPU_PRECISIONS = ("bf16", "int8", "int4", "fp32")
 _GPU_PRECISIONS = ("bf16", "fp16", "fp32")
 _CACHE_PRECISIONS = ("bf16", "int8", "fp32")
-_MAX_CACHE_TOKENS = 2**28
+# The rows of a step are divided among its experts, so it needs more to use their weights well.
+_STEP_TOKENS, _SPARSE_STEP_TOKENS = 256, 1024
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class Settings:
             raise LoadError(f"truncate must be true or false, not {quote(self.truncate)}.")
         for name, least, greatest in (
             ("threads", 1, 2**16),
-            ("cache_tokens", 1, _MAX_CACHE_TOKENS),
+            ("cache_tokens", 1, MAX_CACHE_TOKENS),
             ("max_batch_size", 1, 2**16),
             ("max_queue", 0, 2**24),
             ("step_tokens", 1, 2**16),
@@ -99,6 +100,8 @@ class Loaded:
     executor: Executor
     context: int  # the model's, or the cache's size if that is less
     cache_tokens: int
+    layout: CacheLayout
+    step_tokens: int
     max_running: int
     weight_bytes: int  # with a draft model's
     speculates: bool
@@ -106,42 +109,56 @@ class Loaded:
 
 def load(model: Recorded, settings: Settings, draft: Recorded | None = None) -> Loaded:
     """Loads a language model, and the smaller one that drafts for it."""
-    graph, step_tokens = model.graph, settings.step_tokens or max(256, settings.max_batch_size)
+    graph, batch_size = model.graph, settings.max_batch_size
+    usual_step = _SPARSE_STEP_TOKENS if graph.sparsity > 1 else _STEP_TOKENS
+    step_tokens = settings.step_tokens or max(usual_step, batch_size)
     with loading(model.path):
         executors = [executor := new_executor(graph, settings, step_tokens)]
     if draft:
         with loading(draft.path):
             executors.append(new_executor(draft.graph, settings, draft_model.STEP_TOKENS))
-    pages = _count_pages(settings, executors, graph)
-    timer = _start(model, executor, pages)
+    # A draft model has a page of each of its groups for each of the larger model's full pages.
+    drafts = executors[1:]
+    full_bytes = executor.page_bytes.full + sum(sum(each.page_bytes) for each in drafts)
+    layout = lay_out_cache(
+        graph,
+        executor.page_bytes._replace(full=full_bytes),
+        executor.spare_bytes() - sum(each.weight_bytes for each in drafts),
+        settings.cache_tokens,
+        batch_size,
+        step_tokens,
+    )
+    pages, timer = layout.pages.full, _start(model, executor, layout.pages)
 
-    pool = PagePool(pages, PAGE_TOKENS)
-    scheduler = Scheduler[EngineSequence](pool, settings.max_batch_size, step_tokens, timer)
+    scheduler = Scheduler[EngineSequence](layout, batch_size, step_tokens, timer)
     smaller = None
     if draft:
         vocabulary = min(graph.output.width, draft.graph.output.width)
-        own_timer = _start(draft, executors[1], pages)
+        own_timer = _start(draft, executors[1], ByGroup(pages, pages))
         smaller = draft_model.DraftModel(executors[1], own_timer, draft.graph.context, vocabulary)
     speculates = settings.speculate != "off" and executor.is_batch_invariant
     speculator = Speculator(scheduler, smaller) if speculates else None
     cache_tokens = pages * PAGE_TOKENS
     return Loaded(
-        Engine(executor, scheduler, speculator, settings.max_batch_size + settings.max_queue),
+        Engine(executor, scheduler, speculator, batch_size + settings.max_queue),
         executor,
         context=min(graph.context, cache_tokens),
         cache_tokens=cache_tokens,
+        layout=layout,
+        step_tokens=step_tokens,
         max_running=scheduler.max_running,
         weight_bytes=sum(each.weight_bytes for each in executors),
         speculates=speculates,
     )
 
 
-def _start(model: Recorded, executor: Executor, pages: int) -> StepTimer:
+def _start(model: Recorded, executor: Executor, pages: ByGroup) -> StepTimer:
     """Reserves the cache, and touches the scratch memory before a request has to."""
     with loading(model.path):
         executor.reserve_cache(pages)
-    executor.run(Step([Feed([0], 0, [0], 1, (), [pages - 1], 1)], [Feed([0], 0, [pages - 1], 0)]))
-    return StepTimer(Prices.guess(model.graph, executor))
+    source = Feed([0], 0, [pages.full - 1], 0)
+    executor.run(Step([Feed([0], 0, [0], 1, (), source.pages, 1, window_pages=[0])], [source]))
+    return StepTimer(Prices.guess(model.graph, executor), model.graph.sparsity)
 
 
 def new_executor(graph: Graph, settings: Settings, step_tokens: int) -> Executor:
@@ -172,37 +189,14 @@ def loading(folder: Path) -> Iterator[None]:
         raise LoadError(f"The sizes in {config} don't agree: {error}.") from error
 
 
-def pages_for(tokens: int) -> int:
-    return math.ceil(tokens / PAGE_TOKENS)
-
-
 def _check_fits(graph: Graph, precision: str) -> None:
     """Refuses what the system would only kill, part-way and without a word."""
-    needed, memory = packed_bytes(graph, precision), memory_budget()
+    needed, memory = Formats(graph, precision).count_bytes(), memory_budget()
     if needed > memory:
-        sizes = {smaller: packed_bytes(graph, smaller) for smaller in ("int8", "int4")}
+        sizes = {smaller: Formats(graph, smaller).count_bytes() for smaller in ("int8", "int4")}
         fits = next((smaller for smaller, size in sizes.items() if size < memory), None)
         advice = f" In {fits} they need {sizes[fits] / 1e9:.1f} GB." if fits else ""
         raise LoadError(
             f"The weights need {needed / 1e9:.1f} GB in {precision}, and this process may use "
             f"{memory / 1e9:.1f} GB.{advice}"
         )
-
-
-def _count_pages(settings: Settings, executors: list[Executor], graph: Graph) -> int:
-    """A draft model's executor, which is the second, gets as many as the first."""
-    executor, *others = executors
-    spare_bytes = executor.spare_bytes() - sum(each.weight_bytes for each in others)
-    spare_pages = spare_bytes // sum(each.page_bytes for each in executors)
-    if settings.cache_tokens:
-        pages = pages_for(settings.cache_tokens)
-        if pages > spare_pages:
-            raise LoadError(
-                f"cache_tokens is {settings.cache_tokens}, but the memory left beside the weights "
-                f"holds {max(0, spare_pages) * PAGE_TOKENS}."
-            )
-        return pages
-    per_context = pages_for(graph.context) * (2 if graph.encoder else 1)
-    wanted = max(4 * per_context, 2**30 // executor.page_bytes)
-    usable = min(settings.max_batch_size * per_context, _MAX_CACHE_TOKENS // PAGE_TOKENS)
-    return max(1, min(wanted, usable, spare_pages // 2))

@@ -92,11 +92,11 @@ class Engine:
 
     def readings(self) -> list[Reading]:
         scheduler, pager, counts = self._scheduler, self._scheduler.pager, self._counts
-        running, usage = len(scheduler.running), 1 - pager.pool.num_free / pager.pool.num_pages
+        running = len(scheduler.running)
         return [
             Reading("sequences_running", "Sequences in the batch.", running),
             Reading("sequences_waiting", "Sequences in line.", max(0, len(self._held) - running)),
-            Reading("cache_usage_ratio", "Cache pages held.", usage),
+            Reading("cache_usage_ratio", "Cache pages held.", pager.usage),
             Reading("steps_total", "Forward passes.", scheduler.num_steps),
             Reading("prompt_tokens_total", "Prompt tokens accepted.", self._num_prompt_tokens),
             Reading("cached_tokens_total", "Prompt tokens reused.", pager.num_cached_tokens),

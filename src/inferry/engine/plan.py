@@ -21,7 +21,7 @@ class Plan(Generic[S]):
         self.feeds: dict[S, Feed] = {}
         self.drafts: dict[S, list[int]] = {}  # the tokens that end a feed, and are only guesses
         self.sources: dict[int, S] = {}  # to encode, by their first pages
-        self.copies: list[tuple[int, int]] = []
+        self.copies: list[tuple[int, int, int]] = []
         self.is_full = False  # whether some tokens had to be left for later
 
     @property
@@ -89,7 +89,7 @@ class Plan(Generic[S]):
         for _ in drafts:
             self.load = self.load.plus_draft(feed.position + feed.source_tokens)
         wanted = feed.wanted + len(drafts)
-        self.feeds[sequence] = sequence.feed(feed.tokens + drafts, feed.position, wanted)
+        self.feeds[sequence] = feed._replace(tokens=feed.tokens + drafts, wanted=wanted)
         self.drafts[sequence] = drafts
 
     def _with(self, load: Load, sequence: S, count: int) -> Load:

@@ -7,10 +7,11 @@ from itertools import count
 from typing import Generic
 
 from inferry.engine.cache import PagePool
-from inferry.engine.paging import Pager
+from inferry.engine.paging import CacheLayout, Pager
 from inferry.engine.plan import Plan
 from inferry.engine.sequence import Request, S
 from inferry.engine.sharing import share_step
+from inferry.engine.states import PAGES_PER_SEQUENCE
 from inferry.engine.timing import StepTimer
 
 # A request's priority, and how many places it would have. The lower claim is the better.
@@ -28,10 +29,15 @@ class Scheduler(Generic[S]):
     """
 
     def __init__(
-        self, pool: PagePool, max_running: int, step_tokens: int, timer: StepTimer | None = None
+        self,
+        layout: CacheLayout,
+        max_running: int,
+        step_tokens: int,
+        timer: StepTimer | None = None,
     ) -> None:
-        self.pager = Pager[S](pool)
-        self.max_running = min(max_running, step_tokens)
+        self.pager = Pager[S](layout, step_tokens)
+        with_states = layout.pages.state // PAGES_PER_SEQUENCE or max_running
+        self.max_running = min(max_running, step_tokens, with_states)
         self.step_tokens = step_tokens
         self.timer = timer
         self.requests: dict[Request[S], None] = {}  # oldest first
@@ -96,10 +102,11 @@ class Scheduler(Generic[S]):
         if self._waiting:
             self._admit()
         share_step(plan, dict.fromkeys(self.running.values()), self.num_steps)
+        self.pager.add_saves(plan.feeds)
         return plan
 
     def commit(self, plan: Plan[S]) -> None:
-        """Counts the plan as done, apart from its drafts: see `Pager.advance`."""
+        """Counts the plan as done, apart from its drafts: see `Pager.accept_draft`."""
         self.num_steps += 1
         for sequence in plan.sources.values():
             self.pager.publish_source(self._beams[sequence])
@@ -132,7 +139,7 @@ class Scheduler(Generic[S]):
             beams = self._beams[request.waiting[kept[request]]]
             claim = request.priority, len(request.running) + kept[request] + len(beams)
             lacking = len(self.running) + kept.total() + len(beams) - self.max_running
-            if lacking > 0 and not self._choose_victims(claim, lacking, 0):
+            if lacking > 0 and not self._choose_victims(claim, lacking, Counter()):
                 return
             if self._awaits_prefix(request, kept[request]):
                 kept[request] += len(beams)
@@ -161,7 +168,7 @@ class Scheduler(Generic[S]):
         """Returns whether they got the places and pages. No one gives way unless that is enough."""
         if not self._may_overtake(request, beams):
             return False
-        while (lacking_pages := self.pager.count_lacking(beams)) > 0 or lacking_places > 0:
+        while (lacking_pages := self.pager.count_lacking(beams)) or lacking_places > 0:
             if not (victims := self._choose_victims(claim, lacking_places, lacking_pages)):
                 if not self._blocked or claim < self._blocked_claim:
                     self._blocked, self._blocked_claim = beams[0], claim
@@ -192,19 +199,20 @@ class Scheduler(Generic[S]):
         ):
             return True
         ahead = [each for each in self.running if each not in self._before_blocked]
-        wanted = self.pager.count_pages([*self._beams[blocked], *ahead, *beams])
-        return wanted <= self.pager.pool.num_pages
+        return self.pager.could_hold([*self._beams[blocked], *ahead, *beams])
 
-    def _choose_victims(self, claim: _Claim, places: int, pages: int) -> list[abc.Sequence[S]]:
+    def _choose_victims(
+        self, claim: _Claim, places: int, pages: Counter[PagePool]
+    ) -> list[abc.Sequence[S]]:
         """Those that would give way to the claim and free that much, or else none."""
-        chosen, released = [], Counter[int]()
+        chosen, released = [], Counter[tuple[PagePool, int]]()
         for beams in self._victims(claim):
             chosen.append(beams)
             places -= len(beams)
-            for page in (page for beam in beams for page in beam.source_pages + beam.pages):
-                released[page] += 1
-                pages -= released[page] == self.pager.pool.count_holders(page)
-            if places <= 0 and pages <= 0:
+            for pool, page in (each for beam in beams for each in self.pager.held(beam)):
+                released[pool, page] += 1
+                pages[pool] -= released[pool, page] == pool.count_holders(page)
+            if places <= 0 and not +pages:
                 return chosen
         return []
 

@@ -3,7 +3,7 @@
 from collections import deque
 from typing import Generic, TypeVar
 
-from inferry.engine.cache import page_key
+from inferry.engine.cache import NO_PAGE, page_key
 from inferry.engine.executors.base import Feed
 
 S = TypeVar("S", bound="Sequence")
@@ -45,6 +45,10 @@ class Sequence:
         self.num_cached_tokens: int | None = None  # prompt tokens that were found at first entry
         self.next_wanted = 0 if wants_prompt_logits else len(prompt) - 1  # whose logits are due
         self.pages: list[int] = []
+        self.window_pages: list[int] = []  # `NO_PAGE` for those that have slid out
+        self.state = NO_PAGE  # holds the recurrent layers' state after `num_computed` tokens
+        self.saves: list[tuple[int, int]] = []  # as in its `Feed`, until the step is committed
+        self.branch_point = 0  # how many of its tokens the cache had keys and values for
         self.source_pages: list[int] = []
         self.needs_encoding = False  # whether its source's pages are still to be filled
         # Every key and value depends on the whole source, so every page's key starts from this.
@@ -76,7 +80,8 @@ class Sequence:
         return [b"%b%d" % (self.source_key, start) for start in starts]
 
     def feed(self, tokens: list[int], position: int, wanted: int) -> Feed:
-        return Feed(tokens, position, self.pages, wanted, (), self.source_pages, len(self.source))
+        source = self.source_pages, len(self.source)
+        return Feed(tokens, position, self.pages, wanted, (), *source, self.window_pages)
 
     def source_feed(self) -> Feed:
         return Feed(self.source, 0, self.source_pages, 0)
@@ -84,6 +89,7 @@ class Sequence:
     def copy_from(self, other: "Sequence") -> None:
         """Takes on the tokens and the pages of one that has nothing pending."""
         self.tokens, self.pages, self._keys = [*other.tokens], [*other.pages], [*other._keys]
+        self.window_pages, self.state = [*other.window_pages], other.state
         self.source, self.source_pages = other.source, [*other.source_pages]
         self.source_key = other.source_key
         self.num_computed, self.next_wanted = other.num_computed, other.next_wanted

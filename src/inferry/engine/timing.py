@@ -10,7 +10,8 @@ import numpy as np
 
 from inferry.engine._native import PAGE_TOKENS
 from inferry.engine.executors.base import Executor, Step
-from inferry.engine.graph import Attention, Graph, Linear
+from inferry.engine.graph import Graph
+from inferry.engine.operations import Attention, Experts, Linear
 
 STEP_SECONDS = 0.2  # the longest that one request should keep the others waiting
 # A large model's steps must be longer, or reading its weights would take up most of each.
@@ -84,19 +85,23 @@ class Prices(NamedTuple):
     @classmethod
     def guess(cls, graph: Graph, executor: Executor) -> "Prices":
         threads = executor.threads
-        linears = [op for op in graph.operations if isinstance(op, Linear)]
+        linears = [op for op in graph.operations if isinstance(op, Linear | Experts)]
+        heads = [op for op in linears if isinstance(op, Linear) and op.is_head]
         encoder = graph.encoder.operations if graph.encoder else ()
 
         def products(operations: Iterable[object]) -> float:
-            weights = sum(op.num_weights for op in operations if isinstance(op, Linear))
+            weights = sum(op.num_weights for op in operations if isinstance(op, Linear | Experts))
             return weights / (threads * _PRODUCTS_PER_SECOND)
 
         widths = sum(op.queries.width for op in graph.operations if isinstance(op, Attention))
         return cls(
-            step=_CALL_SECONDS + executor.weight_bytes / (threads * _BYTES_PER_SECOND),
-            row=products(op for op in linears if not op.is_head),
-            logits=products(op for op in linears if op.is_head),
-            key=executor.page_bytes / PAGE_TOKENS / (threads * _BYTES_PER_SECOND),
+            step=_CALL_SECONDS
+            + executor.weight_bytes / graph.sparsity / (threads * _BYTES_PER_SECOND),
+            row=products(linears) - products(heads),
+            logits=products(heads),
+            key=(executor.page_bytes.full + executor.page_bytes.window)
+            / PAGE_TOKENS
+            / (threads * _BYTES_PER_SECOND),
             score=2 * widths / (threads * _ATTENTION_PRODUCTS_PER_SECOND),
             source_token=products(encoder),
         )
@@ -109,7 +114,9 @@ class StepTimer:
     prices that aren't being measured keep their ratios to those that are.
     """
 
-    def __init__(self, guess: Prices) -> None:
+    def __init__(self, guess: Prices, sparsity: float = 1) -> None:
+        """With experts, a long step reads `sparsity` times the weights that a lone token does."""
+        self._least_step = _LEAST_STEP_IN_LONE_TOKENS * sparsity
         step, row, *others = guess
         few, many = [row / 4] * 3, [row] * (len(_BANDS) - 3)  # if dear, drafts would go untried
         self._prices = np.array([step, *few, *many, *others])
@@ -123,7 +130,7 @@ class StepTimer:
     @property
     def budget(self) -> float:
         """The seconds that a step may take."""
-        return max(STEP_SECONDS, _LEAST_STEP_IN_LONE_TOKENS * self._step)
+        return max(STEP_SECONDS, self._least_step * self._step)
 
     def seconds(self, load: Load) -> float:
         rows, (logits, keys, scores, source_tokens) = load.rows, load.priced()

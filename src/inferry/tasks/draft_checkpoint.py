@@ -20,6 +20,11 @@ def record_draft(name: str, model: Recorded, tokenizer: Tokenizer) -> Recorded:
         ) from error
     if bool(graph.encoder) != bool(model.graph.encoder):
         raise LoadError(f"{name} can't draft for this model: only one of the two has an encoder.")
+    if graph.is_recurrent:
+        raise LoadError(
+            f"{name} can't draft, since its recurrent layers can't take a wrong guess back. Set "
+            "speculate to lookup."
+        )
     if difference := _difference(tokenizer, own):
         raise LoadError(
             f"{name} can't draft for this model, since their tokenizers differ: {difference}. "

@@ -13,10 +13,11 @@ from inferry.core.errors import InvalidRequestError, quote
 from inferry.core.generation import Sampling
 from inferry.core.model import Reading, State
 from inferry.engine._native import PAGE_TOKENS
+from inferry.engine.cache_size import pages_for, pages_per_beam
 from inferry.engine.checkpoint import Checkpoint
 from inferry.engine.decoding import EngineSequence
 from inferry.engine.executors.base import Floats
-from inferry.engine.loading import Recorded, Settings, load, pages_for
+from inferry.engine.loading import Recorded, Settings, load
 from inferry.engine.loop import Beams, EngineRequest
 from inferry.engine.recording import record
 from inferry.engine.sampling import Bounds
@@ -278,10 +279,12 @@ class TextGeneration(TextTask):
 
     def _room(self, prompt_tokens: int, sampling: Sampling) -> int:
         """The most tokens that can follow a prompt. Its beams must all fit the cache at once."""
-        pages = pages_for(self._loaded.cache_tokens)
+        layout, beams = self._loaded.layout, sampling.num_beams
         if self.has_encoder:
-            pages, prompt_tokens = pages - pages_for(prompt_tokens), 1
-        return min(self.context, pages // sampling.num_beams * PAGE_TOKENS) - prompt_tokens
+            pages, prompt_tokens = (layout.pages.full - pages_for(prompt_tokens)) // beams, 1
+        else:
+            pages = pages_per_beam(layout, beams, self._loaded.step_tokens)
+        return min(self.context, pages * PAGE_TOKENS) - prompt_tokens
 
     def _bounds(self, prompt: list[int], sampling: Sampling) -> Bounds:
         suggested, max_tokens = self._suggested, sampling.max_tokens

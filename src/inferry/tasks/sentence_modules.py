@@ -7,8 +7,9 @@ from pathlib import Path
 from inferry.core.errors import InvalidRequestError, LoadError, quote
 from inferry.engine.checkpoint import FolderCheckpoint
 from inferry.engine.config import Config, read_json, read_json_list
-from inferry.engine.graph import Activation, Graph, Pooling
+from inferry.engine.graph import Graph
 from inferry.engine.models.outputs import WAYS_ROUND
+from inferry.engine.operations import Activation, Pooling
 from inferry.engine.weights import Weights
 
 # By the name in `pooling_mode`, and the end of the older flag's. Flags apply in this order.

@@ -12,6 +12,14 @@ from inferry.engine import _native
 Floats = NDArray[np.float32]
 
 
+class ByGroup(NamedTuple):
+    """A number for each group of the cache's pages."""
+
+    full: int  # keys and values that are kept for the whole sequence
+    window: int = 0  # those that are kept while they are within a sliding window
+    state: int = 0  # a page is the state of all the recurrent layers
+
+
 class Feed(NamedTuple):
     """What one sequence brings to a step."""
 
@@ -23,6 +31,9 @@ class Feed(NamedTuple):
     # Where the encoder left the keys and values of the sequence's source.
     source_pages: Sequence[int] = ()
     source_tokens: int = 0
+    window_pages: Sequence[int] = ()  # negative where they have slid out
+    state: int = 0  # the page that recurrent layers go on from, unless the position is 0
+    saves: Sequence[tuple[int, int]] = ()  # after so many of the tokens, their state goes to a page
 
 
 class Step(NamedTuple):
@@ -30,7 +41,7 @@ class Step(NamedTuple):
 
     feeds: Sequence[Feed]
     sources: Sequence[Feed] = ()
-    copies: Sequence[tuple[int, int]] = ()  # from, to
+    copies: Sequence[tuple[int, int, int]] = ()  # the index of a group, from, to
 
 
 class Draw(NamedTuple):
@@ -48,7 +59,7 @@ class Executor(ABC):
     """Runs one graph, with its encoder if it has one. One thread at a time may use it."""
 
     weight_bytes: int
-    page_bytes: int
+    page_bytes: ByGroup
     device = "cpu"
     is_batch_invariant = False  # whether a token's logits are the same in any step, to the bit
 
@@ -65,7 +76,7 @@ class Executor(ABC):
         """The memory that the weights leave for a cache."""
 
     @abstractmethod
-    def reserve_cache(self, pages: int) -> None:
+    def reserve_cache(self, pages: ByGroup) -> None:
         """Call once, before the first step."""
 
     @abstractmethod

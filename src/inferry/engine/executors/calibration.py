@@ -7,17 +7,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from inferry.engine import _native, graph
+from inferry.engine import _native
+from inferry.engine import operations as ops
 from inferry.engine.executors.base import Floats
+from inferry.engine.executors.formats import Layer
 from inferry.engine.executors.native_pass import run_once
 from inferry.engine.executors.packing import mean_squares
 from inferry.engine.floats import widen
+from inferry.engine.graph import Graph
 from inferry.engine.stored import Stored
 
 _TOKENS_WITHOUT_TEXT = 256
 
 
-def measure_inputs(model: graph.Graph, isa: str, threads: int) -> dict[graph.Linear, Floats]:
+def measure_inputs(model: Graph, isa: str, threads: int) -> dict[Layer, Floats]:
     """The mean square of each input. The first token counts too: its inputs can be huge."""
     passes = [each for each in (model.encoder, model) if each]
     vocabulary = min(each.table_size("token") for each in passes)
@@ -34,48 +37,48 @@ class _Trial:
     def __init__(self, isa: str, threads: int, tokens: list[int]) -> None:
         self._isa, self._threads, self._tokens = isa, threads, tokens
         self._remembered: list[tuple[Floats, Floats]] = []  # an encoder's keys and values
-        self.inputs: dict[graph.Linear, Floats] = {}
+        self.inputs: dict[Layer, Floats] = {}
 
-    def run(self, model: graph.Graph) -> None:
+    def run(self, model: Graph) -> None:
         results: dict[int, Floats] = {}
         for op, spent in zip(model.operations, model.spent_results(), strict=True):
             operands = {
                 name: results[x.result][:, x.offset : x.offset + x.width]
                 for name, x in op.operands().items()
             }
-            if isinstance(op, graph.Linear):
+            if isinstance(op, Layer):
                 self.inputs[op] = mean_squares(operands["x"])
-            if op is not model.operations[-1] or isinstance(op, graph.Remember):
+            if op is not model.operations[-1] or isinstance(op, ops.Remember):
                 results[op.out.result] = self._result_of(op, operands)
             for result in spent:
                 del results[result]
 
-    def _result_of(self, op: graph.Operation, operands: dict[str, Floats]) -> Floats:
+    def _result_of(self, op: ops.Operation, operands: dict[str, Floats]) -> Floats:
         count = len(self._tokens)
         match op:
-            case graph.Embed():
+            case ops.Embed():
                 ids = {"token": self._tokens, "position": range(count), "type": [0] * count}[op.by]
                 read_rows = op.table.row_reader()
                 rows = widen(np.concatenate([read_rows(i, i + 1) for i in ids])) * op.scale
                 return rows + operands["added"] if op.added else rows
-            case graph.Select() | graph.Pool():  # every row is kept, as a sample of those that are
+            case ops.Select() | ops.Pool():  # every row is kept, as a sample of those that are
                 return np.tile(operands["x"], op.out.width // op.x.width)
-            case graph.Remember():
+            case ops.Remember():
                 self._remembered.append((operands["keys"], operands["values"]))
                 return operands["keys"]
-            case graph.CrossAttention():  # the source is the same text, so it is as long
+            case ops.CrossAttention():  # the source is the same text, so it is as long
                 keys, values = self._remembered.pop(0)
                 x = op.queries
-                full = graph.Attention(op.out, x, x, x, op.head_width, op.scale, False, None, None)
+                full = ops.Attention(op.out, x, x, x, op.head_width, op.scale, causal=False)
                 return self._run_alone(full, {**operands, "keys": keys, "values": values})
             case _:
                 return self._run_alone(op, operands)
 
-    def _run_alone(self, op: graph.Operation, operands: dict[str, Floats]) -> Floats:
+    def _run_alone(self, op: ops.Operation, operands: dict[str, Floats]) -> Floats:
         """Token i of a small model has row i of each operand as its embedding."""
         count = len(self._tokens)
-        model = graph.Graph(context=count)
+        model = Graph(context=count)
         embedded = {name: model.embed(Stored.of(rows)) for name, rows in operands.items()}
-        out = graph.Value(len(embedded), op.out.width)
+        out = ops.Value(len(embedded), op.out.width)
         model.operations.append(replace(op, out=out, **embedded))
         return run_once(model, self._isa, self._threads, "int8", _native.Width.fp32, count)

@@ -7,9 +7,10 @@ from functools import cache
 import numpy as np
 
 from inferry.core.errors import LoadError, quote
-from inferry.engine import _native, graph
+from inferry.engine import _native
 from inferry.engine.executors.base import Floats
 from inferry.engine.executors.native_pass import run_once
+from inferry.engine.graph import Graph
 from inferry.engine.stored import Stored
 from inferry.engine.weights import Affine
 
@@ -52,7 +53,7 @@ def agrees_with_portable(isa: str) -> bool:
     def matrix(*shape: int) -> Stored:
         return Stored.of(random.standard_normal(shape, np.float32))
 
-    model = graph.Graph(context=40)
+    model = Graph(context=40)
     x = model.linear(model.embed(matrix(model.context, 320)), Affine(matrix(192, 320)))
     queries, keys, values = x.split(64, 64, 64)
     model.attention(queries, keys, values, 64, scale=1e-4)

@@ -3,12 +3,14 @@
 from collections import Counter
 
 from inferry.core.machine import memory_budget
-from inferry.engine import _native, graph
-from inferry.engine.executors.base import Executor, Floats, Step
+from inferry.engine import _native
+from inferry.engine.executors.base import ByGroup, Executor, Floats, Step
 from inferry.engine.executors.calibration import measure_inputs
+from inferry.engine.executors.formats import Formats, Kept
 from inferry.engine.executors.instruction_sets import instruction_set
 from inferry.engine.executors.native_pass import NativePass
-from inferry.engine.executors.packing import Kept, Packer, plan_parts
+from inferry.engine.executors.packing import Packer
+from inferry.engine.graph import Graph
 
 
 class NativeExecutor(Executor):
@@ -16,21 +18,23 @@ class NativeExecutor(Executor):
 
     def __init__(
         self,
-        model: graph.Graph,
+        model: Graph,
         precision: str,
         cache_precision: str | None,
         threads: int,
         step_tokens: int,
     ) -> None:
         super().__init__(precision, threads, instruction_set())
-        plans = plan_parts(model, precision)
-        parts = [part for own in plans.values() for part in own]
+        formats = Formats(model, precision)
+        parts = [part for own in formats.parts.values() for part in own]
         forms = {part.form for part in parts}
-        kept = (x.weight.dtype for part in parts if isinstance(part.form, Kept) for x in part.rows)
+        kept = (
+            x.weight.dtype for part in parts if isinstance(part.form, Kept) for x in part.layers
+        )
         self._kept_types = ", ".join(name for name, _ in Counter(kept).most_common())
         needs_balance = forms & {_native.Format.int4, _native.Format.int6}
         inputs = measure_inputs(model, self.isa, self.threads) if needs_balance else {}
-        packer = Packer(self.isa, self.threads, plans, inputs)
+        packer = Packer(self.isa, self.threads, formats, inputs)
         is_exact = precision == "fp32" or model.has_large_keys
         width = _native.Width[cache_precision or ("fp32" if is_exact else "bf16")]
         # A source can't be cut, so the last to enter a step may overrun it by a whole context.
@@ -39,7 +43,7 @@ class NativeExecutor(Executor):
         self._main = NativePass(model, packer, width, step_tokens)
         self._passes = [each for each in (self._encoder, self._main) if each]
         self.weight_bytes = packer.memory.used_bytes
-        self.page_bytes = self._main.program.page_bytes
+        self.page_bytes = ByGroup(*self._main.program.page_bytes)
 
     def describe(self) -> dict[str, str | int]:
         quantization = {"quantization": self._kept_types} if self._kept_types else {}
@@ -48,14 +52,14 @@ class NativeExecutor(Executor):
     def spare_bytes(self) -> int:
         return memory_budget() - self.weight_bytes
 
-    def reserve_cache(self, pages: int) -> None:
-        self._cache = _native.Cache(pages, self.page_bytes)
+    def reserve_cache(self, pages: ByGroup) -> None:
+        self._caches = list(map(_native.Cache, pages, self.page_bytes))
         for each in self._passes:
-            each.program.finish(each.output, self._cache)
+            each.program.finish(each.output, self._caches)
 
     def run(self, step: Step) -> Floats:
-        for pages in step.copies:
-            self._cache.copy(*pages)
+        for group, source, target in step.copies:
+            self._caches[group].copy(source, target)
         if self._encoder and step.sources:
             self._encoder.program.run(step.sources)
         output = self._main.program.run(step.feeds)
@@ -63,5 +67,5 @@ class NativeExecutor(Executor):
         return output
 
     def close(self) -> None:
-        for name in ("_encoder", "_main", "_passes", "_cache"):
+        for name in ("_encoder", "_main", "_passes", "_caches"):
             vars(self).pop(name, None)

@@ -11,10 +11,11 @@ from torch import Tensor
 from inferry.core.errors import LoadError
 from inferry.core.machine import memory_budget
 from inferry.engine._native import PAGE_TOKENS
-from inferry.engine.executors.base import Executor, Feed, Floats, Step
+from inferry.engine.executors.base import ByGroup, Executor, Feed, Floats, Step
 from inferry.engine.executors.instruction_sets import instruction_set
 from inferry.engine.executors.torch_layout import Layout
 from inferry.engine.executors.torch_pass import Pass
+from inferry.engine.executors.torch_run import Caches
 from inferry.engine.graph import Graph
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -32,7 +33,13 @@ class TorchExecutor(Executor):
             self._encoder = model.encoder and Pass(model.encoder, self._device, self._dtype)
             self._main = Pass(model, self._device, self._dtype)
         self.weight_bytes = sum(each.weight_bytes for each in (self._encoder, self._main) if each)
-        self.page_bytes = PAGE_TOKENS * self._main.cache_width * self._dtype.itemsize
+        full, window, state = self._main.cache_widths
+        slot_bytes = PAGE_TOKENS * self._dtype.itemsize
+        self.page_bytes = ByGroup(
+            full * slot_bytes, window * slot_bytes, state * torch.float32.itemsize
+        )
+        # Which experts run is decided on the host, and a recurrent step can't be run twice.
+        self._can_replay = any(self.page_bytes) and model.sparsity == 1 and not model.is_recurrent
         self._recordings: dict[object, tuple[Layout, Callable[[], Tensor]]] = {}
         if self._device.type == "cuda":  # recordings share their memory, and so must their stream
             self._pool = torch.cuda.graph_pool_handle()
@@ -46,25 +53,29 @@ class TorchExecutor(Executor):
             return torch.cuda.mem_get_info(self._device)[0]
         return memory_budget() - self.weight_bytes
 
-    def reserve_cache(self, pages: int) -> None:
-        shape = pages, PAGE_TOKENS, self._main.cache_width
+    def reserve_cache(self, pages: ByGroup) -> None:
+        widths, empty = self._main.cache_widths, partial(torch.empty, device=self._device)
         with self._on_device():
-            self._cache = torch.empty(shape, dtype=self._dtype, device=self._device)
+            self._caches = Caches(
+                empty((pages.full, PAGE_TOKENS, widths.full), dtype=self._dtype),
+                empty((pages.window, PAGE_TOKENS, widths.window), dtype=self._dtype),
+                empty((pages.state + 1, widths.state), dtype=torch.float32),
+            )
 
     def run(self, step: Step) -> Floats:
         with self._on_device():
-            for source, target in step.copies:
-                self._cache[target] = self._cache[source]
+            for group, source, target in step.copies:
+                self._caches[group][target] = self._caches[group][source]
             if self._encoder and step.sources:
-                self._encoder.run(Layout.of(step.sources).to(self._device), self._cache)
-            if self.page_bytes and all(len(f.tokens) == f.wanted == 1 for f in step.feeds):
+                self._encoder.run(Layout.of(step.sources).to(self._device), self._caches)
+            if self._can_replay and all(len(f.tokens) == f.wanted == 1 for f in step.feeds):
                 output = self._decode(step.feeds)
             else:
-                output = self._main.run(Layout.of(step.feeds).to(self._device), self._cache)
+                output = self._main.run(Layout.of(step.feeds).to(self._device), self._caches)
             return output.float().cpu().numpy()
 
     def close(self) -> None:
-        for name in ("_recordings", "_encoder", "_main", "_cache"):
+        for name in ("_recordings", "_encoder", "_main", "_caches"):
             vars(self).pop(name, None)
         if self._device.type == "cuda":
             with _lock:
@@ -78,7 +89,7 @@ class TorchExecutor(Executor):
             fixed.fill_from(layout)
         else:
             fixed = layout.to(self._device)
-            replay = partial(self._main.run, fixed, self._cache)
+            replay = partial(self._main.run, fixed, self._caches)
             if len(self._recordings) < _MAX_RECORDINGS:
                 if self._device.type == "cuda":
                     replay = self._record(replay)

@@ -9,16 +9,18 @@ import torch
 from torch import Tensor
 
 from inferry.engine._native import PAGE_TOKENS
+from inferry.engine.cache import NO_PAGE
 from inferry.engine.executors.base import Feed
 
 
 class Group(NamedTuple):
     """Feeds of about one length, a row each."""
 
-    facts: Tensor  # its number in the step, first row, tokens, position, and source tokens
+    facts: Tensor  # its number in the step, first row, tokens, position, source tokens and state
     pages: Tensor
+    window_pages: Tensor
     source_pages: Tensor
-    longest: int
+    saves: Tensor  # for each token, the page that the state after it goes to, or `NO_PAGE`
 
 
 class Layout(NamedTuple):
@@ -45,13 +47,19 @@ class Layout(NamedTuple):
         def group(numbers: list[int]) -> Group:
             own = {i: feeds[i] for i in numbers}
             facts = [
-                [i, starts[i], len(f.tokens), f.position, f.source_tokens] for i, f in own.items()
+                [i, starts[i], len(f.tokens), f.position, f.source_tokens, f.state]
+                for i, f in own.items()
             ]
+            saves = torch.full((len(own), max(len(f.tokens) for f in own.values())), NO_PAGE)
+            for row, feed in enumerate(own.values()):
+                for count, page in feed.saves:
+                    saves[row, count - 1] = page
             return Group(
-                _table(facts, 5),
+                torch.tensor(facts),
                 _page_table([feed.pages for feed in own.values()]),
+                _page_table([feed.window_pages for feed in own.values()]),
                 _page_table([feed.source_pages for feed in own.values()]),
-                max(len(feed.tokens) for feed in own.values()),
+                saves,
             )
 
         groups = list(map(group, by_size.values()))
@@ -67,10 +75,7 @@ class Layout(NamedTuple):
         return tuple(tensor.shape for tensor in self._tensors())
 
     def to(self, device: torch.device) -> "Layout":
-        groups = [
-            Group(facts.to(device), pages.to(device), source_pages.to(device), longest)
-            for facts, pages, source_pages, longest in self.groups
-        ]
+        groups = [Group(*(each.to(device) for each in group)) for group in self.groups]
         return Layout(self.tokens.to(device), self.wanted.to(device), groups)
 
     def fill_from(self, other: "Layout") -> None:
@@ -78,7 +83,7 @@ class Layout(NamedTuple):
             own.copy_(new)
 
     def _tensors(self) -> list[Tensor]:
-        return [self.tokens, self.wanted, *(each for group in self.groups for each in group[:3])]
+        return [self.tokens, self.wanted, *(each for group in self.groups for each in group)]
 
 
 class Places(NamedTuple):
@@ -86,38 +91,49 @@ class Places(NamedTuple):
 
     pages: Tensor
     slots: Tensor
+    positions: Tensor
     real: Tensor
 
 
 class Batch:
     """A group, padded to a rectangle by repeating each sequence's last token or key.
 
-    So padding reads nothing that is unwritten, and may be written back over what it repeats.
+    So padding reads nothing that is unwritten, and may be written back over what it repeats. With a
+    `window`, places are among the pages of the sliding layers.
     """
 
     def __init__(self, group: Group) -> None:
-        numbers, starts, counts, positions, source_tokens = group.facts.T[:, :, None]
-        offsets, self.real = _count_up(group.longest, counts)
-        self.numbers = numbers[:, 0]
+        numbers, starts, counts, positions, source_tokens, states = group.facts.T[:, :, None]
+        offsets, self.real = _count_up(group.saves.shape[1], counts)
+        self.numbers, self.states, self.saves = numbers[:, 0], states[:, 0], group.saves
         self.rows, self.positions = starts + offsets, positions + offsets
         self._group, self._lengths, self._source_tokens = group, positions + counts, source_tokens
 
-    def new_places(self) -> Places:
+    def new_places(self, window: int | None) -> Places:
         """Of the tokens fed."""
-        return _places(self._group.pages, self.positions, self.real)
+        return _places(self._pages(window), self.positions, self.real)
 
-    def places(self) -> Places:
-        """Of all the tokens so far."""
-        pages = self._group.pages
-        return _places(pages, *_count_up(pages.shape[1] * PAGE_TOKENS, self._lengths))
+    def places(self, window: int | None) -> Places:
+        """Of the tokens so far that those can see."""
+        pages = self._pages(window)
+        width = pages.shape[1] * PAGE_TOKENS
+        if not window:
+            return _places(pages, *_count_up(width, self._lengths))
+        first = (self.positions[:, :1] + 1 - window).clamp(min=0)
+        offsets, real = _count_up(min(width, window + self.rows.shape[1]), self._lengths - first)
+        return _places(pages, first + offsets, real)
 
     def source_places(self) -> Places:
         pages = self._group.source_pages
         return _places(pages, *_count_up(pages.shape[1] * PAGE_TOKENS, self._source_tokens))
 
+    def _pages(self, window: int | None) -> Tensor:
+        return self._group.window_pages if window else self._group.pages
+
 
 def _places(pages: Tensor, positions: Tensor, real: Tensor) -> Places:
-    return Places(pages.gather(1, positions // PAGE_TOKENS), positions % PAGE_TOKENS, real)
+    own = pages.gather(1, positions // PAGE_TOKENS)
+    return Places(own, positions % PAGE_TOKENS, positions, real)
 
 
 def _count_up(width: int, lengths: Tensor) -> tuple[Tensor, Tensor]:
@@ -131,8 +147,5 @@ def _power_of_two(least: int) -> int:
 
 
 def _page_table(rows: list[Sequence[int]]) -> Tensor:
-    return _table(rows, _power_of_two(max(map(len, rows))))
-
-
-def _table(rows: Sequence[Sequence[int]], width: int) -> Tensor:
+    width = _power_of_two(max(map(len, rows)))
     return torch.tensor([[*row, *[0] * (width - len(row))] for row in rows])

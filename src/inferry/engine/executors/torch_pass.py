@@ -1,161 +1,229 @@
 """A graph's operations in PyTorch.
 
-Weights, products and the cache are in the precision asked for. Sums and norms are in float32. While
-a pass runs, nothing is copied to or from the device, so that a CUDA graph can record it.
+Weights, products and the cache are in the precision asked for. Sums, norms and recurrent states are
+in float32. While a pass without experts runs, nothing is copied to or from the device, so that a
+CUDA graph can record it.
 """
 
+import math
+from collections import Counter
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from inferry.engine import graph
-from inferry.engine.executors.torch_layout import Batch, Layout, Places
+from inferry.engine import operations as ops
+from inferry.engine.executors import torch_attention as attention
+from inferry.engine.executors import torch_recurrent as recurrent
+from inferry.engine.executors.base import ByGroup
+from inferry.engine.executors.torch_layout import Batch, Layout
+from inferry.engine.executors.torch_run import (
+    ACTIVATIONS,
+    SWIGLU_LIMIT,
+    Caches,
+    Run,
+    in_runs,
+    soft_cap,
+)
 from inferry.engine.floats import widen
+from inferry.engine.graph import Graph
 from inferry.engine.stored import Stored
 from inferry.engine.weights import Affine
 
-_ACTIVATIONS: dict[graph.Activation, Callable[[Tensor], Tensor]] = {
-    "none": lambda x: x,
-    "relu": functional.relu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "silu": functional.silu,
-    "tanh": torch.tanh,
-}
+_Compiled = Callable[[Run], Tensor]
 
 
-class _Run:
-    """One step's inputs and results, and what its layers share."""
+class _Affine(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
 
-    def __init__(self, layout: Layout, pages: Tensor) -> None:
-        self.lookups = dict(zip(("token", "position", "type"), layout.tokens, strict=True))
-        self.wanted = layout.wanted
-        self.batches = list(map(Batch, layout.groups))
-        self.pages = pages  # [page, slot, the keys and values of every layer]
-        self.results: dict[int, Tensor] = {}
-        self.new_places, self.places = cache(Batch.new_places), cache(Batch.places)
-        self.source_places = cache(Batch.source_places)
-        self.mask = cache(_self_mask)
-
-    def __getitem__(self, value: graph.Value) -> Tensor:
-        return self.results[value.result][:, value.offset : value.offset + value.width]
-
-
-_Compiled = Callable[[_Run], Tensor]
+    def __call__(self, x: Tensor) -> Tensor:
+        return functional.linear(x.to(self.weight.dtype), *self)
 
 
 class Pass:
-    def __init__(self, model: graph.Graph, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, model: Graph, device: torch.device, dtype: torch.dtype) -> None:
         # From Hopper on, SDPA prefers cuDNN, which builds a plan for each new shape.
         torch.backends.cuda.enable_cudnn_sdp(False)
-        self._device, self._dtype = device, dtype
-        self.weight_bytes = 0
-        self._own_width = self._source_width = 0  # of a token in the cache, in either use
-        self._biases: dict[Stored, Tensor] = {}
+        self._device, self._dtype, self._context = device, dtype, model.context
+        self._loaded: dict[tuple[object, ...], Tensor] = {}
+        self._widths = Counter[str]()  # what the layers so far take of each group, and of a source
+        self._homes: dict[tuple[ops.Value, ops.Value], attention.Home] = {}  # by keys and values
         spent = model.spent_results()
         self._steps = [
             (self._compile(op), op.out.result, done)
             for op, done in zip(model.operations, spent, strict=True)
         ]
-        self.cache_width = max(self._own_width, self._source_width)
+        self.weight_bytes = sum(tensor.nbytes for tensor in self._loaded.values())
+        widths = self._widths
+        # Of a token's keys and values, or of a state.
+        self.cache_widths = ByGroup(
+            max(widths["full"], widths["source"]), widths["window"], widths["state"]
+        )
 
-    def run(self, layout: Layout, pages: Tensor) -> Tensor:
-        run = _Run(layout, pages)
+    def run(self, layout: Layout, caches: Caches) -> Tensor:
+        run = Run(layout, caches)
         for compiled, result, spent in self._steps:
             run.results[result] = output = compiled(run)
             for each in spent:
                 del run.results[each]
         return output
 
-    def _compile(self, op: graph.Operation) -> _Compiled:
+    def _compile(self, op: ops.Operation) -> _Compiled:
         match op:
-            case graph.Embed():
+            case ops.Embed():
                 return partial(_embed, op, self._load(op.table))
-            case graph.Norm():
+            case ops.Norm():
                 return partial(_norm, op, *self._affine(op.parameters, dtype=torch.float32))
-            case graph.Linear():
+            case ops.Linear(by_head=True):
+                return partial(_linear_by_head, op, self._affine(*op.parts))
+            case ops.Linear():
                 gate = self._affine(op.gate) if op.gate else None
                 return partial(_linear, op, self._affine(*op.parts), gate)
-            case graph.Add():
-                return lambda run: run[op.x].float() + run[op.y]
-            case graph.Angles():
+            case ops.Experts():
+                experts = [list(map(self._affine, layers)) for layers in op.experts]
+                return partial(_experts, op, experts, self._floats(op.scales))
+            case ops.Add():
+                scale = widen(op.scale.read()).item() if op.scale else 1
+                return partial(_add, op, scale)
+            case ops.Multiply():
+                return lambda run: ACTIVATIONS[op.activation](run[op.x].float()) * run[op.y]
+            case ops.Unfold():
+                return partial(_unfold, op)
+            case ops.Convolve():
+                columns = self._columns("state", math.prod(op.parameters.weight.shape) - op.x.width)
+                parameters = self._affine(op.parameters, dtype=torch.float32)
+                return partial(recurrent.convolve, op, *parameters, columns)
+            case ops.DeltaRule():
+                columns = self._columns("state", op.key_width * op.values.width)
+                speeds = self._load(op.speeds, dtype=torch.float32)
+                return partial(recurrent.delta_rule, op, speeds, columns)
+            case ops.Angles():
                 frequencies = torch.tensor(op.frequencies, dtype=torch.float32, device=self._device)
                 return partial(_angles, op, frequencies)
-            case graph.Rotary():
+            case ops.Rotary():
                 return partial(_rotary, op)
-            case graph.Attention():
-                if op.bias and op.bias not in self._biases:
-                    self._biases[op.bias] = self._load(op.bias)
-                columns = self._own_columns(op.keys) if op.is_cached else None
-                return partial(_attention, op, self._biases[op.bias] if op.bias else None, columns)
-            case graph.Remember():
-                return partial(_remember, op, self._own_columns(op.keys))
-            case graph.CrossAttention():
-                start = self._source_width
-                self._source_width += 2 * op.queries.width
-                return partial(_cross_attention, op, slice(start, self._source_width))
-            case graph.Select():
+            case ops.Attention():
+                return self._compile_attention(op)
+            case ops.Remember():
+                home = attention.Home(self._columns("full", 2 * op.keys.width))
+                return partial(attention.remember, op, home)
+            case ops.CrossAttention():
+                home = attention.Home(self._columns("source", 2 * op.queries.width))
+                return partial(attention.cross_attention, op, home)
+            case ops.Select():
                 return lambda run: run[op.x][run.wanted]
-            case graph.Pool():
+            case ops.Pool():
                 return partial(_pool, op)
         raise NotImplementedError(type(op).__name__)
 
-    def _own_columns(self, keys: graph.Value) -> slice:
-        self._own_width += 2 * keys.width
-        return slice(self._own_width - 2 * keys.width, self._own_width)
+    def _compile_attention(self, op: ops.Attention) -> _Compiled:
+        scoring = attention.Scoring(
+            self._load(op.bias) if op.bias else None,
+            self._floats(op.sinks),
+            torch.tensor(op.buckets, device=self._device) if op.buckets else None,
+        )
+        if not op.is_cached:
+            return partial(attention.full_attention, op, scoring)
+        if not (is_shared := (op.keys, op.values) in self._homes):
+            window = op.window if op.window and op.window < self._context else None
+            columns = self._columns("window" if window else "full", 2 * op.keys.width)
+            self._homes[op.keys, op.values] = attention.Home(columns, window)
+        home = self._homes[op.keys, op.values]
+        return partial(attention.cached_attention, op, scoring, home, is_shared)
+
+    def _columns(self, group: str, width: int) -> slice:
+        self._widths[group] += width
+        return slice(self._widths[group] - width, self._widths[group])
 
     def _load(self, *parts: Stored, dtype: torch.dtype | None = None) -> Tensor:
-        tensors = [torch.from_numpy(widen(part.read())) for part in parts]
-        tensor = torch.cat(tensors).to(self._device, dtype or self._dtype)
-        self.weight_bytes += tensor.nbytes
-        return tensor
+        key = *parts, dtype
+        if key not in self._loaded:
+            tensors = [torch.from_numpy(widen(part.read())) for part in parts]
+            self._loaded[key] = torch.cat(tensors).to(self._device, dtype or self._dtype)
+        return self._loaded[key]
 
-    def _affine(
-        self, *parts: Affine, dtype: torch.dtype | None = None
-    ) -> tuple[Tensor, Tensor | None]:
+    def _floats(self, tensor: Stored | None) -> Tensor | None:
+        return self._load(tensor, dtype=torch.float32) if tensor else None
+
+    def _affine(self, *parts: Affine, dtype: torch.dtype | None = None) -> _Affine:
         weight = self._load(*(part.weight for part in parts), dtype=dtype)
         biases = [part.bias for part in parts if part.bias]
-        return weight, self._load(*biases, dtype=dtype) if biases else None
+        return _Affine(weight, self._load(*biases, dtype=dtype) if biases else None)
 
 
-def _in_runs(x: Tensor, width: int) -> Tensor:
-    return torch.unflatten(x, -1, (-1, width))
-
-
-def _embed(op: graph.Embed, table: Tensor, run: _Run) -> Tensor:
+def _embed(op: ops.Embed, table: Tensor, run: Run) -> Tensor:
     rows = table[run.lookups[op.by]].float() * op.scale
     return rows + run[op.added] if op.added else rows
 
 
-def _norm(op: graph.Norm, weight: Tensor, bias: Tensor | None, run: _Run) -> Tensor:
-    x = _in_runs(run[op.x].float(), len(weight))
+def _norm(op: ops.Norm, weight: Tensor, bias: Tensor | None, run: Run) -> Tensor:
+    x = in_runs(run[op.x].float(), len(weight))
     if op.centered:
         return functional.layer_norm(x, weight.shape, weight, bias, op.epsilon).flatten(1)
     return functional.rms_norm(x, list(weight.shape), weight, op.epsilon).flatten(1)
 
 
-def _linear(
-    op: graph.Linear,
-    parts: tuple[Tensor, Tensor | None],
-    gate: tuple[Tensor, Tensor | None] | None,
-    run: _Run,
+def _linear(op: ops.Linear, parts: _Affine, gate: _Affine | None, run: Run) -> Tensor:
+    x = run[op.x].to(parts.weight.dtype)
+    y = _gated(op.activation, gate(x), parts(x)) if gate else ACTIVATIONS[op.activation](parts(x))
+    return soft_cap(y + run[op.residual] if op.residual else y, op.cap)
+
+
+def _gated(activation: ops.Activation, gate: Tensor, up: Tensor) -> Tensor:
+    if activation == "clamped_swiglu":
+        up = up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1
+    return ACTIVATIONS[activation](gate) * up
+
+
+def _linear_by_head(op: ops.Linear, parts: _Affine, run: Run) -> Tensor:
+    weights = parts.weight.unflatten(0, (len(op.parts), -1))  # type: ignore[no-untyped-call]
+    heads = in_runs(run[op.x].to(weights.dtype), weights.shape[2])
+    y = torch.einsum("thi,hoi->tho", heads, weights).flatten(1)
+    return y if parts.bias is None else y + parts.bias
+
+
+def _experts(
+    op: ops.Experts, experts: list[list[_Affine]], scales: Tensor | None, run: Run
 ) -> Tensor:
-    x, activate = run[op.x].to(parts[0].dtype), _ACTIVATIONS[op.activation]
-    y = functional.linear(x, *parts)
-    y = activate(functional.linear(x, *gate)) * y if gate else activate(y)
-    return y + run[op.residual] if op.residual else y
+    x, scores = run[op.x], run[op.scores].float()
+    best, chosen = scores.topk(op.count)
+    shares = best.softmax(1) if op.normalized else scores.softmax(1).gather(1, chosen)
+    if scales is not None:
+        shares = shares * scales[chosen]
+    output = torch.zeros_like(x, dtype=torch.float32)
+    for number in sorted(set(chosen.flatten().tolist())):
+        rows, ranks = torch.where(chosen == number)
+        gate, up, down = experts[number]
+        y = down(_gated(op.activation, gate(x[rows]), up(x[rows])))
+        output[rows] += y * shares[rows, ranks, None]
+    return output + run[op.residual] if op.residual else output
 
 
-def _angles(op: graph.Angles, frequencies: Tensor, run: _Run) -> Tensor:
+def _add(op: ops.Add, scale: float, run: Run) -> Tensor:
+    total = run[op.x].float() + run[op.y]
+    return total * scale if op.scale else total
+
+
+def _unfold(op: ops.Unfold, run: Run) -> Tensor:
+    x, size = run[op.x], op.out.width // op.x.width
+    output = x.new_empty(len(x), op.out.width)
+    for batch in run.batches:
+        padded = functional.pad(x[batch.rows] * batch.real[..., None], (0, 0, size // 2, size // 2))
+        output[batch.rows[batch.real]] = padded.unfold(1, size, 1).mT.flatten(2)[batch.real]
+    return output
+
+
+def _angles(op: ops.Angles, frequencies: Tensor, run: Run) -> Tensor:
     angles = run.lookups["position"][:, None] * frequencies
     return torch.cat([angles.cos(), angles.sin()], 1) * op.scale
 
 
-def _rotary(op: graph.Rotary, run: _Run) -> Tensor:
-    heads = _in_runs(run[op.x], op.head_width)
+def _rotary(op: ops.Rotary, run: Run) -> Tensor:
+    heads = in_runs(run[op.x], op.head_width)
     cosines, sines = run[op.angles][:, None].chunk(2, -1)
     turned, rest = heads[..., : op.angles.width], heads[..., op.angles.width :]
     x, y = (turned[..., 0::2], turned[..., 1::2]) if op.interleaved else turned.chunk(2, -1)
@@ -164,80 +232,7 @@ def _rotary(op: graph.Rotary, run: _Run) -> Tensor:
     return torch.cat([turned, rest], -1).flatten(1)
 
 
-def _remember(op: graph.Remember | graph.Attention, columns: slice, run: _Run) -> Tensor:
-    both = torch.cat([run[op.keys], run[op.values]], 1).to(run.pages.dtype)
-    for batch in run.batches:
-        pages, slots, _ = run.new_places(batch)
-        run.pages[pages, slots, columns] = both[batch.rows]
-    return both
-
-
-def _recall(run: _Run, places: Places, columns: slice) -> tuple[Tensor, ...]:
-    return run.pages[places.pages, places.slots, columns].chunk(2, -1)
-
-
-def _self_mask(
-    batch: Batch, real: Tensor, causal: bool, window: int | None, bias: Tensor | None
-) -> Tensor:
-    """[batch, heads or 1, queries, keys]"""
-    ahead = torch.arange(real.shape[1], device=real.device) - batch.positions[:, :, None]
-    seen = ahead <= 0 if causal else real[:, None]
-    if window:
-        seen = seen & (ahead.abs() < window)
-    if bias is None:
-        return seen[:, None]
-    reach = bias.shape[1] // 2
-    added = bias[:, ahead.clamp(-reach, reach) + reach].transpose(0, 1)
-    return added.masked_fill(~seen[:, None], -torch.inf).contiguous()
-
-
-def _attention(
-    op: graph.Attention, bias: Tensor | None, columns: slice | None, run: _Run
-) -> Tensor:
-    if columns:
-        _remember(op, columns, run)
-
-    def context(batch: Batch) -> tuple[Tensor, ...]:
-        if not columns:
-            mask = run.mask(batch, batch.real, op.causal, op.window, bias)
-            return run[op.keys][batch.rows], run[op.values][batch.rows], mask
-        places = run.places(batch)
-        mask = run.mask(batch, places.real, op.causal, op.window, bias)
-        return *_recall(run, places, columns), mask
-
-    return _attend(op, context, run)
-
-
-def _cross_attention(op: graph.CrossAttention, columns: slice, run: _Run) -> Tensor:
-    def context(batch: Batch) -> tuple[Tensor, ...]:
-        places = run.source_places(batch)
-        return *_recall(run, places, columns), places.real[:, None, None]
-
-    return _attend(op, context, run)
-
-
-def _attend(
-    op: graph.Attention | graph.CrossAttention,
-    context: Callable[[Batch], tuple[Tensor, ...]],
-    run: _Run,
-) -> Tensor:
-    """`context` gives a batch's keys, values and mask."""
-    queries = run[op.queries].to(run.pages.dtype)
-    output = torch.empty_like(queries, memory_format=torch.contiguous_format)
-    for batch in run.batches:
-        *keys_and_values, mask = context(batch)
-        q, k, v = (
-            _in_runs(x.to(queries.dtype), op.head_width).transpose(1, 2)
-            for x in (queries[batch.rows], *keys_and_values)
-        )
-        if (group := q.shape[1] // k.shape[1]) > 1:  # with a mask, the fused kernels share no keys
-            k, v = (x[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2) for x in (k, v))
-        attended = functional.scaled_dot_product_attention(q, k, v, mask, scale=op.scale)
-        output[batch.rows] = attended.transpose(1, 2).flatten(2)
-    return output
-
-
-def _pool(op: graph.Pool, run: _Run) -> Tensor:
+def _pool(op: ops.Pool, run: Run) -> Tensor:
     x = run[op.x].float()
     output = x.new_empty(sum(len(batch.numbers) for batch in run.batches), op.out.width)
     for batch in run.batches:
@@ -246,7 +241,7 @@ def _pool(op: graph.Pool, run: _Run) -> Tensor:
     return output
 
 
-def _pooled(rows: Tensor, batch: Batch, pooling: graph.Pooling) -> Tensor:
+def _pooled(rows: Tensor, batch: Batch, pooling: ops.Pooling) -> Tensor:
     if pooling in ("first", "last"):
         return rows[:, 0 if pooling == "first" else -1]
     if pooling == "max":

@@ -3,8 +3,9 @@
 from functools import partial
 
 from inferry.engine.config import Config
-from inferry.engine.graph import ACTIVATIONS, Graph, Value
+from inferry.engine.graph import Graph
 from inferry.engine.models.outputs import Output, output_of
+from inferry.engine.operations import ACTIVATIONS, Value
 from inferry.engine.stored import Stored
 from inferry.engine.weights import Affine, Weights
 

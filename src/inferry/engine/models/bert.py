@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from inferry.engine.config import Config
 from inferry.engine.floats import widen
-from inferry.engine.graph import ACTIVATIONS, Activation, Graph, Value
+from inferry.engine.graph import Graph
 from inferry.engine.models.outputs import Output, output_of
+from inferry.engine.operations import ACTIVATIONS, Activation, Value
 from inferry.engine.relative_bias import bias_by_distance
 from inferry.engine.weights import Weights
 

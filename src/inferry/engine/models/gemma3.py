@@ -1,8 +1,9 @@
 """Gemma 3's text part, and EmbeddingGemma, in which a token sees later ones too."""
 
 from inferry.engine.config import Config
-from inferry.engine.graph import ACTIVATIONS, Graph, Value
+from inferry.engine.graph import Graph
 from inferry.engine.models import llama
+from inferry.engine.operations import ACTIVATIONS, Value
 from inferry.engine.rotary import read_layer_rotary
 from inferry.engine.weights import Affine, Weights
 

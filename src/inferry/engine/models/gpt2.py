@@ -3,7 +3,8 @@
 from functools import partial
 
 from inferry.engine.config import Config
-from inferry.engine.graph import ACTIVATIONS, Graph
+from inferry.engine.graph import Graph
+from inferry.engine.operations import ACTIVATIONS
 from inferry.engine.weights import Weights
 
 

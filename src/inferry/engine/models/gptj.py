@@ -1,7 +1,8 @@
 """GPT-J, whose attention and feed-forward blocks work side by side on the same input."""
 
 from inferry.engine.config import Config
-from inferry.engine.graph import ACTIVATIONS, Graph
+from inferry.engine.graph import Graph
+from inferry.engine.operations import ACTIVATIONS
 from inferry.engine.rotary import plain_frequencies
 from inferry.engine.weights import Weights
 

@@ -4,15 +4,10 @@ from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 from inferry.engine.config import Config
-from inferry.engine.graph import ACTIVATIONS, Graph
+from inferry.engine.graph import Graph
+from inferry.engine.operations import ACTIVATIONS, FeedForward
 from inferry.engine.rotary import read_rotary
 from inferry.engine.weights import Affine, Weights
-
-
-class FeedForward(NamedTuple):
-    gate: Affine
-    up: Affine
-    down: Affine
 
 
 class Multipliers(NamedTuple):

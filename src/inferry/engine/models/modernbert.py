@@ -1,8 +1,9 @@
 """ModernBERT, most of whose layers see only the tokens nearby."""
 
 from inferry.engine.config import Config
-from inferry.engine.graph import ACTIVATIONS, Graph, Pooling, Value
+from inferry.engine.graph import Graph
 from inferry.engine.models.outputs import Output, output_of
+from inferry.engine.operations import ACTIVATIONS, Pooling, Value
 from inferry.engine.rotary import read_layer_rotary
 from inferry.engine.weights import Weights
 

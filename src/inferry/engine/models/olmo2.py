@@ -1,8 +1,9 @@
 """OLMo 2, which norms what each block adds, and its queries and keys across their heads."""
 
 from inferry.engine.config import Config
-from inferry.engine.graph import ACTIVATIONS, Graph
+from inferry.engine.graph import Graph
 from inferry.engine.models import llama
+from inferry.engine.operations import ACTIVATIONS
 from inferry.engine.rotary import read_rotary
 from inferry.engine.weights import Weights
 

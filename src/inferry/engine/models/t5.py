@@ -1,8 +1,9 @@
 """T5, and its version 1.1, which Flan-T5 is."""
 
 from inferry.engine.config import Config
-from inferry.engine.graph import Activation, Graph, Value
+from inferry.engine.graph import Graph
 from inferry.engine.models.outputs import Output, output_of
+from inferry.engine.operations import Activation, Value
 from inferry.engine.relative_bias import bias_by_distance
 from inferry.engine.stored import Stored
 from inferry.engine.weights import Affine, Weights

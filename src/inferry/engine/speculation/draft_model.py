@@ -25,7 +25,8 @@ _KINDS = [Kind(chance, within=ANY_GUESS) for chance in (0.25, 0.4, 0.6, 0.75, 0.
 class DraftModel:
     """It uses the larger model's page numbers in a cache of its own, so it needs no scheduler.
 
-    It reads a sequence only when it is asked to guess, and so costs nothing in a full batch.
+    It reads a sequence only when it is asked to guess, and so costs nothing in a full batch. Its
+    sliding layers use those numbers too, and keep every token.
     """
 
     def __init__(self, executor: Executor, timer: StepTimer, context: int, vocabulary: int) -> None:
@@ -74,7 +75,8 @@ class DraftModel:
                 sources.append(self._known_tokens(sequence.source_feed()))
                 room -= len(sequence.source)
             is_due = end == len(tokens)
-            feeds.append(self._known_tokens(sequence.feed(tokens[start:end], start, int(is_due))))
+            feed = sequence.feed(tokens[start:end], start, int(is_due))
+            feeds.append(self._known_tokens(feed._replace(window_pages=feed.pages)))
             if is_due:
                 due.append(sequence)
         return Step(feeds, sources), due

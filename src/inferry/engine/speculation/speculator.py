@@ -28,14 +28,17 @@ class Speculator:
             return
         drafters = {
             sequence: self._begin(sequence)
-            for sequence in plan.feeds
-            if isinstance(sequence, SampledSequence) and sequence.is_decoding
+            for sequence, feed in plan.feeds.items()
+            if isinstance(sequence, SampledSequence)
+            and sequence.num_prompt_tokens < len(sequence.tokens)
+            and len(feed.tokens) == sequence.num_pending
         }
         if self._model:
             self._ask(self._model, plan, drafters)
         for drafter in drafters.values():
             drafter.extend()
-        for sequence, count in _best_counts(plan, drafters).items():
+        counts = _best_counts(plan, drafters, feeds_again=scheduler.pager.states is not None)
+        for sequence, count in counts.items():
             if scheduler.pager.reserve(sequence, len(sequence.tokens) + count):
                 plan.add_drafts(sequence, drafters[sequence].tokens[:count])
 
@@ -79,10 +82,13 @@ class Speculator:
         return drafter.is_open and fits and self._scheduler.pager.reserve(sequence, length)
 
 
-def _best_counts(plan: Plan[EngineSequence], drafters: _Drafters) -> dict[SampledSequence, int]:
+def _best_counts(
+    plan: Plan[EngineSequence], drafters: _Drafters, *, feeds_again: bool
+) -> dict[SampledSequence, int]:
     """How many guesses of each chain to check.
 
     The likeliest go first. Every number of them is tried, since a dear row may open cheap ones.
+    With `feeds_again`, a right guess costs a second row in the next step.
     """
     guesses = [(chance, x) for x, drafter in drafters.items() for chance in drafter.chances]
     guesses.sort(key=lambda guess: -guess[0])
@@ -90,6 +96,8 @@ def _best_counts(plan: Plan[EngineSequence], drafters: _Drafters) -> dict[Sample
     best_rate, best_count = _LEAST_GAIN * tokens / plan.seconds(load), 0
     for count, (chance, sequence) in enumerate(guesses, 1):
         load, tokens = load.plus_draft(sequence.num_computed), tokens + chance
+        if feeds_again and chance > 0.5:
+            load = load.plus(1, 0, 0)
         if not plan.fits(load):
             break
         if (rate := tokens / plan.seconds(load)) > best_rate:
