@@ -7,6 +7,7 @@ from pathlib import Path
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import save_file
 
 PROSE = (Path(__file__).parent / "data/prose.txt").read_text()
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -46,7 +47,28 @@ _T5 = {"d_model": 72, "d_kv": 20, "d_ff": 100, "num_heads": 3, "num_layers": 2}
 GEMMA = {"head_dim": 20, "query_pre_attn_scalar": 90, "sliding_window": 37}
 GEMMA |= {"layer_types": ["sliding_attention", "full_attention"]}
 _MODERN_TOKENS = {"pad_token_id": 1, "cls_token_id": 2, "sep_token_id": 3}
+_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 41}
+_MIXTRAL = {**_LLAMA, "num_local_experts": 5, "num_experts_per_tok": 2}
+_GEMMA4 = {"head_dim": 12, "global_head_dim": 40, "sliding_window": 37, "num_hidden_layers": 4}
+_GEMMA4 |= {"hidden_size_per_layer_input": 10, "vocab_size_per_layer_input": VOCABULARY}
+_GEMMA4 |= {"layer_types": GEMMA["layer_types"] * 2, "num_kv_shared_layers": 2}
+_DELTA = {"linear_key_head_dim": 10, "linear_num_key_heads": 2, "head_dim": 24}
+_DELTA |= {"linear_value_head_dim": 18, "linear_num_value_heads": 4, "num_hidden_layers": 3}
+_DELTA |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+_DEBERTA = {"relative_attention": True, "pos_att_type": "p2c|c2p", "position_buckets": 32}
+_DEBERTA |= {"norm_rel_ebd": "layer_norm", "share_att_key": True, "position_biased_input": False}
 _SIZES = {
+    "gemma2": {**_LLAMA, **GEMMA, "attn_logit_softcapping": 1.5, "final_logit_softcapping": 4.0},
+    "gemma4_text": {**_LLAMA, **_GEMMA4},
+    "mixtral": _MIXTRAL,
+    "gpt_oss": {**_MIXTRAL, "head_dim": 20, "sliding_window": 37, "rope_parameters": YARN},
+    "qwen3_moe": {**_LLAMA, **_EXPERTS},
+    "lfm2": {**_LLAMA, "num_hidden_layers": 3, "full_attn_idxs": [1], "block_multiple_of": 7},
+    "qwen3_5_text": {**_LLAMA, **_DELTA},
+    "qwen3_5_moe_text": {**_LLAMA, **_DELTA, **_EXPERTS, "shared_expert_intermediate_size": 50},
+    "albert": {**_BERT, "embedding_size": 20, "num_hidden_layers": 3},
+    "deberta-v2": {**_BERT, **_DEBERTA},
+    **dict.fromkeys(["nomic_bert", "gte"], _BERT),
     "gpt2": _GPT,
     "gptj": _GPT,
     **dict.fromkeys(["bert", "ernie", "roberta", "xlm-roberta", "mpnet", "gpt_neox"], _BERT),
@@ -66,12 +88,17 @@ def model(kind="llama", head="ForCausalLM", **settings):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **settings)
     made = getattr(transformers, f"AutoModel{head}").from_config(
-        config, attn_implementation="eager"
+        config, attn_implementation="eager", experts_implementation="eager"
     )
     with torch.no_grad():  # as initialised, biases are 0 and norms are 1, which hides mistakes
-        for name, parameter in made.named_parameters():
-            is_gain = parameter.ndim == 1 and name.endswith("weight") and "gemma" not in kind
-            parameter.normal_(float(is_gain), 0.15)
+        scalars = [(name, x) for name, x in made.named_buffers() if name.endswith("layer_scalar")]
+        for name, parameter in [*made.named_parameters(), *scalars]:
+            is_gain = parameter.ndim == 1 and name.endswith(("weight", "scale", "scalar"))
+            parameter.normal_(float(is_gain and bool(parameter.any())), 0.15)
+            if kind == "gpt_oss" and name.endswith("gate_up_proj_bias"):
+                parameter *= 25  # so that some are clamped
+            elif kind == "gpt_oss" and name.endswith("down_proj"):
+                parameter /= 10
     return made.eval()
 
 
@@ -101,6 +128,24 @@ def save(made, folder, **options):
     is_bert = made.config.model_type in ("bert", "distilbert", "ernie")
     (word_pieces() if is_bert else tokenizer()).save_pretrained(folder)
     return folder
+
+
+def save_as_text_part(made, folder, kind, *other_parts):
+    """As if it were part of a multimodal model, whose other parts have a tensor each."""
+    tensors = {
+        name.replace("model.", "model.language_model.", 1): tensor.clone()
+        for name, tensor in made.state_dict().items()
+    }
+    tensors |= {f"model.{part}weight": torch.ones(2) for part in other_parts}
+    save_file(tensors, folder / "model.safetensors")
+    made.config.save_pretrained(folder)
+    text = json.loads((folder / "config.json").read_text())
+    config = {
+        "model_type": kind,
+        "architectures": ["ForConditionalGeneration"],
+        "text_config": text,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 @torch.no_grad()

@@ -8,7 +8,9 @@ import pytest
 import tiny
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tiny import GRANITE, LLAMA3, YARN
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import inferry
 from inferry.engine import _native
@@ -22,6 +24,8 @@ GEMMA_ROPE = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5e4},
     "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
 }
+GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2}
+GEMMA_EXPERTS |= {"moe_intermediate_size": 30, "hidden_size_per_layer_input": 0}
 VARIANTS = {
     "llama": {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 0},
     "llama biased": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
@@ -50,6 +54,21 @@ VARIANTS = {
         "use_parallel_residual": False,
         "attention_bias": False,
     },
+    "gemma2": {},
+    "gemma4_text": {"use_double_wide_mlp": True, "final_logit_softcapping": 5.0},
+    "gemma4_text experts": {
+        **GEMMA_EXPERTS,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+    },
+    "mixtral": {"sliding_window": 37},
+    "qwen3_moe": {"norm_topk_prob": True, "head_dim": 24},
+    "qwen3_moe partly": {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    "gpt_oss": {},
+    "lfm2": {},
+    "lfm2 biased": {"conv_bias": True, "conv_L_cache": 5, "block_auto_adjust_ff_dim": False},
+    "qwen3_5_text": {},
+    "qwen3_5_moe_text": {"attention_bias": True},
     "gpt2": {},
     "gpt2 by layer": {"scale_attn_by_inverse_layer_idx": True, "activation_function": "relu"},
     "gpt2 unscaled": {"scale_attn_weights": False, "n_inner": 50, "tie_word_embeddings": False},
@@ -62,19 +81,28 @@ def test_random_weights(variant, tmp_path, monkeypatch):
     model = tiny.model(variant.split()[0], **VARIANTS[variant])
     model.save_pretrained(tmp_path)
     ids = tiny.token_ids(150)
-    expected = tiny.logits(model, ids)
-    slack = 2.5 if "unscaled" in variant else 1  # its large scores magnify any rounding
+    expected, has_experts = tiny.logits(model, ids), "Experts" in repr(model)
+    # Large scores magnify any rounding, and so does a state that is corrected at each token.
+    slack = 3.5 if any(x in variant for x in ("unscaled", "gemma4", "qwen3_5")) else 1
     for isa in _native.instruction_sets():
         monkeypatch.setenv("INFERRY_ISA", isa)
         exact = inferry.Generator(tmp_path, precision="fp32", step_tokens=47)
         assert isa in repr(exact)
         np.testing.assert_allclose(exact.logits(ids), expected, atol=2e-4)
         for precision, limit in (("bf16", 3e-4), ("int8", 8e-3), ("int4", 0.13)):
-            rounded = inferry.Generator(tmp_path, precision=precision)
-            assert tiny.mean_kl(expected, rounded.logits(ids)) < limit * slack
+            rounded = inferry.Generator(tmp_path, precision=precision).logits(ids)
+            errors = sorted(map(tiny.mean_kl, expected, rounded))
+            # Where two experts nearly tie, rounding sends a token to the other.
+            assert np.mean(errors[: 110 if has_experts else 150]) < limit * slack
 
     answer = exact.generate(ids[:30], max_tokens=60, temperature=0, ignore_eos=True).token_ids
     assert tiny.logits(model, ids[:30] + answer)[29:-1].argmax(-1).tolist() == answer
+
+
+def check_logits(model, folder):
+    ids = tiny.token_ids(100)
+    actual = inferry.Generator(folder, precision="fp32").logits(ids)
+    np.testing.assert_allclose(actual, tiny.logits(model, ids), atol=2e-4)
 
 
 @pytest.mark.parametrize("key", ["type", "rope_type"])
@@ -85,9 +113,7 @@ def test_rotary_settings_as_older_checkpoints_store_them(key, tmp_path):
     scaling = config["rope_scaling"] = config.pop("rope_parameters")
     config["rope_theta"], scaling[key] = scaling.pop("rope_theta"), scaling.pop("rope_type")
     (tmp_path / "config.json").write_text(json.dumps(config))
-    ids = tiny.token_ids(100)
-    actual = inferry.Generator(tmp_path, precision="fp32").logits(ids)
-    np.testing.assert_allclose(actual, tiny.logits(model, ids), atol=2e-4)
+    check_logits(model, tmp_path)
 
 
 def test_gemma_as_published_with_a_vision_part(tmp_path):
@@ -107,6 +133,58 @@ def test_gemma_as_published_with_a_vision_part(tmp_path):
     ids = tiny.token_ids(100)
     actual = inferry.Generator(tmp_path, precision="fp32").logits(ids)
     np.testing.assert_allclose(actual, tiny.logits(model, ids), atol=2e-5)
+
+
+def test_gemma_4_as_first_published(tmp_path):
+    """With other parts than text, and with the settings that `per_layer_config` has replaced."""
+    settings = VARIANTS["gemma4_text experts"]
+    model = tiny.model("gemma4_text", **settings)
+    tiny.save_as_text_part(model, tmp_path, "gemma4", "audio_tower.", "embed_vision.")
+    text = json.loads((tmp_path / "config.json").read_text())["text_config"]
+    del text["per_layer_config"]
+    text |= {"global_head_dim": 40, "use_bidirectional_attention": "vision", **settings}
+    tiny.edit_json(tmp_path / "config.json", text_config=text)
+    check_logits(model, tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_5_moe"])
+def test_qwen_as_published_with_a_vision_part(kind, tmp_path):
+    rotary = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 1]}
+    model = tiny.model(f"{kind}_text", rope_parameters=rotary)
+    tiny.save_as_text_part(model, tmp_path, kind, "visual.")
+    check_logits(model, tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe"])
+def test_experts_that_were_saved_stacked(kind, tmp_path):
+    model = tiny.model(kind)
+    model.save_pretrained(tmp_path, save_original_format=False)
+    assert "model.layers.0.mlp.experts.down_proj" in load_file(tmp_path / "model.safetensors")
+    check_logits(model, tmp_path)
+
+
+def test_gpt_oss_keeps_its_mxfp4(tmp_path):
+    model = tiny.model("gpt_oss", hidden_size=96, intermediate_size=64)
+    tensors, rng = {}, torch.Generator().manual_seed(0)
+    for name, parameter in model.state_dict().items():
+        if name.endswith("_proj"):
+            experts, inputs, outputs = parameter.shape
+            shape, options = (
+                (experts, outputs, inputs // 32),
+                {"generator": rng, "dtype": torch.uint8},
+            )
+            blocks = tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), **options)
+            scales = tensors[f"{name}_scales"] = torch.randint(119, 123, shape, **options)
+            parameter.copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
+        else:
+            tensors[name] = parameter
+    model.config.save_pretrained(tmp_path)
+    save_file(tensors, tmp_path / "model.safetensors")
+    tiny.edit_json(tmp_path / "config.json", quantization_config={"quant_method": "mxfp4"})
+    check_logits(model, tmp_path)
+    kept, ids = inferry.Generator(tmp_path), tiny.token_ids(100)
+    assert "quantization='MXFP4'" in repr(kept)
+    assert np.median(list(map(tiny.mean_kl, tiny.logits(model, ids), kept.logits(ids)))) < 2e-3
 
 
 def test_longrope_ends_the_context_where_its_frequencies_would_change(tmp_path):

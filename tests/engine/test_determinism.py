@@ -17,13 +17,16 @@ def many_cores(monkeypatch):
     monkeypatch.setattr(loading, "thread_budget", lambda: 8)
 
 
+KINDS = {"mistral": {"sliding_window": 50}, "gpt2": {}, "gptj": {"rotary_dim": 10}}
+KINDS |= {kind: {} for kind in ("gemma4_text", "gpt_oss", "lfm2", "qwen3_5_moe_text")}
+
+
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    variants = {"mistral": {"sliding_window": 50}, "gpt2": {}, "gptj": {"rotary_dim": 10}}
-    return [
-        tiny.save(tiny.model(kind, **settings), tmp_path_factory.mktemp(kind))
-        for kind, settings in variants.items()
-    ]
+    return {
+        kind: tiny.save(tiny.model(kind, **settings), tmp_path_factory.mktemp(kind))
+        for kind, settings in KINDS.items()
+    }
 
 
 def random_requests(rng):
@@ -43,21 +46,30 @@ def random_requests(rng):
     ]
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "int8", "int4"])
-@pytest.mark.parametrize("isa", _native.instruction_sets())
-@pytest.mark.parametrize("seed", range(3))
+PRECISIONS = ["fp32", "bf16", "int8", "int4"]
+# The best kernels meet every kind. The others take turns.
+CASES = [
+    (kind, isa, precision)
+    for i, isa in enumerate(_native.instruction_sets())
+    for j, precision in enumerate(PRECISIONS)
+    for k, kind in enumerate(KINDS)
+    if i == 0 or (i + j + k) % 3 == 0
+]
+
+
+@pytest.mark.parametrize(("kind", "isa", "precision"), CASES)
 def test_logprobs_ignore_batches_chunks_threads_hits_and_preemption(
-    folders, seed, isa, precision, monkeypatch
+    folders, kind, isa, precision, monkeypatch
 ):
     monkeypatch.setenv("INFERRY_ISA", isa)
-    rng = random.Random(f"{seed}{isa}{precision}")
+    rng = random.Random(f"{kind}{isa}{precision}")
     requests = random_requests(rng)
     alone = [
-        inferry.Generator(folders[seed], precision=precision, threads=1).generate(**request)
+        inferry.Generator(folders[kind], precision=precision, threads=1).generate(**request)
         for request in requests
     ]
     crowded = inferry.Generator(
-        folders[seed],
+        folders[kind],
         precision=precision,
         threads=rng.randint(2, 5),
         step_tokens=rng.choice([5, 19, 64, 200]),

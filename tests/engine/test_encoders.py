@@ -29,6 +29,16 @@ VARIANTS = {
         "classifier_pooling": "mean",
         "local_attention": 70,
     },
+    "albert": {},
+    "albert groups": {"num_hidden_groups": 2, "inner_group_num": 2},
+    "deberta-v2": {},
+    "deberta-v2 second": {"conv_kernel_size": 3, "conv_act": "gelu", "type_vocab_size": 2},
+    "deberta-v2 apart": {
+        **{"share_att_key": False, "position_biased_input": True, "norm_rel_ebd": "none"},
+        **{"position_buckets": -1, "max_relative_positions": 40},
+    },
+    "nomic_bert": {},
+    "gte": {},
     "ernie": {},
     "ernie tasks": {"use_task_id": True},
 }
@@ -107,7 +117,30 @@ def test_bart_classifies_at_its_end_token(exact, tmp_path):
     np.testing.assert_allclose(scores_by_number(actual), expected, atol=2e-5)
 
 
-@pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert", "mpnet", "modernbert"])
+def test_nomic_and_gte_as_first_published(tmp_path):
+    nomic = tiny.model("nomic_bert", "", vocab_size=384)
+    older = {"n_embd": 72, "n_inner": 100, "n_head": 6, "n_layer": 2, "vocab_size": tiny.VOCABULARY}
+    older |= {"pad_vocab_size_multiple": 64, "rotary_emb_base": 1000, "prenorm": False}
+    # NTK's scaling multiplies the base, and slows every frequency a little.
+    slower = {"rope_type": "linear", "rope_theta": 800.0, "factor": 8 ** (2 / 12)}
+    gte = tiny.model("gte", "", rope_parameters=slower)
+    scaled = {
+        "rope_parameters": None,
+        "rope_theta": 100,
+        "rope_scaling": {"type": "ntk", "factor": 8},
+    }
+    for model, config in (
+        (nomic, {**older, "model_type": "nomic_bert"}),
+        (gte, {**gte.config.to_dict(), **scaled, "model_type": "new"}),
+    ):
+        model.save_pretrained(tmp_path)
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        expected = [states.mean(0) for states in outputs(model, "last_hidden_state")]
+        actual = inferry.Embedder(tmp_path, precision="fp32").embed(SEQUENCES)
+        np.testing.assert_allclose(actual, expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("kind", sorted({name.split()[0] for name in VARIANTS} - {"ernie"}))
 def test_a_pretraining_head_and_old_names_are_taken(kind, tmp_path):
     model = tiny.model(kind, "ForMaskedLM")
     model.save_pretrained(tmp_path)
@@ -155,7 +188,7 @@ def test_batches_keep_to_the_token_budget(tmp_path):
     ("changes", "message"),
     [
         ({"model_type": "funnel"}, r"'funnel'.*export it to ONNX.*@inferry\.batched"),
-        ({"architectures": ["BertForTokenClassification"]}, r"ONNX.*@inferry\.batched"),
+        ({"architectures": ["BertForQuestionAnswering"]}, r"ONNX.*@inferry\.batched"),
         ({"position_embedding_type": "relative_key"}, "relative_key"),
         ({"is_decoder": True}, "is_decoder"),
         ({"architectures": ["BertForSequenceClassification"]}, "holds a classifier.*Classifier"),

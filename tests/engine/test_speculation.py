@@ -16,6 +16,8 @@ from inferry.engine.speculation.draft_model import DraftModel
 from inferry.engine.speculation.lookup import Lookup
 from inferry.engine.timing import StepTimer
 
+KINDS = {"llama": {}, "mistral": {"sliding_window": 40}}
+KINDS |= {kind: {} for kind in ("bart", "t5", "gemma4_text", "gpt_oss", "qwen3_5_text")}
 GREEDY = {"temperature": 0, "ignore_eos": True, "max_tokens": 100}
 RECORD = {
     "type": "object",
@@ -56,8 +58,7 @@ def pair(kind, folder, **settings):
 
 @pytest.fixture(scope="module")
 def pairs(tmp_path_factory):
-    variants = {"llama": {}, "mistral": {"sliding_window": 40}, "bart": {}, "t5": {}}
-    return {kind: pair(kind, tmp_path_factory.mktemp(kind), **x) for kind, x in variants.items()}
+    return {kind: pair(kind, tmp_path_factory.mktemp(kind), **x) for kind, x in KINDS.items()}
 
 
 def random_request(rng):
@@ -116,10 +117,16 @@ def check_against_plain(larger, speculate, rng, **settings):
 
 
 @pytest.mark.parametrize("uses_model", [False, True], ids=["lookup", "model"])
-@pytest.mark.parametrize("kind", ["llama", "mistral", "bart", "t5"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_answers_are_those_of_plain_decoding(pairs, kind, uses_model, row_price):
     row_price(0.01)
     larger, draft = pairs[kind]
+    if uses_model and kind == "qwen3_5_text":
+        with pytest.raises(
+            inferry.LoadError, match="recurrent layers can't take a wrong guess back"
+        ):
+            inferry.Generator(larger, speculate=draft)
+        draft = pairs["llama"][1]
     rng = random.Random(f"{kind}{uses_model}")
     guessing = check_against_plain(larger, draft if uses_model else "lookup", rng)
     assert reading(guessing, "preemptions_total") > 0

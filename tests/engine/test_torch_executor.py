@@ -10,12 +10,14 @@ import torch
 
 import inferry
 
+UNRECORDED = ("gpt_oss", "qwen3_moe", "lfm2", "qwen3_5_moe_text")  # with experts, or recurrent
 KINDS = {
     "llama": {},
     "mistral": {"sliding_window": 37},
     "qwen3": {"head_dim": 24, "attention_bias": True},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "gptj": {"rotary_dim": 10},
+    **{kind: {} for kind in ("gemma2", "gemma4_text", *UNRECORDED)},
     "bart": {"head": "ForSeq2SeqLM"},
     "t5": {"head": "ForSeq2SeqLM"},
 }
@@ -48,7 +50,8 @@ def test_a_crowd_gets_what_the_native_executor_gives(kind, torch_on_cpu, tmp_pat
     torch_on_cpu()
     generator = inferry.Generator(tmp_path, **settings)
     np.testing.assert_allclose(crowd(generator), expected, atol=2e-4)
-    assert 1 < len(generator._model._loaded.executor._recordings) < 30
+    recordings = len(generator._model._loaded.executor._recordings)
+    assert recordings == 0 if kind in UNRECORDED else 1 < recordings < 30
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

@@ -31,7 +31,7 @@ class HeadedCommand(click.Command):
     """Its help lists each option under its heading, with `[env var; default]` on a new line."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        sections = defaultdict(list)
+        sections = defaultdict[str, list[tuple[str, str]]](list)
         for each in self.get_params(ctx):
             if isinstance(each, click.Option) and (row := each.get_help_record(ctx)):
                 rows = sections[getattr(each, "heading", "Options")]

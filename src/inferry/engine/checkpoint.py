@@ -9,6 +9,7 @@ import tokenizers
 
 from inferry.core.errors import LoadError
 from inferry.engine.config import Config, read_json
+from inferry.engine.expert_tensors import separate_experts
 from inferry.engine.quantized_tensors import join_quantized
 from inferry.engine.stored import Stored
 from inferry.engine.tensor_files import read_tensors, weight_files
@@ -57,7 +58,7 @@ class FolderCheckpoint(Checkpoint):
     def tensors(self) -> dict[str, Stored]:
         files = weight_files(self.path)
         tensors = {name: each for file in files for name, each in read_tensors(file).items()}
-        return join_quantized(tensors, self.config)
+        return join_quantized(separate_experts(tensors, self.config), self.config)
 
     def settings(self, name: str) -> dict[str, Any]:
         return read_json(self.path / name, optional=True)

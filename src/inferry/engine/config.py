@@ -49,12 +49,23 @@ class Config:
         given = {name: value for name, value in self.fields.items() if value is not None}
         return Config({**self.fields, **defaults, **given}, self.name)
 
-    def layer_types(self, slides: Iterable[object]) -> list[str]:
-        """For each layer, "full_attention" or "sliding_attention". `slides` gives the default."""
-        implied = ["sliding_attention" if each else "full_attention" for each in slides]
+    def text_part(self) -> "Config":
+        """Of a model that may have other parts too, such as one for images."""
+        tied = {"tie_word_embeddings": True} if self.fields.get("tie_word_embeddings") else {}
+        return Config({**self.fields, **self.get("text_config", dict, {}), **tied}, self.name)
+
+    def renamed(self, **older: str) -> "Config":
+        """Each of these fields, if it is absent, is read from its older name."""
+        return self.with_defaults(**{name: self.fields.get(old) for name, old in older.items()})
+
+    def layer_types(
+        self, is_other: Iterable[object], other: str = "sliding_attention"
+    ) -> list[str]:
+        """For each layer, "full_attention" or the other kind. `is_other` gives the default."""
+        implied = [other if each else "full_attention" for each in is_other]
         listed = map(str, self.get("layer_types", list, implied))
         kinds = ["full_attention" if kind == "attention" else kind for kind in listed]
-        if len(kinds) != len(implied) or {*kinds} - {"full_attention", "sliding_attention"}:
+        if len(kinds) != len(implied) or {*kinds} - {"full_attention", other}:
             self.refuse("layer_types")
         return kinds
 
@@ -103,6 +114,10 @@ class Config:
         if not 0 < value < float("inf"):
             raise LoadError(f"{self.name} has {name} = {value}, not a positive number.")
         return value
+
+    def limit(self, name: str, default: float | None = None) -> float | None:
+        """Here null means that there is none, while a missing field means the default one."""
+        return self.positive(name, default) if self.fields.get(name, default) else None
 
     def choice(self, name: str, choices: Mapping[str, T], default: str | None = None) -> T:
         value = self.get(name, str, default)

@@ -102,6 +102,11 @@ class Graph:
             ops.Linear(out, x, parts, gate, activation, residual, is_sensitive=is_sensitive)
         )
 
+    def project(self, x: Value, *parts: Affine, is_sensitive: bool = False) -> list[Value]:
+        """The output of each of several layers that have one input."""
+        together = self.linear(x, *parts, is_sensitive=is_sensitive)
+        return together.split(*(part.weight.shape[0] for part in parts))
+
     def linear_by_head(self, x: Value, heads: Sequence[Affine]) -> Value:
         out = self._new(sum(head.weight.shape[0] for head in heads))
         return self._add(ops.Linear(out, x, tuple(heads), is_sensitive=True, by_head=True))

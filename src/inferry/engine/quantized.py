@@ -48,6 +48,10 @@ class CodedRows(NamedTuple):
     outer_scales: NDArray[np.float16] | None = None  # [rows, groups]
     outer_minimums: NDArray[np.float16] | None = None
 
+    def take(self, rows: slice | NDArray[np.intp]) -> "CodedRows":
+        parts: list[Any] = [x if x is None else np.ascontiguousarray(x[rows]) for x in self]
+        return CodedRows(*parts)
+
 
 @dataclass(frozen=True, eq=False)
 class Quantized:
@@ -87,3 +91,12 @@ def split_bytes(packed: NDArray[np.uint8], bits: int, run: int = 1) -> NDArray[n
     for i in range(8 // bits):
         fields[..., i, :] = (packed >> i * bits & 2**bits - 1).reshape(runs.shape)
     return fields.reshape(*packed.shape[:-1], -1)
+
+
+# A code is a float of four bits, E2M1. Its level is twice that, and so its scale is halved.
+MXFP4 = Coding(4, 32, "bfloat16", levels=(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12))
+
+
+def mxfp4_scales(exponents: NDArray[np.uint8]) -> NDArray[np.uint16]:
+    halved = np.ldexp(np.float32(1), exponents.astype(np.int32) - 128)
+    return (halved.view(np.uint32) >> 16).astype(np.uint16)

@@ -1,4 +1,4 @@
-"""GPTQ, AWQ, compressed-tensors and FP8, which keep one matrix as several tensors."""
+"""GPTQ, AWQ, compressed-tensors, FP8 and MXFP4, which keep one matrix as several tensors."""
 
 import math
 from collections.abc import Callable
@@ -11,7 +11,15 @@ from numpy.typing import NDArray
 from inferry.core.errors import LoadError, quote
 from inferry.engine.config import Config
 from inferry.engine.floats import widen
-from inferry.engine.quantized import CodedRows, Coding, Quantized, ScaleType, split_bytes
+from inferry.engine.quantized import (
+    MXFP4,
+    CodedRows,
+    Coding,
+    Quantized,
+    ScaleType,
+    mxfp4_scales,
+    split_bytes,
+)
 from inferry.engine.stored import SCALED_FP8, Stored
 
 _Bytes = NDArray[np.uint8]
@@ -66,6 +74,7 @@ def check_quantization(config: Config) -> Callable[[_Layer, Config], Stored | No
         return None
     settings = _settings(config)
     readers = {"gptq": _gptq, "awq": _awq, "compressed-tensors": _compressed, "fp8": _fp8}
+    readers["mxfp4"] = _mxfp4
     reader = settings.choice("quant_method", readers)
     if reader is _gptq:
         settings.choice("checkpoint_format", {"gptq": 1, "gptq_v2": 2}, "gptq")
@@ -247,3 +256,18 @@ def _fp8(layer: _Layer, settings: Config) -> Stored | None:
         return rows
 
     return Stored.by_rows(weight.shape, SCALED_FP8, read_rows)
+
+
+def _mxfp4(layer: _Layer, settings: Config) -> Stored | None:
+    if not layer.has("blocks"):
+        return None
+    blocks = layer.take("blocks", ("U8",), None, None, MXFP4.block // 2)
+    outputs, count, _ = blocks.shape
+    exponents = layer.take("scales", ("U8",), outputs, count)
+
+    def read(begin: int, end: int) -> CodedRows:
+        codes = split_bytes(blocks.row_reader()(begin, end), 4).reshape(end - begin, -1)
+        return CodedRows(codes, mxfp4_scales(exponents.row_reader()(begin, end)))
+
+    quantized = Quantized(MXFP4, read)
+    return Stored.by_rows((outputs, count * MXFP4.block), "MXFP4", quantized.dequantize, quantized)

@@ -16,6 +16,7 @@ _TASKS = {
     Output.TOKENS: "inferry.Generator",
     Output.STATES: "inferry.Embedder",
     Output.CLASSES: "inferry.Classifier, Reranker or ZeroShot",
+    Output.TAGS: "inferry.Tagger",
 }
 
 
@@ -54,5 +55,12 @@ def record(checkpoint: Checkpoint, output: Output | None = None) -> Graph:
             if own is Output.CLASSES:
                 x = graph.pool("last")
                 graph.linear(x, weights.affine("score", len(config.labels()), x.width))
+            elif own is Output.TAGS:
+                name = "classifier" if weights.has("classifier.weight") else "score"
+                shape, bias = (
+                    (len(config.labels()), graph.output.width),
+                    weights.has(f"{name}.bias"),
+                )
+                graph.linear(graph.output, weights.affine(name, *shape, bias=bias))
     weights.check_all_used()
     return graph

@@ -12,8 +12,8 @@ from inferry.engine.config import Config
 _Array = NDArray[np.float64]
 # Past the length that it was trained on, a dynamic or longrope scaling changes every frequency, and
 # with that every cached key. So the context ends there.
-_KINDS = {kind: kind for kind in ("default", "linear", "llama3", "yarn", "longrope")}
-_KINDS |= {"dynamic": "default", "su": "longrope"}
+_KINDS = {kind: kind for kind in ("default", "linear", "llama3", "yarn", "longrope", "ntk")}
+_KINDS |= {"proportional": "proportional", "dynamic": "default", "su": "longrope"}
 
 
 def plain_frequencies(width: int, base: float = 10000.0) -> _Array:
@@ -45,15 +45,19 @@ def read_rotary(config: Config, width: int, share: float | None = None) -> Rotar
     # The settings lie in `rope_parameters` from transformers 5 on, and in several places before.
     nested = config.get("rope_scaling", dict, {}) or config.get("rope_parameters", dict, {})
     rope = Config({**config.fields, "rope_type": nested.get("type"), **nested})
-    rope.expect(mrope_section=None, full_attention=None)
+    rope.expect(full_attention=None, mixed_b=None)
+    kind = rope.choice("rope_type", _KINDS, "default")
+    base = rope.positive("rope_theta", 10000.0)
+    if kind == "proportional":  # the slowest pairs stand still
+        frequencies = plain_frequencies(width, base) / rope.positive("factor", 1.0)
+        frequencies[int(rope.positive("partial_rotary_factor", 1.0) * width // 2) :] = 0
+        return RotarySettings(frequencies.tolist(), 1.0, context)
     if share is None:
         rope.expect(partial_rotary_factor=1.0)
     else:
         whole, width = width, int(width * rope.positive("partial_rotary_factor", share))
         if width % 2 or not 0 < width <= whole:
             raise LoadError(f"{config.name} rotates {width} of a head's {whole} values.")
-    kind = rope.choice("rope_type", _KINDS, "default")
-    base = rope.positive("rope_theta", 10000.0)
     frequencies = plain_frequencies(width, base)
     if divisors := rope.get("divisors", list, []):  # how GGUF keeps Llama 3's scaling
         frequencies /= divisors
@@ -65,6 +69,9 @@ def read_rotary(config: Config, width: int, share: float | None = None) -> Rotar
     factor = rope.positive("factor", context / trained if kind in ("yarn", "longrope") else None)
     if kind == "longrope":
         return _short_rotary(rope, frequencies, factor, min(trained, context))
+    if kind == "ntk":
+        frequencies = plain_frequencies(width, base * factor) / factor ** (2 / width)
+        return RotarySettings(frequencies.tolist(), 1.0, context)
     spared, scale = np.zeros_like(frequencies), 1.0
     if kind == "llama3":
         turns = frequencies * trained / math.tau

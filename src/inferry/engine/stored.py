@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike, NDArray
 from inferry.core.errors import LoadError
 from inferry.core.files import Stamp
 from inferry.engine.floats import widen
-from inferry.engine.quantized import Quantized
+from inferry.engine.quantized import CodedRows, Quantized
 
 FLOAT_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 SCALED_FP8 = "FP8"  # the type of a tensor that is read as floats, but was kept in 8 bits
@@ -59,15 +59,41 @@ class Stored:
 
     def rows(self, first: int, count: int) -> "Stored":
         """Some of a matrix's rows, as a matrix of their own."""
-        quantized = self.quantized
-        if whole := quantized:
-            quantized = replace(whole, read=lambda i, j: whole.read(first + i, first + j))
-        return Stored.by_rows(
-            (count, *self.shape[1:]),
-            self.dtype,
-            lambda i, j: self.row_reader()(first + i, first + j),
-            quantized,
-        )
+        return self.take(range(first, first + count))
+
+    def take(self, rows: Sequence[int] | NDArray[np.intp]) -> "Stored":
+        """The same for any rows, which are cheap to read where they lie close together."""
+        shape = len(rows), *self.shape[1:]
+        if not (read_rows := self.read_rows):
+            return Stored(shape, self.dtype, lambda: self.read()[rows])
+
+        def locate(begin: int, end: int) -> tuple[int, int, slice | NDArray[np.intp]]:
+            own = rows[begin:end]
+            if isinstance(own, range):
+                return own[0], own[-1] + 1, slice(None, None, own.step)
+            return min(own), max(own) + 1, np.subtract(own, min(own))
+
+        def read_floats(begin: int, end: int) -> NDArray[Any]:
+            first, last, wanted = locate(begin, end)
+            return read_rows(first, last)[wanted]
+
+        if not (whole := self.quantized):
+            return Stored.by_rows(shape, self.dtype, read_floats)
+
+        def read_codes(begin: int, end: int) -> CodedRows:
+            first, last, wanted = locate(begin, end)
+            return whole.read(first, last).take(wanted)
+
+        return Stored.by_rows(shape, self.dtype, read_floats, replace(whole, read=read_codes))
+
+    def unstacked(self) -> list["Stored"]:
+        """Along the first axis."""
+
+        def read(index: int) -> NDArray[Any]:
+            layer: NDArray[Any] = self.row_reader()(index, index + 1)[0]
+            return layer
+
+        return [Stored(self.shape[1:], self.dtype, partial(read, i)) for i in range(self.shape[0])]
 
     def derived(
         self, convert: Callable[[NDArray[np.float32]], NDArray[Any]], *shape: int

@@ -23,7 +23,7 @@ WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 # Besides floats, what the parts of quantized weights are kept in. FP8 is read as its bits.
-_DTYPES = FLOAT_TYPES | {"I64": "<i8", "I32": "<i4", "I8": "i1", "F8_E4M3": "u1"}
+_DTYPES = FLOAT_TYPES | {"I64": "<i8", "I32": "<i4", "I8": "i1", "U8": "u1", "F8_E4M3": "u1"}
 _TORCH_DTYPES = {"torch.float32": "F32", "torch.float16": "F16", "torch.bfloat16": "BF16"}
 _TORCH_DTYPES |= {"torch.int64": "I64", "torch.int32": "I32", "torch.int8": "I8"}
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit

@@ -5,6 +5,8 @@ from copy import copy
 from dataclasses import dataclass
 from itertools import accumulate
 
+import numpy as np
+
 from inferry.core.errors import LoadError, quote
 from inferry.engine.checkpoint import Checkpoint
 from inferry.engine.floats import widen
@@ -24,7 +26,7 @@ _CONSTANTS = (
 # A checkpoint saved without its head lacks these.
 _BODY = re.compile(
     r"^(model\.)?(language_model\.(model\.)?)?(transformer\.)?"
-    r"((bert|roberta|distilbert|ernie|mpnet|gpt_neox)\.(transformer\.)?)?"
+    r"((bert|roberta|distilbert|ernie|mpnet|gpt_neox|albert|deberta|nomic_bert|gte|new)\.(transformer\.)?)?"
 )
 
 
@@ -39,6 +41,17 @@ class Affine:
         """The layers that were saved as one, each with so many outputs."""
         runs = zip(accumulate(widths, initial=0), widths, strict=False)
         return [Affine(self.weight.rows(*run), self.bias and self.bias.rows(*run)) for run in runs]
+
+    def split_heads(self, head_width: int, count: int) -> list["Affine"]:
+        """The same where they were saved head by head: one of each layer, then the next of each."""
+        heads = np.arange(self.weight.shape[0]).reshape(-1, count, head_width)
+        layers = (heads[:, i].ravel() for i in range(count))
+        return [Affine(self.weight.take(x), self.bias and self.bias.take(x)) for x in layers]
+
+    @classmethod
+    def constant(cls, width: int, gain: float = 1) -> "Affine":
+        """For a norm that has no parameters."""
+        return cls(Stored.of(np.full(width, gain, np.float32)))
 
 
 def _plain_name(name: str) -> str:
@@ -93,6 +106,15 @@ class Weights:
         else:
             weight = self.tensor(f"{name}.weight", *shape)
         return Affine(weight, self.tensor(f"{name}.bias", shape[0]) if bias else None)
+
+    def offset_gain(self, name: str, width: int) -> Affine:
+        """Of a norm that multiplies by one plus its weight."""
+        return Affine(self.tensor(f"{name}.weight", width).derived(lambda offsets: 1 + offsets))
+
+    def convolution(self, name: str, channels: int, taps: int, *, bias: bool = False) -> Affine:
+        """One that keeps its channels apart."""
+        saved = self.affine(name, channels, 1, taps, bias=bias)
+        return Affine(saved.weight.derived(lambda x: x[:, 0], channels, taps), saved.bias)
 
     def embedding(self, name: str, *shape: int, tied: bool) -> Stored:
         """A tied embedding may have been saved under the output layer's name alone."""

@@ -151,8 +151,10 @@ class Pass:
 
     def _affine(self, *parts: Affine, dtype: torch.dtype | None = None) -> _Affine:
         weight = self._load(*(part.weight for part in parts), dtype=dtype)
-        biases = [part.bias for part in parts if part.bias]
-        return _Affine(weight, self._load(*biases, dtype=dtype) if biases else None)
+        if not any(part.bias for part in parts):
+            return _Affine(weight, None)
+        biases = (part.bias or Affine.constant(part.weight.shape[0], 0).weight for part in parts)
+        return _Affine(weight, self._load(*biases, dtype=dtype))
 
 
 def _embed(op: ops.Embed, table: Tensor, run: Run) -> Tensor:

@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from inferry.engine.quantized import CodedRows, Coding, split_bytes
+from inferry.engine.quantized import MXFP4, CodedRows, Coding, mxfp4_scales, split_bytes
 
 _Blocks = NDArray[Any]
 _Bytes = NDArray[np.uint8]
 
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # E2M1, doubled
 
 
 @dataclass(frozen=True)
@@ -60,9 +59,7 @@ def _q8_0(blocks: _Blocks) -> CodedRows:
 
 
 def _mxfp4(blocks: _Blocks) -> CodedRows:
-    halved = np.ldexp(np.float32(1), blocks["exponent"].astype(np.int32) - 128)
-    bfloat16 = (halved.view(np.uint32) >> 16).astype(np.uint16)
-    return CodedRows(split_bytes(blocks["low"], 4, run=16), bfloat16)
+    return CodedRows(split_bytes(blocks["low"], 4, run=16), mxfp4_scales(blocks["exponent"]))
 
 
 def _q2_k(blocks: _Blocks) -> CodedRows:
@@ -169,13 +166,7 @@ BLOCK_TYPES = {
         Coding(4, 32, "int8", levels=_IQ4_LEVELS),
         _iq4_xs,
     ),
-    39: BlockType(
-        "MXFP4",
-        32,
-        _layout(exponent="u1", low=16),
-        Coding(4, 32, "bfloat16", levels=_FP4_LEVELS),
-        _mxfp4,
-    ),
+    39: BlockType("MXFP4", 32, _layout(exponent="u1", low=16), MXFP4, _mxfp4),
 }
 UNREAD_TYPES = {
     16: "IQ2_XXS",

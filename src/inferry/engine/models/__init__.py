@@ -5,21 +5,30 @@ from collections.abc import Callable
 from inferry.engine.config import Config
 from inferry.engine.graph import Graph
 from inferry.engine.models import (
+    albert,
     bart,
     bert,
-    gemma3,
+    deberta,
+    gemma,
+    gemma4,
     gpt2,
     gpt_neox,
+    gpt_oss,
     gptj,
     granite,
+    lfm2,
     llama,
+    mixtral,
     modernbert,
+    nomic,
     olmo2,
     phi3,
+    qwen3_5,
+    qwen3_moe,
     smollm3,
     t5,
 )
-from inferry.engine.models.outputs import WAYS_ROUND, Output, output_of
+from inferry.engine.models.outputs import ENCODER_OUTPUTS, WAYS_ROUND, Output, output_of
 from inferry.engine.quantized_tensors import check_quantization
 from inferry.engine.weights import Weights
 
@@ -30,31 +39,49 @@ _CAUSAL = {
     "ForCausalLM": Output.TOKENS,
     "Model": Output.TOKENS,
     "ForSequenceClassification": Output.CLASSES,
+    "ForTokenClassification": Output.TAGS,
 }
+_MULTIMODAL = {"ForConditionalGeneration": Output.TOKENS, **_CAUSAL}  # of which text runs
 _ARCHITECTURES: dict[str, tuple[Architecture, dict[str, Output]]] = {
+    "albert": (albert.record, ENCODER_OUTPUTS),
     "bart": (bart.record, bart.OUTPUTS),
-    "bert": (bert.record, bert.OUTPUTS),
-    "distilbert": (bert.record, bert.OUTPUTS),
-    "ernie": (bert.record, bert.OUTPUTS),
-    "gemma3": (gemma3.record, {"ForConditionalGeneration": Output.TOKENS}),
-    "gemma3_text": (gemma3.record, _CAUSAL),
+    "bert": (bert.record, ENCODER_OUTPUTS),
+    "deberta-v2": (deberta.record, ENCODER_OUTPUTS),
+    "distilbert": (bert.record, ENCODER_OUTPUTS),
+    "ernie": (bert.record, ENCODER_OUTPUTS),
+    "gemma2": (gemma.record, _CAUSAL),
+    "gemma3": (gemma.record, _MULTIMODAL),
+    "gemma3_text": (gemma.record, _CAUSAL),
+    "gemma4": (gemma4.record, _MULTIMODAL),
+    "gemma4_text": (gemma4.record, _CAUSAL),
     "gpt2": (gpt2.record, _CAUSAL),
     "gpt_neox": (gpt_neox.record, _CAUSAL),
+    "gpt_oss": (gpt_oss.record, _CAUSAL),
     "gptj": (gptj.record, _CAUSAL),
     "granite": (granite.record, _CAUSAL),
     "granitemoehybrid": (granite.record, _CAUSAL),
+    "gte": (nomic.record_gte, ENCODER_OUTPUTS),
+    "lfm2": (lfm2.record, _CAUSAL),
     "llama": (llama.record, _CAUSAL),
     "mistral": (llama.record, _CAUSAL),
-    "modernbert": (modernbert.record, modernbert.OUTPUTS),
-    "mpnet": (bert.record, bert.OUTPUTS),
+    "mixtral": (mixtral.record, _CAUSAL),
+    "modernbert": (modernbert.record, ENCODER_OUTPUTS),
+    "mpnet": (bert.record, ENCODER_OUTPUTS),
+    "new": (nomic.record_gte, ENCODER_OUTPUTS),  # as gte was first published
+    "nomic_bert": (nomic.record_nomic, ENCODER_OUTPUTS),
     "olmo2": (olmo2.record, _CAUSAL),
     "phi3": (phi3.record, _CAUSAL),
     "qwen2": (llama.record, _CAUSAL),
     "qwen3": (llama.record, _CAUSAL),
-    "roberta": (bert.record, bert.OUTPUTS),
+    "qwen3_5": (qwen3_5.record, _MULTIMODAL),
+    "qwen3_5_moe": (qwen3_5.record, _MULTIMODAL),
+    "qwen3_5_moe_text": (qwen3_5.record, _CAUSAL),
+    "qwen3_5_text": (qwen3_5.record, _CAUSAL),
+    "qwen3_moe": (qwen3_moe.record, _CAUSAL),
+    "roberta": (bert.record, ENCODER_OUTPUTS),
     "smollm3": (smollm3.record, _CAUSAL),
     "t5": (t5.record, t5.OUTPUTS),
-    "xlm-roberta": (bert.record, bert.OUTPUTS),
+    "xlm-roberta": (bert.record, ENCODER_OUTPUTS),
 }
 
 
@@ -65,5 +92,5 @@ def architecture_of(config: Config) -> tuple[Architecture, Output]:
     check_quantization(config)
     architecture, outputs = _ARCHITECTURES[kind]
     output = output_of(config, outputs)
-    is_bidirectional = config.get("use_bidirectional_attention", bool, False)
+    is_bidirectional = config.fields.get("use_bidirectional_attention") in (True, "all")
     return architecture, Output.STATES if is_bidirectional and output is Output.TOKENS else output

@@ -6,8 +6,7 @@ from inferry.engine.config import Config
 from inferry.engine.graph import Graph
 from inferry.engine.operations import ACTIVATIONS
 from inferry.engine.rotary import read_rotary
-from inferry.engine.stored import Stored
-from inferry.engine.weights import Affine, Weights
+from inferry.engine.weights import Weights
 
 
 def record(config: Config, weights: Weights) -> Graph:
@@ -33,7 +32,7 @@ def record(config: Config, weights: Weights) -> Graph:
         part = partial(weights.under(f"layers.{i}").affine, bias=True)
         x = g.layer_norm(h, part("input_layernorm", hidden), epsilon)
         together = part("attention.query_key_value", 3 * hidden, hidden, bias=bias)
-        q, k, v = g.linear(x, *_separated(together, head_width)).split(*[hidden] * 3)
+        q, k, v = g.project(x, *together.split_heads(head_width, 3))
         q, k = g.rotary(q, angles, head_width), g.rotary(k, angles, head_width)
         x = g.attention(q, k, v, head_width)
         attended = g.linear(x, part("attention.dense", hidden, hidden, bias=bias), residual=h)
@@ -46,18 +45,3 @@ def record(config: Config, weights: Weights) -> Graph:
     x = g.layer_norm(h, weights.affine("final_layer_norm", hidden, bias=True), epsilon)
     g.head(x, weights.head(embedding, tied=tied))
     return g
-
-
-def _separated(together: Affine, head_width: int) -> list[Affine]:
-    """Each head's queries, keys and values were saved side by side."""
-
-    def third(tensor: Stored, index: int) -> Stored:
-        rows, *columns = tensor.shape
-        return tensor.derived(
-            lambda x: x.reshape(-1, 3, head_width, *columns)[:, index].reshape(-1, *columns),
-            rows // 3,
-            *columns,
-        )
-
-    weight, bias = together.weight, together.bias
-    return [Affine(third(weight, i), bias and third(bias, i)) for i in range(3)]

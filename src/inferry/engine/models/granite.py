@@ -3,6 +3,7 @@
 from inferry.engine.config import Config
 from inferry.engine.graph import Graph
 from inferry.engine.models import llama
+from inferry.engine.operations import FeedForward
 from inferry.engine.weights import Weights
 
 
@@ -26,9 +27,9 @@ def record(config: Config, weights: Weights) -> Graph:
     )
 
 
-def _shared_feed_forward(config: Config, layer: Weights) -> llama.FeedForward:
+def _shared_feed_forward(config: Config, layer: Weights) -> FeedForward:
     hidden, inner = config.size("hidden_size"), config.size("shared_intermediate_size", 1024)
     both = layer.affine("shared_mlp.input_linear", 2 * inner, hidden)
     down = layer.affine("shared_mlp.output_linear", hidden, inner)
     gate, up = both.split(inner, inner)
-    return llama.FeedForward(gate, up, down)
+    return FeedForward(gate, up, down)

@@ -2,16 +2,11 @@
 
 from inferry.engine.config import Config
 from inferry.engine.graph import Graph
-from inferry.engine.models.outputs import Output, output_of
+from inferry.engine.models.outputs import ENCODER_OUTPUTS, Output, output_of
 from inferry.engine.operations import ACTIVATIONS, Pooling, Value
 from inferry.engine.rotary import read_layer_rotary
 from inferry.engine.weights import Weights
 
-OUTPUTS = {
-    "Model": Output.STATES,
-    "ForMaskedLM": Output.STATES,
-    "ForSequenceClassification": Output.CLASSES,
-}
 _POOLINGS: dict[str, Pooling] = {"cls": "first", "mean": "mean"}
 
 
@@ -44,7 +39,7 @@ def record(config: Config, weights: Weights) -> Graph:
         layer = weights.under(f"layers.{i}")
         x = norm(h, layer, "attn_norm") if i else h
         together = layer.affine("attn.Wqkv", 3 * hidden, hidden, bias=bias["attention"])
-        q, k, v = g.linear(x, *together.split(*[hidden] * 3)).split(*[hidden] * 3)
+        q, k, v = g.project(x, *together.split(*[hidden] * 3))
         q, k = g.rotary(q, angles[kind], head_width), g.rotary(k, angles[kind], head_width)
         own_window = window if kind == "sliding_attention" else None
         x = g.attention(q, k, v, head_width, causal=False, window=own_window)
@@ -55,8 +50,9 @@ def record(config: Config, weights: Weights) -> Graph:
         h = g.linear(x, layer.affine("mlp.Wo", hidden, inner, bias=bias["mlp"]), residual=h)
     norm(h, weights, "final_norm")
 
-    if output_of(config, OUTPUTS) is Output.CLASSES:
-        x = g.pool(config.choice("classifier_pooling", _POOLINGS, "cls"))
+    if (output := output_of(config, ENCODER_OUTPUTS)) is not Output.STATES:
+        pooling = config.choice("classifier_pooling", _POOLINGS, "cls")
+        x = g.pool(pooling) if output is Output.CLASSES else g.output
         dense = weights.affine("head.dense", hidden, hidden, bias=bias["classifier"])
         x = g.linear(
             x, dense, activation=config.choice("classifier_activation", ACTIVATIONS, "gelu")

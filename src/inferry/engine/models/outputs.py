@@ -15,6 +15,16 @@ class Output(Enum):
     TOKENS = "a language model"  # logits for the token after each
     STATES = "an embedding model"  # each token's hidden state
     CLASSES = "a classifier"  # logits for each sequence
+    TAGS = "a token classifier"  # logits for each token
+
+
+ENCODER_OUTPUTS = {
+    "Model": Output.STATES,
+    "ForMaskedLM": Output.STATES,
+    "ForPreTraining": Output.STATES,
+    "ForSequenceClassification": Output.CLASSES,
+    "ForTokenClassification": Output.TAGS,
+}
 
 
 def output_of(config: Config, by_ending: Mapping[str, Output]) -> Output:

@@ -3,6 +3,8 @@
 from inferry.engine.config import Config
 from inferry.engine.graph import Graph
 from inferry.engine.models import llama
+from inferry.engine.models.layers import Heads
+from inferry.engine.operations import FeedForward
 from inferry.engine.weights import Affine, Weights
 
 
@@ -12,24 +14,20 @@ def record(config: Config, weights: Weights) -> Graph:
         rope = Config(config.get(name, dict, {}), config.name)
         if "yarn" in (rope.fields.get("type"), rope.fields.get("rope_type")):
             config = Config({**config.fields, name: {**rope.fields, "rope_type": "longrope"}})
-    window = config.size("sliding_window") if config.fields.get("sliding_window") else None
     variant = llama.Variant(
         projections=_projections,
         feed_forward=_feed_forward,
-        windows=[window] * config.size("num_hidden_layers"),
+        windows=llama.one_window(config),
         rotated_share=1.0,
     )
     return llama.record(config, weights, variant)
 
 
-def _projections(config: Config, layer: Weights, q_width: int, kv_width: int) -> list[Affine]:
-    together = layer.affine(
-        "self_attn.qkv_proj", q_width + 2 * kv_width, config.size("hidden_size")
-    )
-    return together.split(q_width, kv_width, kv_width)
+def _projections(heads: Heads, layer: Weights) -> list[Affine]:
+    return layer.affine("self_attn.qkv_proj", sum(heads.widths), heads.hidden).split(*heads.widths)
 
 
-def _feed_forward(config: Config, layer: Weights) -> llama.FeedForward:
+def _feed_forward(config: Config, layer: Weights) -> FeedForward:
     hidden, inner = config.size("hidden_size"), config.size("intermediate_size")
     gate, up = layer.affine("mlp.gate_up_proj", 2 * inner, hidden).split(inner, inner)
-    return llama.FeedForward(gate, up, layer.affine("mlp.down_proj", hidden, inner))
+    return FeedForward(gate, up, layer.affine("mlp.down_proj", hidden, inner))
