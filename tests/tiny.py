@@ -40,9 +40,9 @@ _LLAMA = {
 }
 _GPT = {"n_embd": 72, "n_layer": 2, "n_head": 3, "n_positions": 256}
 _BERT = {name: size for name, size in _LLAMA.items() if name != "num_key_value_heads"}
-_BART = {"d_model": 72, "max_position_embeddings": 256, "forced_eos_token_id": None}
-_BART |= {"encoder_layers": 2, "encoder_attention_heads": 6, "encoder_ffn_dim": 100}
-_BART |= {"decoder_layers": 3, "decoder_attention_heads": 3, "decoder_ffn_dim": 90}
+BART = {"d_model": 72, "max_position_embeddings": 256, "forced_eos_token_id": None}
+BART |= {"encoder_layers": 2, "encoder_attention_heads": 6, "encoder_ffn_dim": 100}
+BART |= {"decoder_layers": 3, "decoder_attention_heads": 3, "decoder_ffn_dim": 90}
 _T5 = {"d_model": 72, "d_kv": 20, "d_ff": 100, "num_heads": 3, "num_layers": 2}
 GEMMA = {"head_dim": 20, "query_pre_attn_scalar": 90, "sliding_window": 37}
 GEMMA |= {"layer_types": ["sliding_attention", "full_attention"]}
@@ -76,7 +76,7 @@ _SIZES = {
     "gemma3_text": {**_LLAMA, **GEMMA},
     "modernbert": {**_BERT, "num_hidden_layers": 4, "local_attention": 20, **_MODERN_TOKENS},
     "distilbert": {"dim": 72, "hidden_dim": 100, "n_layers": 2, "n_heads": 6},
-    "bart": {**_BART, "decoder_start_token_id": 2},
+    "bart": {**BART, "decoder_start_token_id": 2},
     "t5": {**_T5, "num_decoder_layers": 3, "decoder_start_token_id": 2},
 }
 

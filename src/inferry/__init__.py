@@ -19,9 +19,11 @@ if TYPE_CHECKING:
     from inferry.tasks.encoders import Classifier as Classifier
     from inferry.tasks.encoders import Embedder as Embedder
     from inferry.tasks.encoders import Reranker as Reranker
+    from inferry.tasks.encoders import Tagger as Tagger
     from inferry.tasks.encoders import ZeroShot as ZeroShot
     from inferry.tasks.generator import Generator as Generator
     from inferry.tasks.scores import Label as Label
+    from inferry.tasks.spans import Span as Span
 
 # Each name is imported on first use, so that `import inferry` costs next to nothing.
 _HOMES = {
@@ -39,6 +41,8 @@ _HOMES = {
     "Reranker": "tasks.encoders",
     "Runtime": "backends.runtime",
     "Server": "server.app",
+    "Span": "tasks.spans",
+    "Tagger": "tasks.encoders",
     "ToolCall": "core.conversation",
     "WorkerError": "core.errors",
     "ZeroShot": "tasks.encoders",

@@ -127,7 +127,7 @@ def test_answers_are_those_of_plain_decoding(pairs, kind, uses_model, row_price)
         ):
             inferry.Generator(larger, speculate=draft)
         draft = pairs["llama"][1]
-    rng = random.Random(f"{kind}{uses_model}")
+    rng = random.Random(f"{kind.removesuffix('_text')}{uses_model}")
     guessing = check_against_plain(larger, draft if uses_model else "lookup", rng)
     assert reading(guessing, "preemptions_total") > 0
 

@@ -33,6 +33,7 @@ def folders(tmp_path_factory):
         "rerank": tiny.model("bert", head, num_labels=1),
         "classify": tiny.model("distilbert", head),
         "nli": tiny.model("bert", head, id2label={0: "contradiction", 1: "entailment"}),
+        "tag": tiny.model("bert", "ForTokenClassification", id2label={0: "O", 1: "B-X", 2: "I-X"}),
         "bart": tiny.model("bart", "ForSeq2SeqLM"),
     }
     root = tmp_path_factory.mktemp("encoders")
@@ -167,6 +168,13 @@ def test_a_bad_request_is_named(server, route, body, message):
     assert message in response.json()["error"]["message"]
 
 
+def test_tags(server, folders):
+    answer = post(server, "/v1/tag", input=[*TEXTS, LONG])
+    expected = inferry.Tagger(folders["tag"]).tag([*TEXTS, LONG])
+    assert [[inferry.Span(**x) for x in row["spans"]] for row in answer["data"]] == expected
+    assert all(expected[:1])
+
+
 def test_each_models_example_works(server, folders):
     curl = next(line for line in server.banner.splitlines() if "/v1/embeddings" in line)
     assert b'"embedding":[' in subprocess.run(shlex.split(curl), capture_output=True).stdout
@@ -181,6 +189,7 @@ def test_each_models_example_works(server, folders):
         "rerank",
         "classify",
         "zero-shot",
+        "tag",
         "chat/completions",
         "zero-shot",
     ]

@@ -10,18 +10,30 @@ import click
 
 from inferry.cli.flags import PATH
 from inferry.core.errors import printable
+from inferry.core.machine import memory_budget
 
 if TYPE_CHECKING:
     from inferry.tools.check import Verdict
+    from inferry.tools.forecast import Forecast
 
 
 @click.command()
 @click.argument(
-    "path", type=PATH, help="A repository, a model's folder or file, or a config.pbtxt."
+    "path",
+    type=PATH,
+    help="A name on the hub, a repository, a model's folder or file, or a config.pbtxt.",
 )
 @click.option("--model-config-name", default="", help="Prefer configs/NAME.pbtxt.")
-def check(path: Path, model_config_name: str) -> None:
-    """Print models' inputs, outputs and completed configs, and what is wrong with them."""
+@click.option("--trust-remote-code", is_flag=True, help="Let transformers run a checkpoint's code.")
+def check(path: Path, model_config_name: str, trust_remote_code: bool) -> None:
+    """Tell whether a checkpoint will run, or print a repository's configs and their faults."""
+    if _is_checkpoint(path):
+        from inferry.tools.forecast import forecast
+
+        found = forecast(str(path), trust_remote_code=trust_remote_code)
+        print(printable("\n".join([str(path), *_describe_forecast(found)])))
+        return
+
     from inferry.repository.building import Options
     from inferry.tools import check as checking
 
@@ -32,6 +44,36 @@ def check(path: Path, model_config_name: str) -> None:
     kinds = [finding.is_error for verdict in verdicts for finding in verdict.findings]
     print(f"{len(verdicts)} model(s), {sum(kinds)} error(s), {kinds.count(False)} note(s).")
     sys.exit(int(any(kinds)))
+
+
+def _is_checkpoint(path: Path) -> bool:
+    is_on_hub = len(path.parts) == 2 and not path.parent.exists()
+    is_folder = (path / "config.json").exists() and not (path / "config.pbtxt").exists()
+    return is_on_hub or is_folder or path.suffix.lower() == ".gguf"
+
+
+def _describe_forecast(found: "Forecast") -> list[str]:
+    def size(count: int) -> str:
+        return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.3g} MB"
+
+    memory = memory_budget()
+    lines = [
+        f"  A {found.family} model, to {found.action}. Its context is {found.context:,} tokens."
+    ]
+    if found.lack:
+        lines.append(f"  It runs on transformers, which is the slow path. {found.lack}")
+    else:
+        lines.append("  It runs on the engine.")
+    lines.append(f"  Its weights take about this much, of the {size(memory)} that there is here:")
+    for precision, count in found.weight_bytes.items():
+        lines.append(
+            f"    {precision}  {size(count):>9}" + ("  too large" if count > memory else "")
+        )
+    if parts := [
+        f"{size(count)} for each {use}" for use, count in found.cache_bytes.items() if count
+    ]:
+        lines.append(f"  Its cache takes {', and '.join(parts)}.")
+    return lines
 
 
 def _describe(verdict: "Verdict") -> list[str]:

@@ -98,3 +98,11 @@ class EngineFlags:
         str | None,
         flag("--cache-precision", "int8 halves the key-value cache.", show_default="bf16"),
     ]
+    trust_remote_code: Annotated[
+        bool,
+        flag(
+            "--trust-remote-code",
+            "If the engine lacks a model, let transformers run the code that comes with it.",
+            is_flag=True,
+        ),
+    ]

@@ -55,6 +55,7 @@ def run(flags: RunFlags) -> None:
         flags.device,
         speculate=flags.speculate,
         cache_precision=flags.cache_precision,
+        trust_remote_code=flags.trust_remote_code,
     )
     load = partial(load_task, flags.model, settings)
     if prompt is not None:

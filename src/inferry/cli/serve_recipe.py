@@ -50,6 +50,7 @@ def read_recipe(flags: ServeFlags, *, is_replica: bool = False) -> Recipe:
         flags.truncate,
         flags.speculate,
         flags.cache_precision,
+        flags.trust_remote_code,
     )
     options = Options(
         settings,

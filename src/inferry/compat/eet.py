@@ -22,7 +22,7 @@ except ModuleNotFoundError as error:
 from inferry.compat._eet_rows import Rows
 from inferry.core.checks import check_number
 from inferry.core.errors import ContextLengthError, InvalidRequestError, LoadError, quote
-from inferry.engine.config import Config
+from inferry.engine.checkpoint import Checkpoint
 from inferry.engine.direct import Encoder, Stepper, Tokens
 from inferry.engine.executors.base import Floats
 from inferry.engine.floats import widen
@@ -77,8 +77,8 @@ class _Model:
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._name!r}: {self._precision} on {self._device}>"
 
-    def _vet(self, config: Config) -> None:
-        if (kind := config.get("model_type", str)) != self._model_type:
+    def _vet(self, checkpoint: Checkpoint) -> None:
+        if (kind := checkpoint.config.get("model_type", str)) != self._model_type:
             raise LoadError(f"{type(self).__name__} runs {self._model_type}, not {quote(kind)}.")
 
     def _rows(self, ids: object, name: str, limit: int, limit_name: str = "full_seq_len") -> Rows:

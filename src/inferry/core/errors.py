@@ -35,6 +35,10 @@ class LoadError(InferryError):
     status = 503
 
 
+class UnimplementedError(LoadError):
+    """A checkpoint asks for something that the engine lacks."""
+
+
 class ChangedFileError(LoadError):
     """A worker can't be replaced by one that would give the same answers."""
 

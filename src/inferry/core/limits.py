@@ -34,6 +34,7 @@ REDIS_CALL_SECONDS = 60  # for a call with no timeout of its own
 REDIS_LONGEST_CALL_SECONDS = 86400
 REDIS_ANSWER_SECONDS = 60  # for which an answer lies unread
 TEXTS = 16384  # in one HTTP request to an encoder
+TAGGED_CHARACTERS = 4 << 20  # of all the texts that one call tags
 LABELS = 1024
 TEMPLATE_CHARACTERS = 1024
 UTC_TOKENS = 4096

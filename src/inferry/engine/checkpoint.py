@@ -8,7 +8,7 @@ from typing import Any
 import tokenizers
 
 from inferry.core.errors import LoadError
-from inferry.engine.config import Config, read_json
+from inferry.engine.config import Config, read_json, read_json_list
 from inferry.engine.expert_tensors import separate_experts
 from inferry.engine.quantized_tensors import join_quantized
 from inferry.engine.stored import Stored
@@ -44,6 +44,20 @@ class Checkpoint(ABC):
     @abstractmethod
     def tokenizer(self) -> tokenizers.Tokenizer | None:
         """The tokenizer, if the checkpoint describes one whole."""
+
+    def modules(self) -> list[tuple[str, Path]]:
+        """The class and the folder of each module that sentence-transformers has saved."""
+        file = self.path / "modules.json"
+        modules = []
+        for entry in read_json_list(file) if file.exists() else ():
+            module = Config(entry, str(file))
+            path = module.get("path", str, "")
+            if Path(path).name != path or path == "..":
+                module.refuse("path", "A module's folder must lie in the model's.")
+            library, _, kind = module.get("type", str).rpartition(".")
+            is_standard = library.startswith("sentence_transformers.")
+            modules.append((kind if is_standard else module.get("type", str), self.path / path))
+        return modules
 
 
 class FolderCheckpoint(Checkpoint):

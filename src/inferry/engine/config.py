@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from inferry.core.errors import LoadError, quote
+from inferry.core.errors import LoadError, UnimplementedError, quote
 
 T = TypeVar("T")
 
@@ -133,4 +133,6 @@ class Config:
 
     def refuse(self, name: str, advice: str = "") -> NoReturn:
         setting = f"{name} = {quote(self.fields[name])}"
-        raise LoadError(f"Inferry doesn't implement {setting} in {self.name}. {advice}".strip())
+        raise UnimplementedError(
+            f"Inferry doesn't implement {setting} in {self.name}. {advice}".strip()
+        )

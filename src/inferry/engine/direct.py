@@ -69,10 +69,13 @@ class Encoder:
         states: list[Floats] = []
         size = max(1, self.step_tokens // max(len(each.ids) for each in sequences))
         for start in range(0, len(sequences), size):
-            batch = sequences[start : start + size]
-            ends = np.cumsum([len(each.ids) for each in batch])
-            states += np.split(self.run(batch).copy(), ends[:-1])
+            states += self.run_by_token(sequences[start : start + size])
         return states
+
+    def run_by_token(self, sequences: list[Tokens]) -> list[Floats]:
+        """The same for those that fit one step."""
+        ends = np.cumsum([len(each.ids) for each in sequences])
+        return np.split(self.run(sequences).copy(), ends[:-1])
 
 
 def _run_in_turn(executor: Executor, step: Step) -> Floats:

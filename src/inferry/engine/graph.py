@@ -234,10 +234,17 @@ class Graph:
         out = self._new(parameters.weight.shape[0])
         self._add(ops.Linear(out, x, (parameters,), is_head=True, cap=cap))
 
-    def remove_head(self) -> None:
+    def remove_head(self) -> ops.Linear:
         """The pass then ends with the hidden states."""
-        assert self.has_head
-        self.operations.pop()
+        head = self.operations.pop()
+        assert isinstance(head, ops.Linear)
+        return head
+
+    def some_logits(self, x: Value, head: ops.Linear, tokens: Sequence[int]) -> Value:
+        """Those that the head would give for a few tokens."""
+        [(weight, bias)] = [(part.weight, part.bias) for part in head.parts]
+        rows = tuple(Affine(weight.rows(i, 1), bias and bias.rows(i, 1)) for i in tokens)
+        return self._add(ops.Linear(self._new(len(rows)), x, rows, cap=head.cap, is_sensitive=True))
 
     def remove_cache(self) -> None:
         """For a decoder that only reads whole sequences."""
@@ -248,7 +255,8 @@ class Graph:
 
     def _drop_rows_early(self, keep: Callable[[Value, Value], Operation]) -> None:
         """Once no token will affect another, only the rows that are kept go on."""
-        cut = 1 + max(i for i, op in enumerate(self.operations) if isinstance(op, _MIXING))
+        mixing = (i for i, op in enumerate(self.operations) if isinstance(op, _MIXING))
+        cut = 1 + max(mixing, default=0)
         tail = self.operations[cut:]
         own = {op.out.result for op in tail}
         incoming = (x for op in tail for x in op.operands().values() if x.result not in own)

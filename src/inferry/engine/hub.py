@@ -11,15 +11,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from inferry.core.errors import LoadError, quote
-from inferry.engine.checkpoint import ADAPTER_FILE, Checkpoint, adapter_error
+from inferry.engine.checkpoint import ADAPTER_FILE, Checkpoint, FolderCheckpoint, adapter_error
 from inferry.engine.config import Config
 from inferry.engine.gguf.container import is_gguf, part_names
-from inferry.engine.models import architecture_of
 from inferry.engine.models.outputs import Output
-from inferry.engine.recording import open_checkpoint
+from inferry.engine.recording import open_checkpoint, output_of_class
 from inferry.engine.tensor_files import WEIGHT_FILES, weight_files
 
 log = logging.getLogger("inferry")
+
+ENOUGH = object()
 
 _LISTING_SECONDS = 10
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w.-]*(?:/\w[\w.-]*)*))?(?::(\w+))?")
@@ -36,9 +37,9 @@ _SMALL_FILES = (
     "chat_template.jinja",
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
-    "modules.json",
 )
 _TOKENIZER_FILES = ("tokenizer.json", "merges.txt", "vocab.txt")
+_CODE_FILE = re.compile(r"\w+\.py")
 _MODULE_FILE = re.compile(r"\d+_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)")
 
 
@@ -51,13 +52,13 @@ class _Name(NamedTuple):
 def find_checkpoint(
     model: str | os.PathLike[str],
     output: Output | None = None,
-    vet: Callable[[Config], object] = bool,
+    vet: Callable[[Checkpoint], object] = bool,
 ) -> Checkpoint:
-    """Opens a model that has the output asked, and whose config `vet` doesn't refuse by raising."""
+    """Opens a model that has the output asked, and that `vet` doesn't refuse by raising."""
 
     def vetted(path: Path) -> Checkpoint:
         checkpoint = open_checkpoint(path, output)
-        vet(checkpoint.config)
+        vet(checkpoint)
         return checkpoint
 
     return vetted(locate(model, vetted))
@@ -66,7 +67,8 @@ def find_checkpoint(
 def locate(model: str | os.PathLike[str], vet: Callable[[Path], object]) -> Path:
     """A folder or a GGUF file: the one named, the hub's cached copy, or else a fresh download.
 
-    `vet` sees a folder's download before its weights are fetched, and can refuse it by raising.
+    `vet` sees a folder's download before its weights are fetched, and can refuse it by raising, or
+    end it by returning `ENOUGH`.
     """
     path = Path(model).expanduser()
     if path.is_dir() or (is_gguf(path) and path.exists()):
@@ -125,7 +127,7 @@ def _can_run(name: _Name, snapshot: Path) -> bool:
 
     try:
         has_weights = all(file.exists() for file in weight_files(snapshot))
-        output = architecture_of(Config.read(snapshot / "config.json"))[1]
+        output = output_of_class(FolderCheckpoint(snapshot))
     except LoadError:
         return False
     # Without its list of modules, an embedding model would run, and give other vectors.
@@ -192,9 +194,12 @@ def _download(name: _Name, snapshot: Path | None, vet: Callable[[Path], object])
     if commit != folder.name:
         name = name._replace(revision=folder.name)
         _, listed = _listing(name)
-    complete([file for file in ("modules.json",) if file in listed])  # it can decide the task
-    vet(folder)
-    needed = complete([file for file in _SMALL_FILES if file in listed] + _module_files(listed))
+    needed = complete([file for file in ("modules.json",) if file in listed])  # can decide the task
+    if "auto_map" in Config.read(folder / "config.json").fields:  # runs only if it is trusted
+        needed += complete(sorted(filter(_CODE_FILE.fullmatch, listed)))
+    if vet(folder) is ENOUGH:
+        return folder
+    needed += complete([file for file in _SMALL_FILES if file in listed] + _module_files(listed))
     needed += complete([file for file in WEIGHT_FILES if file in listed][:1])
     needed += complete([shard.name for shard in weight_files(folder)])
     with suppress(OSError):  # then the next load asks the hub again

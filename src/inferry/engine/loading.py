@@ -1,6 +1,7 @@
 """From a graph to an engine that is ready to run."""
 
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -44,6 +45,7 @@ class Settings:
     truncate: bool = False  # whether an encoder cuts a long text, unless its request says not to
     speculate: str = "lookup"
     cache_precision: str | None = None
+    trust_remote_code: bool = False
 
     @property
     def draft_model(self) -> str | None:
@@ -72,8 +74,9 @@ class Settings:
                 f"speculate is {quote(self.speculate)}, but a draft model needs the device cpu: on "
                 "a GPU, drafts could change an answer."
             )
-        if not isinstance(self.truncate, bool):
-            raise LoadError(f"truncate must be true or false, not {quote(self.truncate)}.")
+        for name in ("truncate", "trust_remote_code"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise LoadError(f"{name} must be true or false, not {quote(value)}.")
         for name, least, greatest in (
             ("threads", 1, 2**16),
             ("cache_tokens", 1, MAX_CACHE_TOKENS),
@@ -87,6 +90,15 @@ class Settings:
                 raise LoadError(
                     f"{name} must be an integer from {least} to {greatest}, not {quote(value)}."
                 )
+
+
+class ForeignGraph(Graph, ABC):
+    """Its first operation is a whole model, which another library runs and keeps the cache of."""
+
+    sparsity = 1
+
+    @abstractmethod
+    def new_executor(self, settings: Settings, threads: int) -> Executor: ...
 
 
 class Recorded(NamedTuple):
@@ -110,6 +122,7 @@ class Loaded:
 def load(model: Recorded, settings: Settings, draft: Recorded | None = None) -> Loaded:
     """Loads a language model, and the smaller one that drafts for it."""
     graph, batch_size = model.graph, settings.max_batch_size
+    is_foreign = isinstance(graph, ForeignGraph)
     usual_step = _SPARSE_STEP_TOKENS if graph.sparsity > 1 else _STEP_TOKENS
     step_tokens = settings.step_tokens or max(usual_step, batch_size)
     with loading(model.path):
@@ -128,13 +141,16 @@ def load(model: Recorded, settings: Settings, draft: Recorded | None = None) -> 
         batch_size,
         step_tokens,
     )
-    pages, timer = layout.pages.full, _start(model, executor, layout.pages)
+    layout = layout._replace(shares_prefixes=not is_foreign)
+    _start(model, executor, layout.pages)
+    pages, timer = layout.pages.full, None if is_foreign else _timer(graph, executor)
 
     scheduler = Scheduler[EngineSequence](layout, batch_size, step_tokens, timer)
     smaller = None
     if draft:
         vocabulary = min(graph.output.width, draft.graph.output.width)
-        own_timer = _start(draft, executors[1], ByGroup(pages, pages))
+        _start(draft, executors[1], ByGroup(pages, pages))
+        own_timer = _timer(draft.graph, executors[1])
         smaller = draft_model.DraftModel(executors[1], own_timer, draft.graph.context, vocabulary)
     speculates = settings.speculate != "off" and executor.is_batch_invariant
     speculator = Speculator(scheduler, smaller) if speculates else None
@@ -152,19 +168,24 @@ def load(model: Recorded, settings: Settings, draft: Recorded | None = None) -> 
     )
 
 
-def _start(model: Recorded, executor: Executor, pages: ByGroup) -> StepTimer:
+def _start(model: Recorded, executor: Executor, pages: ByGroup) -> None:
     """Reserves the cache, and touches the scratch memory before a request has to."""
     with loading(model.path):
         executor.reserve_cache(pages)
     source = Feed([0], 0, [pages.full - 1], 0)
     executor.run(Step([Feed([0], 0, [0], 1, (), source.pages, 1, window_pages=[0])], [source]))
-    return StepTimer(Prices.guess(model.graph, executor), model.graph.sparsity)
+
+
+def _timer(graph: Graph, executor: Executor) -> StepTimer:
+    return StepTimer(Prices.guess(graph, executor), graph.sparsity)
 
 
 def new_executor(graph: Graph, settings: Settings, step_tokens: int) -> Executor:
     """Reads the weights onto the device. The cache is still to be reserved."""
     budget = thread_budget()
     threads = min(settings.threads or budget, budget)
+    if isinstance(graph, ForeignGraph):
+        return graph.new_executor(settings, threads)
     if settings.device == "cpu":
         _check_fits(graph, settings.precision)
         return NativeExecutor(

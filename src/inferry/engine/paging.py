@@ -17,13 +17,14 @@ class CacheLayout(NamedTuple):
     window: int | None = None  # in tokens, if some layers slide
     snapshots: int = 0  # how many of the states may be kept for no running sequence
     page_tokens: int = PAGE_TOKENS
+    shares_prefixes: bool = True
 
 
 class Pager(Generic[S]):
     """A page is published only when a step has filled it with tokens that are there to stay."""
 
     def __init__(self, layout: CacheLayout, step_tokens: int) -> None:
-        pages, window, snapshots, size = layout
+        pages, window, snapshots, size, self._shares = layout
         self.pool = PagePool(pages.full)  # sources are in it too
         self.groups = [FullGroup(self.pool, size)]
         if window:
@@ -44,6 +45,8 @@ class Pager(Generic[S]):
 
     def is_being_computed(self, sequence: S, by: abc.Iterable[S]) -> bool:
         """Whether one of the others is about to publish the first page that it lacks."""
+        if not self._shares:
+            return False
         if sequence.source and not self._cached_source(sequence):
             return any(x.needs_encoding and x.source_key == sequence.source_key for x in by)
         index = self._count_reusable(sequence)
@@ -159,7 +162,8 @@ class Pager(Generic[S]):
 
     def _count_matching(self, sequence: S) -> int:
         """How many of its first pages the full group has."""
-        count = sequence.next_wanted // self._size  # a token has to run to give logits
+        # A token has to run to give logits.
+        count = sequence.next_wanted // self._size if self._shares else 0
         return len(self.pool.find(sequence.key(index, self._size) for index in range(count)))
 
     def _count_reusable(self, sequence: S) -> int:
@@ -174,4 +178,4 @@ class Pager(Generic[S]):
         """All of its pages, or none."""
         keys = sequence.source_keys(self._size)
         pages = self.pool.find(keys)
-        return pages if len(pages) == len(keys) else []
+        return pages if self._shares and len(pages) == len(keys) else []

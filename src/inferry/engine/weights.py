@@ -61,10 +61,13 @@ def _plain_name(name: str) -> str:
 
 class Weights:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._tensors = {_plain_name(name): each for name, each in checkpoint.tensors().items()}
+        self._tensors = {_plain_name(name): each for name, each in self._read(checkpoint).items()}
         self._config = "config.json" if checkpoint.path.is_dir() else "header"
         self._unused = {name for name in self._tensors if not name.endswith(_CONSTANTS)}
         self._prefix = ""
+
+    def _read(self, checkpoint: Checkpoint) -> dict[str, Stored]:
+        return checkpoint.tensors()
 
     def under(self, name: str) -> "Weights":
         """The same weights, with names that start inside one module."""

@@ -11,10 +11,12 @@ from inferry.protocols.endpoints import Api, Endpoint, model_named
 from inferry.protocols.http import Exchange, Route
 from inferry.protocols.openai.encoders import rerank_at
 from inferry.protocols.text_fields import EMPTY, ModelRequest, Texts, inputs_of, vector_json
-from inferry.tasks.classification import Classification, Reranking
+from inferry.tasks.classification import Classification
 from inferry.tasks.embedding import Embedding
 from inferry.tasks.encoding import QueuedTask, Work
+from inferry.tasks.reranking import Reranking
 from inferry.tasks.scores import Label, Ranked
+from inferry.tasks.tagging import Tagging
 
 _ERRORS = {429: "Overloaded", 500: "Backend", 503: "Unhealthy"}
 _POOLINGS = {"first": "cls", "last": "last_token"}
@@ -129,6 +131,6 @@ async def _info(models: Registry, exchange: Exchange) -> None:
 def _model_type(task: QueuedTask) -> Json:
     if isinstance(task, Embedding):
         return {"embedding": {"pooling": _POOLINGS.get(task.pooling, task.pooling)}}
-    names = dict(enumerate(task.labels)) if isinstance(task, Classification) else {}
+    names = dict(enumerate(task.labels)) if isinstance(task, Classification | Tagging) else {}
     labels = {"id2label": names, "label2id": {name: index for index, name in names.items()}}
     return {"reranker" if isinstance(task, Reranking) else "classifier": labels}

@@ -131,7 +131,9 @@ class Builder:
         return self._finish(Ensemble(self._config, self._around.models, self._statistics))
 
     async def _engine(self, file: Path) -> list[Capability]:
-        config, names = self._config, [each.name for each in fields(Settings)]
+        # Only whoever starts the server may let a checkpoint's code run.
+        names = [each.name for each in fields(Settings) if each.name != "trust_remote_code"]
+        config = self._config
         note_ignored_parameters(config, names, self._report)
         given = {k: v for k, v in schema.parameters(config).items() if k in names}
         flags = {"true": True, "false": False}

@@ -28,6 +28,11 @@ def banner(models: Registry, urls: dict[str, str], *, has_key: bool) -> str:
 
 def _summary(model: Model) -> str:
     facts = model.describe()
+    if "slow_path" in facts:
+        return (
+            "SLOW PATH, in transformers: {precision} on {instruction_set}, context of "
+            "{context_tokens} tokens. Here {slow_path}."
+        ).format_map(facts)
     if "cache_tokens" in facts and "instruction_set" in facts:
         facts["precision"] = facts.get("quantization", facts["precision"])
         speculate = facts["speculate"]

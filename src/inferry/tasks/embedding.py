@@ -10,7 +10,7 @@ from inferry.engine.checkpoint import Checkpoint
 from inferry.engine.executors.base import Floats
 from inferry.engine.loading import Settings
 from inferry.engine.models.outputs import Output
-from inferry.engine.recording import record
+from inferry.fallback.graph import record
 from inferry.tasks.encoding import EngineTask, Work
 from inferry.tasks.inputs import Inputs
 from inferry.tasks.sentence_modules import add_modules
@@ -20,8 +20,8 @@ class Embedding(EngineTask):
     action = "embed text"
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
-        graph = record(checkpoint, Output.STATES)
-        self._recipe = add_modules(checkpoint.path, graph)
+        graph = record(checkpoint, settings, Output.STATES)
+        self._recipe = add_modules(checkpoint, graph)
         self._width, self.dimensions = graph.output.width, self._recipe.dimensions
         self.pooling, self.truncates = self._recipe.pooling, self._recipe.truncates
         self._load(checkpoint, graph, settings, self._recipe.max_tokens)

@@ -1,4 +1,4 @@
-"""`inferry.Embedder`, `Classifier`, `Reranker` and `ZeroShot`: encoders for Python programs."""
+"""`inferry.Embedder`, `Classifier`, `Reranker`, `ZeroShot` and `Tagger`, for Python programs."""
 
 from __future__ import annotations
 
@@ -6,21 +6,26 @@ import os
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, overload
 
 from inferry.core.errors import LoadError, quote
-from inferry.engine.config import Config
+from inferry.engine.checkpoint import Checkpoint
 from inferry.engine.executors.base import Floats
 from inferry.engine.hub import find_checkpoint
 from inferry.engine.loading import Settings
 from inferry.engine.models.outputs import Output
-from inferry.tasks.classification import Classification, Reranking
+from inferry.engine.recording import output_of_checkpoint, output_of_class, wrong_output
+from inferry.tasks.classification import Classification
 from inferry.tasks.embedding import Embedding
 from inferry.tasks.encoding import QueuedTask, Work
 from inferry.tasks.front import Front
 from inferry.tasks.inputs import Input, Inputs, Text
+from inferry.tasks.reranking import Reranking
 from inferry.tasks.scores import Label, Ranked
+from inferry.tasks.spans import Span
+from inferry.tasks.tagging import Tagging
 from inferry.tasks.utc import Utc, find_export
 from inferry.tasks.zero_shot import Entailment, ZeroShotTask
 
@@ -39,6 +44,7 @@ class _Keywords(TypedDict, total=False):
     max_batch_size: int
     max_queue: int
     step_tokens: int | None
+    trust_remote_code: bool
 
 
 class _Choosing(TypedDict, total=False):
@@ -49,10 +55,10 @@ class _Choosing(TypedDict, total=False):
     hypothesis_template: str | None
 
 
-def classifier_kind(config: Config) -> type[Classification]:
+def classifier_kind(checkpoint: Checkpoint) -> type[Classification]:
     """The most that a classifier can do, which its labels tell."""
-    labels = config.labels()
-    if len(labels) == 1:
+    labels = checkpoint.config.labels()
+    if len(labels) == 1 or output_of_class(checkpoint) is Output.TOKENS:
         return Reranking
     return Entailment if Entailment.fits(labels) else Classification
 
@@ -69,6 +75,8 @@ class _Encoder(Front[Task], ABC):
         max_queue: With `max_batch_size`, how many calls may be in flight. One more raises
             `QueueFullError`.
         step_tokens: The most tokens in a batch. A longer sequence runs alone.
+        trust_remote_code: Lets transformers run the code that comes with a checkpoint, if the
+            engine lacks its model.
     """
 
     def __init__(self, model: Source, **settings: Unpack[_Keywords]) -> None:
@@ -95,13 +103,17 @@ class Embedder(_Encoder[Embedding]):
         *,
         dimensions: int | None = None,
         truncate: bool | None = None,
+        prompt_name: str | None = None,
     ) -> Floats:
         """A float32 array: [texts, dimensions] for a list, [dimensions] for one text.
 
         `dimensions` keeps the first so many values of each vector, before it is normalised.
+        `prompt_name` picks one of the checkpoint's prefixes, such as "query".
         """
         inputs = Inputs.of(texts, "texts")
-        work = self._model.embed(inputs, dimensions=dimensions, truncate=truncate)
+        work = self._model.embed(
+            inputs, dimensions=dimensions, truncate=truncate, prompt_name=prompt_name
+        )
         vectors = self._answer(inputs, work)
         return vectors.reshape(-1) if inputs.is_lone else vectors
 
@@ -136,13 +148,46 @@ class Reranker(_Encoder[Reranking]):
         *,
         top_n: int | None = None,
         truncate: bool | None = None,
+        instruction: str | None = None,
     ) -> list[Ranked]:
-        """The index of each document with its score from 0 to 1, best first."""
+        """The index of each document with its score from 0 to 1, best first.
+
+        `instruction` tells a reranker that is a language model what to look for.
+        """
         inputs = Inputs.of(list(documents) if type(documents) is tuple else documents, "documents")
-        return self._answer(inputs, self._model.rank(query, inputs, top_n=top_n, truncate=truncate))
+        return self._answer(
+            inputs,
+            self._model.rank(
+                query, inputs, top_n=top_n, truncate=truncate, instruction=instruction
+            ),
+        )
 
     def _load(self, model: Source, settings: Settings) -> Reranking:
-        return _load_classifier(model, settings, Reranking, "A reranker has one.")
+        def vet(checkpoint: Checkpoint) -> None:
+            output = output_of_checkpoint(checkpoint)
+            if output is Output.CLASSES:
+                _own_kind(model, Reranking, "A reranker has one.", checkpoint)
+            elif output is not Output.TOKENS:
+                raise wrong_output(checkpoint, Output.CLASSES)
+
+        return Reranking(find_checkpoint(model, vet=vet), settings)
+
+
+class Tagger(_Encoder[Tagging]):
+    """A token classifier, which finds spans such as names. A text may be of any length."""
+
+    @overload
+    def tag(self, texts: str) -> list[Span]: ...
+    @overload
+    def tag(self, texts: list[str]) -> list[list[Span]]: ...
+    def tag(self, texts: Any) -> Any:
+        """The spans in order: of one text, or of each in a list."""
+        inputs = Inputs.of(list(texts) if type(texts) is tuple else texts, "texts")
+        answers = self._answer(inputs, self._model.tag(inputs))
+        return answers[0] if inputs.is_lone else answers
+
+    def _load(self, model: Source, settings: Settings) -> Tagging:
+        return Tagging(find_checkpoint(model, Output.TAGS), settings)
 
 
 class ZeroShot(_Encoder[ZeroShotTask]):
@@ -192,10 +237,14 @@ _Classifying = TypeVar("_Classifying", bound=Classification)
 def _load_classifier(
     model: Source, settings: Settings, kind: type[_Classifying], needs: str
 ) -> _Classifying:
-    def own_kind(config: Config) -> type[_Classifying]:
-        if not issubclass(own := classifier_kind(config), kind):
-            raise LoadError(f"{model} has the labels {quote(config.labels())}. {needs}")
-        return own
-
+    own_kind = partial(_own_kind, model, kind, needs)
     checkpoint = find_checkpoint(model, Output.CLASSES, own_kind)
-    return own_kind(checkpoint.config)(checkpoint, settings)
+    return own_kind(checkpoint)(checkpoint, settings)
+
+
+def _own_kind(
+    model: Source, kind: type[_Classifying], needs: str, checkpoint: Checkpoint
+) -> type[_Classifying]:
+    if not issubclass(own := classifier_kind(checkpoint), kind):
+        raise LoadError(f"{model} has the labels {quote(checkpoint.config.labels())}. {needs}")
+    return own

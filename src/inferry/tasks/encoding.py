@@ -19,7 +19,7 @@ from inferry.core.model import Reading, State
 from inferry.core.throttle import Throttle
 from inferry.engine.checkpoint import Checkpoint
 from inferry.engine.config import read_json
-from inferry.engine.direct import Encoder
+from inferry.engine.direct import Encoder, Tokens
 from inferry.engine.executors.base import Floats
 from inferry.engine.graph import Graph
 from inferry.engine.loading import Settings
@@ -169,7 +169,10 @@ class EngineTask(QueuedTask):
         self.family = checkpoint.config.get("model_type", str)
         self._encoder = Encoder(folder, graph, settings)
         self._runs_anywhere = settings.device == "cpu"  # PyTorch has state for each thread
-        self._start_queue(self._encoder.run, settings, self._encoder.step_tokens)
+        self._start_queue(self._run, settings, self._encoder.step_tokens)
+
+    def _run(self, sequences: list[Tokens]) -> Floats | list[Floats]:
+        return self._encoder.run(sequences)
 
     def describe(self) -> dict[str, str | int]:
         executor = self._encoder.executor

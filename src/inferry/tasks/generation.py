@@ -19,8 +19,9 @@ from inferry.engine.decoding import EngineSequence
 from inferry.engine.executors.base import Floats
 from inferry.engine.loading import Recorded, Settings, load
 from inferry.engine.loop import Beams, EngineRequest
-from inferry.engine.recording import record
+from inferry.engine.models.outputs import Output
 from inferry.engine.sampling import Bounds
+from inferry.fallback.graph import record
 from inferry.tasks.answers import Answer
 from inferry.tasks.chat.forms import Form, Forms
 from inferry.tasks.chat.prompting import Prompter
@@ -48,7 +49,7 @@ class TextGeneration(TextTask):
     action = "generate text"
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
-        graph = record(checkpoint)
+        graph = record(checkpoint, settings, Output.TOKENS)
         self.tokenizer = read_tokenizer(checkpoint)
         self.family = checkpoint.config.get("model_type", str)
         template = ChatTemplate.load(checkpoint, self.tokenizer.specials)

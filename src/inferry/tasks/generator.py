@@ -55,6 +55,8 @@ class Generator(Front[TextGeneration]):
             or a smaller model with the same tokenizer. It never changes an answer.
         cache_precision: "int8" halves the key-value cache. By default it is "bf16", or "fp32" if
             that is the `precision`. It is for the CPU alone.
+        trust_remote_code: Lets transformers run the code that comes with a checkpoint, if the
+            engine lacks its model.
     """
 
     def __init__(
@@ -70,6 +72,7 @@ class Generator(Front[TextGeneration]):
         step_tokens: int | None = None,
         speculate: str | os.PathLike[str] = Settings.speculate,
         cache_precision: str | None = None,
+        trust_remote_code: bool = False,
     ) -> None:
         settings = Settings(
             precision,
@@ -81,6 +84,7 @@ class Generator(Front[TextGeneration]):
             step_tokens,
             speculate=os.fspath(speculate) if isinstance(speculate, os.PathLike) else speculate,
             cache_precision=cache_precision,
+            trust_remote_code=trust_remote_code,
         )
         checkpoint = find_checkpoint(model, Output.TOKENS)
         super().__init__(os.fspath(model), TextGeneration(checkpoint, settings))

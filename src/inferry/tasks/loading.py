@@ -3,14 +3,17 @@
 from pathlib import Path
 
 from inferry.core.model import Capability
+from inferry.engine.checkpoint import Checkpoint
 from inferry.engine.hub import find_checkpoint
 from inferry.engine.loading import Settings
 from inferry.engine.models.outputs import Output
 from inferry.engine.recording import output_of_checkpoint
+from inferry.tasks.classification import Classification
 from inferry.tasks.embedding import Embedding
 from inferry.tasks.encoders import classifier_kind
 from inferry.tasks.front import Front
 from inferry.tasks.generation import TextGeneration
+from inferry.tasks.tagging import Tagging
 from inferry.tasks.utc import Utc, find_export
 
 
@@ -19,12 +22,20 @@ def load_task(source: str, settings: Settings) -> Capability:
     if graph := find_export(Path(source).expanduser()):
         return Utc(graph, settings)
     checkpoint = find_checkpoint(source)
-    config = checkpoint.config
-    output = output_of_checkpoint(checkpoint)
-    if output is Output.TOKENS:
-        return TextGeneration(checkpoint, settings)
-    kind = Embedding if output is Output.STATES else classifier_kind(config)
-    return kind(checkpoint, settings)
+    return task_kind(checkpoint)(checkpoint, settings)
+
+
+def task_kind(
+    checkpoint: Checkpoint,
+) -> type[TextGeneration | Embedding | Classification | Tagging]:
+    match output_of_checkpoint(checkpoint):
+        case Output.TOKENS:
+            return TextGeneration
+        case Output.STATES:
+            return Embedding
+        case Output.TAGS:
+            return Tagging
+    return classifier_kind(checkpoint)
 
 
 def capability_of(task: object) -> Capability | None:

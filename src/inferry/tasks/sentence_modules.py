@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from inferry.core.errors import InvalidRequestError, LoadError, quote
-from inferry.engine.checkpoint import FolderCheckpoint
-from inferry.engine.config import Config, read_json, read_json_list
+from inferry.engine.checkpoint import Checkpoint, FolderCheckpoint
+from inferry.engine.config import Config, read_json
 from inferry.engine.graph import Graph
 from inferry.engine.models.outputs import WAYS_ROUND
 from inferry.engine.operations import Activation, Pooling
@@ -54,9 +54,9 @@ class Recipe:
         return lambda text: (prefix + text).lower() if self.lowers_case else prefix + text
 
 
-def add_modules(folder: Path, graph: Graph) -> Recipe:
+def add_modules(checkpoint: Checkpoint, graph: Graph) -> Recipe:
     """Ends the graph with a row for each sequence. With no modules, that is the plain mean."""
-    modules = _read_modules(folder)
+    folder, modules = checkpoint.path, checkpoint.modules()
     kinds = [kind for kind, _ in modules]
     normalizes = kinds[-1:] == ["Normalize"]
     dense = modules[2 : len(modules) - normalizes]
@@ -74,7 +74,7 @@ def add_modules(folder: Path, graph: Graph) -> Recipe:
     settings = Config(read_json(file, optional=True), str(file))
     settings.expect(model_type="SentenceTransformer")
     dimensions = min(settings.size("truncate_dim", graph.output.width), graph.output.width)
-    if prefix := _default_prompt(settings):
+    if prefix := default_prompt(settings):
         pooling.expect(include_prompt=True)
     file = folder / "sentence_bert_config.json"
     reading = Config(read_json(file, optional=True), str(file))
@@ -86,21 +86,6 @@ def add_modules(folder: Path, graph: Graph) -> Recipe:
     return Recipe(
         normalizes, file.exists(), max_tokens, prefix, prompts, lowers_case, dimensions, poolings[0]
     )
-
-
-def _read_modules(folder: Path) -> list[tuple[str, Path]]:
-    """The class and the folder of each."""
-    file = folder / "modules.json"
-    modules = []
-    for entry in read_json_list(file) if file.exists() else ():
-        module = Config(entry, str(file))
-        path = module.get("path", str, "")
-        if Path(path).name != path or path == "..":
-            module.refuse("path", "A module's folder must lie in the model's.")
-        library, _, kind = module.get("type", str).rpartition(".")
-        is_standard = library.startswith("sentence_transformers.")
-        modules.append((kind if is_standard else module.get("type", str), folder / path))
-    return modules
 
 
 def _poolings(config: Config) -> list[Pooling]:
@@ -128,6 +113,6 @@ def _add_dense(folder: Path, graph: Graph) -> None:
     weights.check_all_used()
 
 
-def _default_prompt(settings: Config) -> str:
+def default_prompt(settings: Config) -> str:
     name = settings.get("default_prompt_name", str, "")
     return name and Config(settings.get("prompts", dict, {}), settings.name).get(name, str)

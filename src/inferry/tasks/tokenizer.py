@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
+from numpy.typing import NDArray
 
 from inferry.core.child import stop_if_cancelled
 from inferry.core.errors import InvalidRequestError, quote
@@ -17,6 +18,8 @@ _CHARACTERS_PER_TOKEN = 8  # more than most texts have
 _SAFE_WORDS = 64  # more than the spelling of any special token falls into
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
+Offsets = NDArray[np.int32]
+
 
 class Frame(NamedTuple):
     """The special tokens around one text, or around two."""
@@ -24,6 +27,11 @@ class Frame(NamedTuple):
     # For each token its id and type. Where a text goes, the id is -1, or -2 for the second.
     places: list[tuple[int, int]]
     num_specials: int
+
+    @property
+    def num_leading(self) -> int:
+        """Before the first text."""
+        return [token for token, _ in self.places].index(-1)
 
     def fill(self, texts: list[list[int]]) -> tuple[list[int], list[int]]:
         """The ids and types of the whole."""
@@ -171,6 +179,12 @@ class Tokenizer:
         self.encode("a", add_specials=False)  # refused, if the model takes no text
         [encoding] = self._inner.encode_batch([text], add_special_tokens=add_specials)
         return [(token, *span) for token, span in zip(encoding.ids, encoding.offsets, strict=True)]
+
+    def encode_with_offsets(self, text: str) -> tuple[list[int], Offsets]:
+        """With no special tokens. The characters at which each begins and ends are a row."""
+        stop_if_cancelled()
+        spans = np.array(self.spans(text, add_specials=False), np.int32).reshape(-1, 3)
+        return self._shared(spans[:, 0].tolist()), spans[:, 1:]
 
     def piece(self, token: int) -> bytes:
         """What a token stands for in mid-text, which may be part of a character."""

@@ -34,7 +34,7 @@ _ROBERTA_SPECIALS = {
     "mask_token": "<mask>",
 }
 _USUAL_CLASSES = {"qwen2": "Qwen2", "qwen3": "Qwen2", "roberta": "Roberta", "bart": "Bart"}
-_SENTENCEPIECE = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
+_SENTENCEPIECE = ("tokenizer.model", "spiece.model", "spm.model", "sentencepiece.bpe.model")
 _TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 
 

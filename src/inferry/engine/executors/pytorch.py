@@ -18,7 +18,7 @@ from inferry.engine.executors.torch_pass import Pass
 from inferry.engine.executors.torch_run import Caches
 from inferry.engine.graph import Graph
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _MAX_RECORDINGS = 128  # decode steps of further shapes run without a CUDA graph
 # One step at a time in a process: nothing may wait for a device while a graph is captured.
 _lock = threading.RLock()
@@ -27,7 +27,7 @@ _lock = threading.RLock()
 class TorchExecutor(Executor):
     def __init__(self, model: Graph, precision: str, threads: int, device: str) -> None:
         super().__init__(precision, threads, instruction_set())  # tokens are drawn on the CPU
-        self._device, self._dtype = _open(device, precision), _DTYPES[precision]
+        self._device, self._dtype = open_device(device, precision), DTYPES[precision]
         self.device = str(self._device)
         with self._on_device():
             self._encoder = model.encoder and Pass(model.encoder, self._device, self._dtype)
@@ -125,7 +125,7 @@ class TorchExecutor(Executor):
             raise MemoryError(str(error)) from error
 
 
-def _open(name: str, precision: str) -> torch.device:
+def open_device(name: str, precision: str) -> torch.device:
     device = torch.device(name)
     if device.type != "cuda":
         return device

@@ -28,7 +28,7 @@ from inferry.engine.models import (
     smollm3,
     t5,
 )
-from inferry.engine.models.outputs import ENCODER_OUTPUTS, WAYS_ROUND, Output, output_of
+from inferry.engine.models.outputs import ENCODER_OUTPUTS, Output, output_of
 from inferry.engine.quantized_tensors import check_quantization
 from inferry.engine.weights import Weights
 
@@ -88,7 +88,7 @@ _ARCHITECTURES: dict[str, tuple[Architecture, dict[str, Output]]] = {
 def architecture_of(config: Config) -> tuple[Architecture, Output]:
     kind = config.get("model_type", str)
     if kind not in _ARCHITECTURES:
-        config.refuse("model_type", f"It implements {', '.join(_ARCHITECTURES)}. {WAYS_ROUND}")
+        config.refuse("model_type", f"It implements {', '.join(_ARCHITECTURES)}.")
     check_quantization(config)
     architecture, outputs = _ARCHITECTURES[kind]
     output = output_of(config, outputs)

@@ -34,7 +34,18 @@ def output_of(config: Config, by_ending: Mapping[str, Output]) -> Output:
         end for end in by_ending if not classes or any(str(c).endswith(end) for c in classes)
     ]
     if not endings:
-        config.refuse(
-            "architectures", f"It runs classes ending in {', '.join(by_ending)}. {WAYS_ROUND}"
-        )
+        config.refuse("architectures", f"It runs classes ending in {', '.join(by_ending)}.")
     return by_ending[endings[0]]
+
+
+def output_of_any(config: Config) -> Output | None:
+    """For a family that the engine lacks."""
+    generating = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+    by_ending = {**dict.fromkeys(generating, Output.TOKENS), "EncoderModel": Output.STATES}
+    by_ending |= ENCODER_OUTPUTS
+    if config.get("is_encoder_decoder", bool, False):
+        by_ending["Model"] = Output.TOKENS
+    classes = map(str, config.get("architectures", list, []))
+    return next(
+        (by_ending[end] for name in classes for end in by_ending if name.endswith(end)), None
+    )

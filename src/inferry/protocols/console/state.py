@@ -8,9 +8,11 @@ from inferry.batching.capability import ItemBatching
 from inferry.core.inference import TensorModel
 from inferry.core.model import Capability, Listing, Model, Registry, State
 from inferry.core.statistics import Duration
-from inferry.tasks.classification import Classification, Reranking
+from inferry.tasks.classification import Classification
 from inferry.tasks.embedding import Embedding
 from inferry.tasks.generation import TextGeneration
+from inferry.tasks.reranking import Reranking
+from inferry.tasks.tagging import Tagging
 from inferry.tasks.zero_shot import ZeroShotTask
 
 Json = dict[str, Any]
@@ -22,6 +24,7 @@ _TASKS: dict[type[Capability], str] = {
     Reranking: "rerank",
     ZeroShotTask: "zero-shot",
     Classification: "classify",
+    Tagging: "tag",
     ItemBatching: "function",
     TensorModel: "tensors",
 }

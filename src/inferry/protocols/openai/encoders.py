@@ -1,4 +1,4 @@
-"""The routes to encoders: OpenAI's embeddings, Cohere's and Jina's rerank, and two of our own."""
+"""The routes to encoders: OpenAI's embeddings, Cohere's and Jina's rerank, and three of our own."""
 
 import base64
 import secrets
@@ -19,11 +19,14 @@ from inferry.protocols.text_fields import (
     inputs_of,
     vector_json,
 )
-from inferry.tasks.classification import Classification, Reranking
+from inferry.tasks.classification import Classification
 from inferry.tasks.embedding import Embedding
 from inferry.tasks.encoding import Work
 from inferry.tasks.inputs import Inputs
+from inferry.tasks.reranking import Reranking
 from inferry.tasks.scores import Label, Ranked
+from inferry.tasks.spans import Span
+from inferry.tasks.tagging import Tagging
 from inferry.tasks.zero_shot import Entailment, ZeroShotTask
 
 
@@ -78,6 +81,14 @@ class RerankRequest(CuttingRequest, kw_only=True):
     top_n: int | None = None
     return_documents: bool = False
     max_tokens_per_doc: Annotated[int, Meta(ge=1)] | None = None
+    instruction: str | None = None
+
+
+class TagRequest(ModelRequest, kw_only=True):
+    hints = EncoderRequest.hints
+
+    input: str | list[str]
+    priority: Priority = 0
 
 
 class ZeroShotRequest(EncoderRequest, kw_only=True):
@@ -112,6 +123,13 @@ def _zero_shot(request: ZeroShotRequest, task: ZeroShotTask, model: str) -> Work
     return _listed(task.choose(inputs, **options), _labelled, model)
 
 
+def _tag(request: TagRequest, task: Tagging, model: str) -> Work[Json]:
+    def entry(spans: list[Span]) -> Json:
+        return {"spans": [each._asdict() for each in spans]}
+
+    return _listed(task.tag(inputs_of(request.input, "input")), entry, model)
+
+
 def _rerank(request: RerankRequest, task: Reranking, model: str) -> Work[Json]:
     texts = [each.text if isinstance(each, Document) else each for each in request.documents]
     inputs, truncate = request.cut(inputs_of(texts, "documents"))
@@ -120,6 +138,7 @@ def _rerank(request: RerankRequest, task: Reranking, model: str) -> Work[Json]:
         inputs,
         top_n=request.top_n,
         truncate=truncate,
+        instruction=request.instruction,
         document_tokens=request.max_tokens_per_doc,
     )
 
@@ -186,5 +205,13 @@ ENDPOINTS: tuple[Endpoint[Any, Any], ...] = (
         Classification,
         _classify,
         _INPUT,
+    ),
+    Endpoint(
+        "/v1/tag",
+        "Find spans in texts, such as names",
+        TagRequest,
+        Tagging,
+        _tag,
+        {"input": "The ferry leaves Dover for Calais."},
     ),
 )

@@ -44,6 +44,7 @@ def _listing(key: str, **fields: Schema) -> Schema:
     return record({key: entries, "model": STRING, "usage": _USAGE})
 
 
+_SPAN = {"label": STRING, "score": NUMBER, "start": INTEGER, "end": INTEGER, "text": STRING}
 _OR_NULL = either(STRING, NULL)
 _SCHEMAS = {
     "Error": record(
@@ -54,6 +55,7 @@ _SCHEMAS = {
     "Completion": _completion(text=STRING),
     "Embeddings": _listing("data", embedding=either(array(NUMBER), STRING)),
     "Labels": _listing("data", labels=array(record({"label": STRING, "score": NUMBER}))),
+    "Spans": _listing("data", spans=array(record(_SPAN))),
     "Ranking": _listing("results", relevance_score=NUMBER),
 }
 _VECTORS, _LINES = array(array(NUMBER)), "application/x-ndjson"
@@ -70,6 +72,7 @@ _ANSWERS: dict[str, tuple[Any, ...]] = {
     "/v1/embeddings": (named("Embeddings"),),
     **dict.fromkeys(["/v1/rerank", "/v2/rerank"], (named("Ranking"),)),
     **dict.fromkeys(["/v1/zero-shot", "/v1/classify"], (named("Labels"),)),
+    "/v1/tag": (named("Spans"),),
     "/api/chat": (record({"message": OBJECT, "done": BOOLEAN}), _LINES),
     "/api/generate": (record({"response": STRING, "done": BOOLEAN}), _LINES),
     "/api/embed": (record({"embeddings": _VECTORS}),),

@@ -12,12 +12,15 @@ from inferry.core.generation import Sampling
 from inferry.core.model import Capability
 from inferry.engine.executors.base import Floats
 from inferry.engine.loop import EngineRequest
-from inferry.tasks.classification import Classification, Reranking
+from inferry.tasks.classification import Classification
 from inferry.tasks.embedding import Embedding
 from inferry.tasks.encoding import QueuedTask, Work
 from inferry.tasks.generation import Prompt, TextGeneration
 from inferry.tasks.inputs import Inputs
+from inferry.tasks.reranking import Reranking
 from inferry.tasks.scores import Label, Ranked
+from inferry.tasks.spans import Span
+from inferry.tasks.tagging import Tagging
 from inferry.tasks.tokenizer import check_unicode
 from inferry.tasks.zero_shot import ZeroShotTask
 
@@ -115,6 +118,9 @@ def _encoding(
             raise InvalidRequestError("This model scores each text against a --query. Give one.")
         rank = partial(model.rank, question.query, truncate=truncate)
         return ("score",), lambda texts: rank(Inputs.of(texts, "texts")).then(_scores)
+    if isinstance(model, Tagging):
+        question.allow(model)
+        return ("spans",), lambda texts: model.tag(_inputs(texts)).then(_spans)
     label: Callable[[Inputs], Work[list[list[Label]]]]
     if isinstance(model, ZeroShotTask):
         question.allow(model, "truncate", "labels", "multi_label")
@@ -140,6 +146,10 @@ def _vectors(vectors: Floats) -> list[Fields]:
 
 def _scores(ranking: list[Ranked]) -> list[Fields]:
     return [{"score": each.score} for each in sorted(ranking)]
+
+
+def _spans(answers: list[list[Span]]) -> list[Fields]:
+    return [{"spans": [each._asdict() for each in spans]} for spans in answers]
 
 
 def _labels(answers: list[list[Label]]) -> list[Fields]:

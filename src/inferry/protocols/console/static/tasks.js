@@ -53,6 +53,17 @@ export const TASKS = {
     request: (model, { input, labels }) => named("v1/zero-shot", model, { input, labels: lines(labels) }),
     show: labelBars,
   },
+  tag: {
+    title: "Tagger",
+    takes: "text",
+    gives: "spans with labels",
+    fields: () => ({ input: text("Text", "The ferry leaves Dover for Calais.") }),
+    request: (model, fields) => named("v1/tag", model, fields),
+    show: ({ data: [{ spans }] }) =>
+      spans.length
+        ? bars(spans.map((span) => [`${span.text} (${span.label})`, span.score]))
+        : [element("p.note", {}, "No spans.")],
+  },
   rerank: {
     title: "Reranker",
     takes: "a query and documents",

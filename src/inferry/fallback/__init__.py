@@ -1,0 +1,1 @@
+"""The slow path: transformers runs what the engine lacks, in a worker process."""

@@ -1,0 +1,102 @@
+"""Reading a checkpoint with transformers."""
+
+import json
+import os
+import re
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from inferry.core.errors import LoadError, quote
+from inferry.engine.config import read_json
+from inferry.engine.models.outputs import Output
+from inferry.fallback.order import Order, Sizes
+
+_CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+_USUAL_CONTEXT = 2048  # for a model whose weights set no limit
+_HUB_KERNEL = re.compile(r'implementation\w*": "[^"]*/')
+_TRUST = "Read that code, and then give --trust-remote-code, or trust_remote_code=True in Python."
+
+
+class Pretrained:
+    def __init__(self, order: Order) -> None:
+        self._order, self._trust = order, {"trust_remote_code": order.trust_remote_code}
+        os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+        if not order.trust_remote_code:
+            os.environ["HF_HUB_OFFLINE"] = "1"
+            if _HUB_KERNEL.search(json.dumps(read_json(order.folder / "config.json"))):
+                raise LoadError(f"its config names a kernel on the hub. {_TRUST}")
+        self._library: Any = import_module("transformers")  # which reads those variables
+        self._config = self._trusting(self._library.AutoConfig.from_pretrained, order.folder)
+
+    def sizes(self) -> Sizes:
+        config, output = self._config, self._order.output
+        text = config.get_text_config(decoder=output is Output.TOKENS)
+
+        def first(*names: str, default: int | None = None) -> Any:
+            return next((x for name in names if (x := getattr(text, name, None))), default)
+
+        if not (vocabulary := first("vocab_size")):
+            raise LoadError("it is no model of text.")
+        context = first(*_CONTEXT_NAMES, default=_USUAL_CONTEXT)
+        if context % 128 == 2:  # RoBERTa's relatives leave two positions unused
+            context -= 2
+        hidden, heads = first("hidden_size"), first("num_attention_heads", default=1)
+        shared = first("num_key_value_heads", default=heads) * first(
+            "head_dim", default=hidden // heads
+        )
+        widths = {Output.TOKENS: vocabulary, Output.STATES: hidden}
+        has_encoder = output is Output.TOKENS and config.is_encoder_decoder
+        return Sizes(
+            vocabulary,
+            first("type_vocab_size", default=0),
+            min(context, 2**24) if context > 0 else _USUAL_CONTEXT,
+            len(self._order.tokens) or widths.get(output, config.num_labels),
+            2 * shared * first("num_hidden_layers", default=1),
+            getattr(config, "decoder_start_token_id", None) or 0 if has_encoder else None,
+        )
+
+    def count_weights(self) -> int:
+        with torch.device("meta"):
+            empty = self._trusting(self._auto_class().from_config, self._config)
+        return sum(each.numel() for each in empty.parameters())
+
+    def load(self, dtype: torch.dtype) -> Any:
+        model, report = self._trusting(
+            self._auto_class().from_pretrained,
+            self._order.folder,
+            dtype=dtype,
+            weights_only=True,
+            output_loading_info=True,
+        )
+        # It fills them with random numbers. Hidden states don't go through a pooler.
+        missing = report["missing_keys"]
+        if self._order.output is Output.STATES:
+            missing = [name for name in missing if "pooler" not in name]
+        if missing:
+            raise LoadError(
+                f"the checkpoint lacks {len(missing)} tensor(s), such as {quote(min(missing))}."
+            )
+        return model.eval()
+
+    def _auto_class(self) -> Any:
+        config, output = self._config, Output.TOKENS if self._order.tokens else self._order.output
+        head = {Output.CLASSES: "ForSequenceClassification", Output.TAGS: "ForTokenClassification"}
+        if any(name.endswith("EncoderModel") for name in config.architectures or ()):
+            head[Output.STATES] = "ForTextEncoding"
+        if config.is_encoder_decoder:
+            head[Output.TOKENS] = "ForSeq2SeqLM"
+        elif type(config) in self._library.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            head[Output.TOKENS] = "ForImageTextToText"
+        else:
+            head[Output.TOKENS] = "ForCausalLM"
+        return getattr(self._library, f"AutoModel{head.get(output, '')}")
+
+    def _trusting(self, read: Any, *arguments: object, **options: object) -> Any:
+        try:
+            return read(*arguments, **options, **self._trust)
+        except ValueError as error:
+            if "trust_remote_code" not in str(error):
+                raise
+            raise LoadError(f"the checkpoint has code of its own. {_TRUST}") from None
