@@ -34,6 +34,7 @@ _COMMA = "{% if not loop.last %}, {% endif %}"
 _OBJECT = '{"name": "' + _NAME + '", "arguments": ' + _JSON + "}"
 _PYTHON = _NAME + "(" + _EACH + "{{ k }}={{ v | tojson }}" + _COMMA + "{% endfor %})" + _COMMA
 _XML = _EACH + "<parameter={{ k }}>\n{{ v }}\n</parameter>\n{% endfor %}"
+_GEMMA = "{{ '{' }}" + _EACH + '{{ k }}:<|"|>{{ v }}<|"|>{% endfor %}}'
 # What stands before a message's calls, for each, and after them.
 STYLES = {
     "Hermes": ("", f"<tool_call>\n{_OBJECT}\n</tool_call>", ""),
@@ -41,11 +42,20 @@ STYLES = {
     "Mistral": ("", f"[TOOL_CALLS]{_NAME}[CALL_ID]{{{{ c.id }}}}[ARGS]{_JSON}", ""),
     "Mistral Nemo": ("[TOOL_CALLS][", _OBJECT + _COMMA, "]"),
     "Mistral 7B": ("[TOOL_CALLS] [", _OBJECT + _COMMA, "]"),
+    "Phi-4": ("<|tool_call|>[", _OBJECT + _COMMA, "]<|/tool_call|>"),
     "Granite 3": ("<|tool_call|>[", _OBJECT + _COMMA, "]"),
     "LFM2": ("<|tool_call_start|>[", _PYTHON, "]<|tool_call_end|>"),
+    "Gemma 4": ("", f"<|tool_call>call:{_NAME}{_GEMMA}<tool_call|>", ""),
+    "Harmony": ("", f" to=functions.{_NAME}<|channel|>commentary json<|message|>{_JSON}", ""),
     "Llama 3": ("", _OBJECT.replace('"arguments"', '"parameters"'), ""),
     "pythonic": ("[", _PYTHON, "]"),
 }
+MARKERS = [
+    *("[TOOL_CALLS]", "[ARGS]", "<|tool_call|>", "<|tool_call_start|>", "<|tool_call_end|>"),
+    *("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>", "<|tool_response>"),
+    *("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
+    *("<|call|>", "<|return|>"),
+]
 THINKING = "{% if enable_thinking is false %}<think></think>{% elif opens %}<think>{% endif %}"
 
 
@@ -61,6 +71,10 @@ def template(style, ending=""):
     )
 
 
+def calls_of(answer):
+    return [(each.name, each.arguments) for each in answer.tool_calls]
+
+
 def hermes(calls=CALLS):
     written = (json.dumps({"name": name, "arguments": given}) for name, given in calls)
     return "\n".join(f"<tool_call>\n{each}\n</tool_call>" for each in written)
@@ -68,7 +82,7 @@ def hermes(calls=CALLS):
 
 def save(folder, source, specials=()):
     """A random model with room for tools in its context, and in its vocabulary for markers."""
-    tiny.save(tiny.model(max_position_embeddings=4096, vocab_size=tiny.VOCABULARY + 8), folder)
+    tiny.save(tiny.model(max_position_embeddings=4096, vocab_size=tiny.VOCABULARY + 24), folder)
     (folder / "chat_template.jinja").write_text(source)
     tokenizer = tiny.tokenizer().from_pretrained(folder)
     tokenizer.add_tokens(list(specials), special_tokens=True)

@@ -6,7 +6,7 @@ import chats
 import jsonschema
 import pytest
 from chat.schemas import KEYS, OBJECTS
-from chats import CALLS, QUESTION, RECORD, STYLES, TOOLS, hermes, tool
+from chats import CALLS, MARKERS, QUESTION, RECORD, STYLES, TOOLS, calls_of, hermes, tool
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -21,17 +21,16 @@ from inferry.core.conversation import (
     Tool,
     ToolCall,
 )
-from inferry.tasks.chat.markup import CALL_FORMATS, REASONING_TAGS, Markup
+from inferry.tasks.chat.markup import CALL_FORMATS, HARMONY, REASONING_TAGS, Markup
 from inferry.tasks.chat.parser import AnswerParser
 from inferry.tasks.chat.prompting import Prompter
 from inferry.tasks.chat.template import ChatTemplate
 
 FORMATS = {each.name: each for each in CALL_FORMATS}
-MARKERS = ["[TOOL_CALLS]", "[ARGS]", "<|tool_call|>", "<|tool_call_start|>", "<|tool_call_end|>"]
 
 
-def calls_of(answer):
-    return [(each.name, each.arguments) for each in answer.tool_calls]
+def as_text(generator, text):
+    return f"<|channel|>final<|message|>{text}" if generator.format is HARMONY else text
 
 
 @pytest.fixture(scope="module", params=STYLES)
@@ -44,7 +43,7 @@ def styled(request, tmp_path_factory):
 
 def test_each_format_is_found_in_its_template(styled):
     assert FORMATS.keys() == STYLES.keys()
-    assert styled._model.prompter.tools == (styled.format, True, True)
+    assert styled._model.prompter.tools == (styled.format, "tools", True)
 
 
 @settings(max_examples=25)
@@ -75,9 +74,9 @@ def test_text_calls_and_typed_answers_are_told_apart(styled, monkeypatch):
     say(written)
     named = {"type": "object", "properties": {"name": {"type": "string"}}}
     assert calls_of(styled.chat(QUESTION, tools=loose, json_schema=named)) == calls
-    say('{"name": "weathervane"}')
+    say(as_text(styled, '{"name": "weathervane"}'))
     assert styled.chat(QUESTION, tools=loose, json_schema=named).parsed == {"name": "weathervane"}
-    say("[Yes] {it} <tool> is.\n")
+    say(as_text(styled, "[Yes] {it} <tool> is.\n"))
     answer = styled.chat(QUESTION, tools=loose)
     assert (answer.text, answer.finish_reason) == ("[Yes] {it} <tool> is.\n", "stop")
 
@@ -240,7 +239,8 @@ def test_a_template_that_knows_no_tools_gets_a_general_prompt(source, first, cap
 
 
 def test_a_template_that_only_lists_tools_has_its_calls_written_for_it():
-    prompter = Prompter(ChatTemplate("{{ tools }}" + ROLES, {}), "<|tool_call_start|>".__eq__)
+    tokens = {"<|tool_call_start|>", "<|tool_call_end|>"}
+    prompter = Prompter(ChatTemplate("{{ tools }}" + ROLES, {}), tokens.__contains__)
     assert prompter.render(HISTORY).endswith("<|tool_call_start|>[f(a=1)]<|tool_call_end|><tool>R")
 
 
@@ -288,7 +288,7 @@ def test_typed_output_that_begins_like_a_call_is_held_to_the_tool(styled, monkey
     anything = {"structured_outputs": {"regex": "(?s).*"}, "max_tokens": 200, "seed": 0}
     for name, arguments in calls_of(styled.chat(QUESTION, tools=TOOLS, **anything)):
         jsonschema.validate(arguments, TOOLS[name == "add"]["function"]["parameters"])
-    say("Plain")
+    say(as_text(styled, "Plain"))
     assert styled.chat(QUESTION, tools=TOOLS, **anything).text == "Plain"
 
 
@@ -318,9 +318,10 @@ def test_typed_output_that_begins_like_a_call_is_held_to_the_tool(styled, monkey
     ids=str,
 )
 def test_a_value_comes_through_as_its_format_writes_it(styled, schema, value, monkeypatch):
-    chats.Script(monkeypatch, styled)(
-        styled.format.write([ToolCall("", "f", json.dumps({"a": value}))])
-    )
+    written = styled.format.write([ToolCall("", "f", json.dumps({"a": value}))])
+    if "anyOf" in schema:  # only JSON can follow it beside other rules
+        written = written.replace('{a:<|"|>x<|"|>,k:1}', json.dumps(value))
+    chats.Script(monkeypatch, styled)(written)
     answer = styled.chat(QUESTION, tools=[tool("f", "a", a=schema)], max_tokens=200)
     assert calls_of(answer) == [("f", {"a": value})]
 
@@ -336,7 +337,7 @@ def test_a_continued_answer_keeps_its_space_and_takes_no_format(styled, monkeypa
 
 def test_unicode_escapes_are_whole_characters(styled, monkeypatch):
     say, options = chats.Script(monkeypatch, styled), {"json_schema": {"type": "string"}, "seed": 0}
-    say(r'"\u00e9\ud83d\ude00"')
+    say(as_text(styled, r'"\u00e9\ud83d\ude00"'))
     assert styled.chat(QUESTION, **options).parsed == "é😀"
-    say(r'"\ud83d"')
-    assert styled.chat(QUESTION, **options, max_tokens=9).text != r'"\ud83d"'
+    say(as_text(styled, r'"\ud83d"'))
+    assert styled.chat(QUESTION, **options, max_tokens=18).text != r'"\ud83d"'

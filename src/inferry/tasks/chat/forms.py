@@ -1,20 +1,21 @@
 """What an answer must look like: the grammar that it is held to, and how it is read."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from inferry.core import limits
 from inferry.core.conversation import Conversation, OutputFormat, Tool
 from inferry.core.errors import InvalidRequestError, quote
 from inferry.tasks.chat.grammars import Compiler, Grammar
-from inferry.tasks.chat.lark import CallGrammar, Source, text_grammar, typed_grammar
-from inferry.tasks.chat.markup import Markup
+from inferry.tasks.chat.lark import CallGrammar, text_grammar, typed_grammar
+from inferry.tasks.chat.markup import NAME_CHARACTERS, Markup
 from inferry.tasks.chat.prompting import Prompter
+from inferry.tasks.chat.rules import Source
 from inferry.tasks.chat.schemas import tool_error
 from inferry.tasks.tokenizer import Tokenizer
 
-_TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
+_TOOL_NAME = re.compile(f"[{NAME_CHARACTERS}]{{1,128}}")
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,14 @@ class Forms:
         self._prompter = prompter
         markers = [prompter.tools.format.text, *(prompter.reasoning or ())] if prompter else []
         self._spelled = tokenizer.specials_in(" ".join(markers))
+        ends = filter(tokenizer.has_token, prompter.tools.format.ends if prompter else ())
+        self._ends = [tokenizer.encode(each, add_specials=False)[-1] for each in ends]
         self.compiler = Compiler(tokenizer, vocabulary, self._spelled)
         self._grammar_of = self.compiler.cache()
+
+    def end_tokens(self, listed: Iterable[int]) -> frozenset[int]:
+        """With the format's own, and without any that stand in mid-answer, as Harmony's <|end|>."""
+        return frozenset(listed).difference(self._spelled).union(self._ends)
 
     def typed(self, wanted: OutputFormat) -> Form:
         grammar = self._grammar_of(((typed_grammar(Markup(), wanted),),))
@@ -49,7 +56,12 @@ class Forms:
                 "last message. Leave out one of the two.",
                 param=wanted.param,
             )
-        markup = replace(markup, has_free_text=not wanted, continues=conversation.continues)
+        markup = replace(
+            markup,
+            has_free_text=not wanted,
+            continues=conversation.continues,
+            has_channels=bool(self._prompter and self._prompter.has_channels),
+        )
         tools = _callable_tools(conversation)
         sources: list[tuple[Source, ...]] = []
         if conversation.tools:
@@ -58,22 +70,22 @@ class Forms:
         if markup.calls and tools:
             calls = CallGrammar(markup.calls, tools)
             markup = replace(markup, tools=calls.parameters)
-            follows_text = not (must_call or markup.calls_lead)
             parallel = conversation.parallel_calls
-            sources.append((calls.source(markup, parallel=parallel, follows_text=follows_text),))
+            sources.append((calls.source(markup, parallel=parallel, must_call=must_call),))
         if wanted and not must_call:
             # What begins like a call is read as one, so it must be held to the tool's schema.
-            no_call = (text_grammar(markup),) if sources else ()
+            no_call = (text_grammar(markup),) if sources and not markup.has_channels else ()
             sources.append((typed_grammar(markup, wanted), *no_call))
         elif conversation.tools and not must_call:
             sources.append((text_grammar(markup),))
-        has_markup = bool(markup.calls or markup.reasoning)
+        has_markup = bool(markup.calls or markup.reasoning or markup.has_channels)
+        keeps_tags = not conversation.separates_reasoning
         return Form(
             opens_text=not (sources or conversation.continues),
             grammar=self._grammar_of(tuple(sources)) if sources else None,
             markup=markup if has_markup else None,
             is_typed=wanted is not None,
-            spelled=self._spelled if sources or has_markup else (),
+            spelled=self._spelled if sources or has_markup or keeps_tags else (),
         )
 
     def _reasoning(self, conversation: Conversation, prompt: str) -> Markup:

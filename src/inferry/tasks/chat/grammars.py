@@ -12,7 +12,7 @@ from inferry.core import limits
 from inferry.core.errors import InvalidRequestError, quote
 from inferry.core.throttle import Throttle
 from inferry.engine.constraints import Constraint, Vocabulary
-from inferry.tasks.chat.lark import Source
+from inferry.tasks.chat.rules import Source
 from inferry.tasks.tokenizer import Tokenizer
 
 log = logging.getLogger("inferry")

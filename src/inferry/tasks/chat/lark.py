@@ -1,47 +1,43 @@
 """Writing the grammars of an answer, in llguidance's dialect of Lark."""
 
-import json
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from inferry.core import limits
-from inferry.core.bodies import Json
 from inferry.core.conversation import OutputFormat, Tool
 from inferry.core.errors import InvalidRequestError
+from inferry.tasks.chat import harmony
 from inferry.tasks.chat.markup import PARAMETER_END, CallFormat, Markup, ValueKind
+from inferry.tasks.chat.rules import Member, Rules, Source, literal, one_of, pattern, without
 from inferry.tasks.chat.schemas import Parameter, arguments_of, enforced
+from inferry.tasks.chat.value_rules import ValueRules
 
-# The model chooses how fixed text is cut into tokens, so a mask allows all that can be accepted.
-_HEAD = ['%llguidance {"no_forcing": true}', "TEXT: /(?s:.*)/"]
-
-
-class Source(NamedTuple):
-    """A grammar, with what its errors need to say where they lie."""
-
-    text: str
-    param: str
-    owners: tuple[str, ...] = ()  # for each line, the tool that it is about
-    passed_over: tuple[str, ...] = ()  # what tools ask for and it doesn't enforce
+_LINE = literal("\n")
 
 
 def text_grammar(markup: Markup) -> Source:
     """Any text in which no call begins."""
-    rules = _Rules("tools")
-    starts = markup.call_starts
-    lead = "" if markup.calls_lead else "TEXT "
-    banned = f" & ~({lead}{_one_of(starts)} TEXT)" if starts else ""
-    return rules.source(markup, rules.add(f"TEXT{banned}", is_lexeme=True))
+    rules, starts = Rules("tools"), markup.call_starts
+    before = _reasoning(rules, markup)
+    if markup.has_channels:
+        starts = [harmony.END]
+        before += "" if markup.continues else f" {_asides(rules, markup)} {one_of(harmony.FINALS)}"
+    lead = "" if markup.calls_lead and not markup.has_channels else "TEXT "
+    banned = f" & ~({lead}{one_of(starts)} TEXT)" if starts else ""
+    return rules.source(f"{before} {rules.add(f'TEXT{banned}', is_lexeme=True)}")
 
 
 def typed_grammar(markup: Markup, wanted: OutputFormat) -> Source:
-    rules, definition = _Rules(wanted.param), wanted.definition
+    rules, definition = Rules(wanted.param), wanted.definition
+    before = _reasoning(rules, markup)
+    if markup.has_channels:
+        before += f" {one_of(harmony.FINALS)}"
     if wanted.kind == "json":
-        return rules.source(markup, rules.add_json(enforced(definition)))
+        return rules.source(f"{before} {rules.add_json(enforced(definition))}")
     if wanted.kind == "choice":
-        return rules.source(markup, rules.add(_one_of(definition), is_lexeme=True))
+        return rules.source(f"{before} {rules.add(one_of(definition), is_lexeme=True)}")
     rules.count(definition, limits.RULE_CHARACTERS if wanted.kind == "grammar" else None)
     try:
         lark = any_to_lark(definition) if wanted.kind == "grammar" else _regex_rule(definition)
@@ -50,29 +46,34 @@ def typed_grammar(markup: Markup, wanted: OutputFormat) -> Source:
             f"{wanted.param} is neither Lark with a start rule, nor GBNF: {str(error)[:200]}",
             param=wanted.param,
         ) from None
-    return rules.source(markup, "@answer", {"name": "answer", "lark_grammar": lark})
+    return rules.source(f"{before} @answer", {"name": "answer", "lark_grammar": lark})
 
 
 class CallGrammar:
     """Calls of the tools given, each held to its schema."""
 
     def __init__(self, form: CallFormat, tools: Sequence[Tool]) -> None:
-        self._form, self._rules = form, _Rules("tools")
+        self._form, self._rules = form, Rules("tools")
         self.parameters: dict[str, dict[str, ValueKind]] = {tool.name: {} for tool in tools}
         self._call = self._rules.add(" | ".join(map(self._add_tool, tools)))
 
-    def source(self, markup: Markup, *, parallel: bool, follows_text: bool) -> Source:
+    def source(self, markup: Markup, *, parallel: bool, must_call: bool) -> Source:
         form, rules = self._form, self._rules
-        trigger = _one_of(form.triggers)
-        start = rules.add(f"TEXT {trigger}", is_lazy=True) if follows_text else trigger
+        start = one_of(form.triggers)
+        if markup.has_channels and markup.continues:
+            rest = literal(harmony.END) if must_call else rules.add_until(harmony.END)
+            start = f"{rest} {literal(harmony.START)} {start}"
+        elif markup.has_channels and markup.has_free_text and not must_call:
+            start = f"{_asides(rules, markup)} {start}"
+        elif not (must_call or markup.calls_lead):
+            start = rules.add(f"TEXT {start}", is_lazy=True)
         more = ""
         if parallel and form.separator:
-            more = f"({_literal(form.separator)} {self._call}){{0,{limits.TOOL_CALLS - 1}}}"
+            more = f"({literal(form.separator)} {self._call}){{0,{limits.TOOL_CALLS - 1}}}"
         # A line may end before the answer does. Without this, that would force another call.
-        ending = f'{_literal(form.closing)} "\\n"?' if more else _literal(form.closing)
-        return rules.source(
-            markup, f"{start} {_literal(form.opening)} {self._call} {more} {ending}"
-        )
+        ending = f"{literal(form.closing)} {_LINE}?" if more else literal(form.closing)
+        calls = f"{start} {literal(form.opening)} {self._call} {more} {ending}"
+        return rules.source(f"{_reasoning(rules, markup)} {calls}")
 
     def _add_tool(self, tool: Tool) -> str:
         form, rules = self._form, self._rules
@@ -80,90 +81,73 @@ class CallGrammar:
         schema = enforced(arguments_of(tool), None if tool.strict else rules.passed_over)
         if form.syntax == "json":
             arguments = rules.add_json(schema)
+        elif form.syntax == "gemma":
+            arguments = ValueRules(rules, "gemma", schema).add(schema)
         else:
-            arguments = self._add_parameters(tool, Parameter.all_of(tool, schema))
-        head = _literal(tool.name + form.before_arguments)
-        return rules.add(f"{head} {arguments} {_literal(form.after_arguments)}")
+            values = ValueRules(rules, "python", schema)
+            members = [self._member(tool, x, values) for x in Parameter.all_of(tool, schema)]
+            arguments = rules.add_members(members, "/, ?/" if form.syntax == "python" else "")
+        head = f"{literal(tool.name)} {pattern(form.after_name)} {literal(form.before_arguments)}"
+        tail = f"{pattern(form.extra)} {literal(form.after_arguments)}".strip()
+        head, tail = (each and rules.add(each, is_lexeme=True) for each in (head, tail))
+        return rules.add(f"{head} {arguments} {tail}")
 
-    def _add_parameters(self, tool: Tool, parameters: list[Parameter]) -> str:
-        """In their order, with commas between those that are there if the format has any."""
-        comma = _literal(", " if self._form.syntax == "python" else "")
-        firsts: list[str] = []  # a way to go on for each that can be the first
-        rest: list[str] = []
-        for each in reversed(parameters):
-            self.parameters[tool.name][each.key], value = self._value(each)
-            own = self._rules.add(f"{_literal(self._form.parameter_start(each.key))} {value}")
-            firsts = [" ".join([own, *rest]), *([] if each.is_required else firsts)]
-            rest.insert(0, f"({comma} {own})" if each.is_required else f"({comma} {own})?")
-        may_be_none = not any(each.is_required for each in parameters)
-        return f"({' | '.join(firsts)}){'?' if may_be_none else ''}" if firsts else ""
+    def _member(self, tool: Tool, parameter: Parameter, values: ValueRules) -> Member:
+        kind: ValueKind = "json"
+        if self._form.syntax == "xml":
+            kind, value = self._xml_value(parameter)
+            value += f" {_LINE}?"
+        else:
+            value = values.add(parameter.node)
+        self.parameters[tool.name][parameter.key] = kind
+        start = literal(self._form.parameter_start(parameter.key))
+        return Member(self._rules.add(f"{start} {value}"), parameter.is_required)
 
-    def _value(self, parameter: Parameter) -> tuple[ValueKind, str]:
+    def _xml_value(self, parameter: Parameter) -> tuple[ValueKind, str]:
+        """With its closing tag."""
+        rules = self._rules
         words = ["None"] if parameter.takes("null") else []
-        end = _literal(PARAMETER_END) if self._form.syntax == "xml" else ""
-        if end and (others := parameter.types_beside_text):
-            return others, self._rules.add(f"TEXT {end}", is_lazy=True)
-        if end and (lengths := parameter.lengths):
-            body = f"/(?s:.{{{lengths}}})/ & ~(TEXT {_literal(PARAMETER_END.strip())} TEXT)"
-            return "text", self._rules.add(f"({body}) {end}", is_lazy=True)
-        if end and parameter.is_text:
-            texts = _one_of([*parameter.choices, *words, *(["null"] if words else [])])
-            body = "TEXT" if parameter.takes("string") else texts
-            return "text_or_null" if words else "text", self._rules.add(
-                f"{body} {end}", is_lazy=True
-            )
+        if others := parameter.types_beside_text:
+            return others, rules.add_until(PARAMETER_END)
+        if lengths := parameter.lengths:
+            return "text", self._xml_text(f"/(?s:.{{{lengths}}})/ & {without(PARAMETER_END)}")
+        if parameter.is_text:
+            kind: ValueKind = "text_or_null" if words else "text"
+            if parameter.takes("string"):
+                return kind, rules.add_until(PARAMETER_END)
+            return kind, self._xml_text(one_of([*parameter.choices, *words, *(words and ["null"])]))
         words += ["True", "False"] if parameter.takes("boolean") else []
-        ways = [self._rules.add_json(parameter.schema), *map(_literal, words)]
-        return "json", f"({' | '.join(ways)}) {end}"
+        ways = " | ".join([rules.add_json(parameter.schema), *map(literal, words)])
+        end = one_of([PARAMETER_END, f"\n{PARAMETER_END}"])
+        return "json", f"{_LINE}? ({ways}) {end}"
+
+    def _xml_text(self, value: str) -> str:
+        """The new line on each side may be left out, unless the value has one of its own there."""
+        value = self._rules.add(value, is_lexeme=True)
+        opened = self._rules.add(f"{_LINE} {value} | ({value} & ~({_LINE} TEXT))", is_lexeme=True)
+        closed = f"{opened} {_LINE} | ({opened} & ~(TEXT {_LINE}))"
+        return self._rules.add(f"({closed}) {literal(PARAMETER_END)}", is_lazy=True)
 
 
-class _Rules:
-    def __init__(self, param: str) -> None:
-        self._param = param
-        self._lines = list(_HEAD)
-        self._owners = [""] * len(_HEAD)
-        self._size = 0
-        self.owner = ""  # of the rules that are added next
-        self.passed_over: list[str] = []
-
-    def add(self, body: str, *, is_lexeme: bool = False, is_lazy: bool = False) -> str:
-        """Returns its name. A lazy one is a lexeme that ends at its first match."""
-        name = f"{'R' if is_lexeme else 'r'}{len(self._lines)}"
-        self.count(body)
-        self._lines.append(f"{name}{'[lazy]' if is_lazy else ''}: {body}")
-        self._owners.append(self.owner)
-        return name
-
-    def add_json(self, schema: Json) -> str:
-        return self.add(f"%json {json.dumps(schema)}")
-
-    def count(self, text: str, limit: int | None = None) -> None:
-        self._size += len(text)
-        if self._size > (limit := limit or limits.GRAMMAR_CHARACTERS):
-            raise InvalidRequestError(
-                f"The grammar of {self._param} has over {limit} characters.", param=self._param
-            )
-
-    def source(self, markup: Markup, answer: str, *others: Json) -> Source:
-        """Any reasoning comes before the answer."""
-        if tags := markup.reasoning:
-            reasoning = self.add(f"TEXT {_literal(tags.closing)}", is_lazy=True)
-            reasoning += f" {_literal(tags.gap)}"
-            if not markup.is_reasoning:
-                reasoning = f"({self.add(_one_of(tags.openings), is_lazy=True)} {reasoning})?"
-            answer = f"{reasoning} {answer}"
-        own = {"name": "main", "lark_grammar": "\n".join([*self._lines, f"start: {answer}"])}
-        text = json.dumps({"grammars": [own, *others]})
-        return Source(text, self._param, tuple(self._owners), tuple(self.passed_over))
+def _reasoning(rules: Rules, markup: Markup) -> str:
+    """What may come before any answer."""
+    if not (tags := markup.reasoning):
+        return ""
+    # Families differ in the gap, which matters only where an answer's first character does.
+    gap = literal(tags.gap) if markup.calls_lead or markup.has_channels else f"{_LINE}{{0,2}}"
+    rest = f"{rules.add_until(tags.closing)} {gap}"
+    if markup.is_reasoning:
+        return rest
+    openings = [tags.opening] if markup.has_channels else tags.openings
+    return f"({rules.add(one_of(openings), is_lazy=True)} {rest})?"
 
 
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f") if text else ""
+def _asides(rules: Rules, markup: Markup) -> str:
+    """Harmony's messages that count as text, and that another message must follow."""
+    headers = [harmony.PREAMBLE] if markup.reasoning else [harmony.ANALYSIS, harmony.PREAMBLE]
+    rest = f"{rules.add_until(harmony.END)} {literal(harmony.START)}"
+    return " ".join(f"({literal(header)} {rest})?" for header in headers)
 
 
-def _one_of(texts: Iterable[str]) -> str:
-    return "({})".format(" | ".join(_literal(each) or '""' for each in texts))
-
-
-def _regex_rule(pattern: str) -> str:
-    return f"start: /{regex_to_lark(pattern, 'dw')}/"
+def _regex_rule(regex: str) -> str:
+    return f"start: /{regex_to_lark(regex, 'dw')}/"

@@ -1,18 +1,20 @@
 """How each family of models writes its calls and its reasoning."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from inferry.core.conversation import ToolCall
+from inferry.tasks.chat import harmony
+from inferry.tasks.chat.notation import GEMMA_QUOTE, to_gemma, to_json
 
 # How a parameter's value is written where the arguments aren't one JSON object. A set means as
 # text, unless that text is the JSON of one of its types.
 ValueKind = Literal["json", "text", "text_or_null"] | frozenset[type]
 
-PARAMETER_END = "\n</parameter>\n"
+PARAMETER_END = "</parameter>"
+NAME_CHARACTERS = r"\w.:/-"
 
 
 class ReasoningTags(NamedTuple):
@@ -28,14 +30,16 @@ class ReasoningTags(NamedTuple):
 REASONING_TAGS = (
     ReasoningTags("<think>", "</think>", "\n\n"),
     ReasoningTags("[THINK]", "[/THINK]", ""),
+    ReasoningTags("<|channel>thought", "<channel|>", ""),
 )
+HARMONY_TAGS = ReasoningTags(harmony.ANALYSIS, harmony.END, harmony.START)
 
 
 @dataclass(frozen=True)
 class CallFormat:
     """trigger opening CALL (separator CALL)* closing, where a CALL is
 
-    NAME before_arguments ARGUMENTS after_arguments
+    NAME after_name before_arguments ARGUMENTS extra after_arguments
     """
 
     name: str
@@ -45,14 +49,25 @@ class CallFormat:
     after_arguments: str
     separator: str | None  # None if an answer can have only one call
     closing: str = ""
-    syntax: Literal["json", "xml", "python"] = "json"
+    syntax: Literal["json", "xml", "python", "gemma"] = "json"
     is_bare: bool = False  # ordinary text could hold a trigger, so only an answer's start counts
+    # Patterns for what a model may add and the parser passes over, such as an id.
+    after_name: str = ""
+    extra: str = ""
+    ends: tuple[str, ...] = ()  # tokens that end an answer, though a checkpoint may not say so
+    takes_text: bool = True  # whether its templates can write a turn that has both text and calls
 
     @property
     def text(self) -> str:
         """All of its fixed text, for finding the special tokens that it uses."""
         fixed = self.opening, self.before_arguments, self.after_arguments, self.closing
-        return " ".join([*self.triggers, *fixed])
+        quote = GEMMA_QUOTE if self.syntax == "gemma" else ""
+        return " ".join([*self.triggers, *fixed, self.after_name.replace("\\", ""), quote])
+
+    @property
+    def markers(self) -> list[str]:
+        """The tokens by which a vocabulary shows that its model has this format."""
+        return [self.triggers[0], *filter(None, [self.closing.removeprefix("]")])]
 
     def heads(self, names: Sequence[str]) -> list[str]:
         """Every way in which calls can begin, up to their first arguments."""
@@ -63,12 +78,13 @@ class CallFormat:
         ]
 
     def parameter_start(self, key: str) -> str:
-        return f"<parameter={key}>\n" if self.syntax == "xml" else f"{key}="
+        return f"<parameter={key}>" if self.syntax == "xml" else f"{key}="
 
     def is_in(self, text: str, name: str) -> bool:
-        """Whether the text holds a call of that name. An id may follow the name."""
-        start, before = self.triggers[0] + self.opening + name, self.before_arguments
-        return bool(re.search(rf"{re.escape(start)}(\[CALL_ID\]\w+)?{re.escape(before)}", text))
+        """Whether the text holds a call of that name."""
+        starts = (re.escape(trigger + self.opening + name) for trigger in self.triggers)
+        call = f"({'|'.join(starts)}){self.after_name}{re.escape(self.before_arguments)}"
+        return bool(re.search(f"(?s){call}.*{re.escape(self.closing)}", text))
 
     def write(self, calls: Sequence[ToolCall]) -> str:
         written = (
@@ -81,17 +97,15 @@ class CallFormat:
     def _write(self, arguments: Mapping[str, Any]) -> str:
         def value(x: Any) -> str:
             if self.syntax == "xml":
-                return (x if isinstance(x, str) else to_json(x)) + PARAMETER_END
+                return f"\n{x if isinstance(x, str) else to_json(x)}\n{PARAMETER_END}\n"
             return repr(x) if x is None or isinstance(x, bool) else to_json(x)
 
         if self.syntax == "json":
             return to_json(arguments)
+        if self.syntax == "gemma":
+            return to_gemma(arguments)
         comma = ", " if self.syntax == "python" else ""
         return comma.join(self.parameter_start(key) + value(x) for key, x in arguments.items())
-
-
-def to_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 _HERMES = CallFormat(
@@ -107,6 +121,9 @@ _JSON_LIST = replace(
 )
 # For a model whose template has none. SmolLM2 was trained on it.
 GENERAL = replace(_JSON_LIST, name="general", closing="]</tool_call>")
+_MISTRAL_NEMO = replace(
+    _JSON_LIST, name="Mistral Nemo", triggers=("[TOOL_CALLS]",), extra='(, "id": "[a-zA-Z0-9]{9}")?'
+)
 _PYTHONIC = CallFormat(
     "pythonic",
     ("[",),
@@ -119,6 +136,20 @@ _PYTHONIC = CallFormat(
     is_bare=True,
 )
 _LLAMA_STARTS = ('{"name": "', '{"type": "function", "name": "')
+# The recipient may come after the channel, or before it.
+_CALL_CHANNELS = (f"{harmony.CHANNEL}commentary", f"{harmony.CHANNEL}analysis", "")
+HARMONY = CallFormat(
+    "Harmony",
+    tuple(f"{channel}{harmony.RECIPIENT}functions." for channel in _CALL_CHANNELS),
+    opening="",
+    before_arguments=harmony.MESSAGE,
+    after_arguments="",
+    separator=None,
+    is_bare=True,
+    after_name=r"(<\|channel\|>(commentary|analysis))?( json| ?<\|constrain\|>json)?",
+    ends=("<|call|>", "<|return|>"),
+    takes_text=False,
+)
 
 # A checkpoint has the first that fits it.
 CALL_FORMATS = (
@@ -139,9 +170,11 @@ CALL_FORMATS = (
         before_arguments="[ARGS]",
         after_arguments="",
         separator="[TOOL_CALLS]",
+        after_name=r"(\[CALL_ID\][a-zA-Z0-9]{9})?",
     ),
-    replace(_JSON_LIST, name="Mistral Nemo", triggers=("[TOOL_CALLS]",)),
-    replace(_JSON_LIST, name="Mistral 7B", triggers=("[TOOL_CALLS]",), opening=' [{"name": "'),
+    _MISTRAL_NEMO,
+    replace(_MISTRAL_NEMO, name="Mistral 7B", opening=' [{"name": "'),
+    replace(_JSON_LIST, name="Phi-4", triggers=("<|tool_call|>",), closing="]<|/tool_call|>"),
     replace(_JSON_LIST, name="Granite 3", triggers=("<|tool_call|>",)),
     replace(
         _PYTHONIC,
@@ -151,6 +184,18 @@ CALL_FORMATS = (
         closing="]<|tool_call_end|>",
         is_bare=False,
     ),
+    CallFormat(
+        "Gemma 4",
+        ("<|tool_call>",),
+        opening="call:",
+        before_arguments="",
+        after_arguments="<tool_call|>",
+        separator="<|tool_call>call:",
+        syntax="gemma",
+        ends=("<|tool_response>", "<turn|>"),
+        takes_text=False,
+    ),
+    HARMONY,
     CallFormat(
         "Llama 3",
         tuple(tag + start for tag in ("", "<|python_tag|>") for start in _LLAMA_STARTS),
@@ -175,6 +220,7 @@ class Markup:
     tools: Mapping[str, Mapping[str, ValueKind]] | None = None
     has_free_text: bool = True
     continues: bool = False  # from the middle of a message
+    has_channels: bool = False  # it is in Harmony
 
     @property
     def calls_lead(self) -> bool:

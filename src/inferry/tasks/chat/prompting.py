@@ -7,18 +7,26 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from hashlib import blake2b
-from itertools import groupby
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from inferry.core.bodies import Json
 from inferry.core.conversation import Conversation, Message, Tool, ToolCall
-from inferry.core.errors import InferryError, InvalidRequestError, quote
-from inferry.tasks.chat.markup import CALL_FORMATS, GENERAL, REASONING_TAGS, CallFormat, to_json
+from inferry.core.errors import InferryError, InvalidRequestError
+from inferry.tasks.chat import harmony, history
+from inferry.tasks.chat.markup import (
+    CALL_FORMATS,
+    GENERAL,
+    HARMONY,
+    HARMONY_TAGS,
+    REASONING_TAGS,
+    CallFormat,
+)
+from inferry.tasks.chat.notation import to_json
 from inferry.tasks.chat.template import ChatTemplate
 
 log = logging.getLogger("inferry")
 
-# Small models follow this wording. Given results in tags, they tend to repeat the tags.
+# Small models follow this wording.
 _GENERAL_PROMPT = """\
 You have access to the following tools:
 <tools>[{tools}]</tools>
@@ -27,8 +35,7 @@ To use tools, reply in exactly this format, with no other text:
 <tool_call>[{{"name": "tool_name", "arguments": {{"parameter": "value"}}}}]</tool_call>
 
 If no tool is needed, or you already have the results, answer in plain words."""
-_GENERAL_RESULT = "The tool {name} returned: {text}\n"
-_AFTER_RESULTS = "Now answer my request in plain words, or call another tool if you need more."
+_BEFORE_TOOLS = "You can call these tools."
 
 # A conversation in which each thing that a template may write has a word of its own.
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}}
@@ -36,12 +43,16 @@ _TRIAL_TOOL = Tool("listed_tool", "A tool", {**_PARAMETERS, "required": ["key"]}
 _TRIAL_CALL = ToolCall("1", "called_tool", '{"key": "value"}')
 _QUESTION = Message("user", "A question")
 
+# Where a template looks for tools: in the usual variable, in SmolLM3's, or as Phi-4-mini does in a
+# field of the system message.
+ToolPlace = Literal["tools", "xml_tools", "system"]
+
 
 class ToolSupport(NamedTuple):
     """The format of a model's calls, and which of the work its template does."""
 
     format: CallFormat
-    lists_tools: bool
+    place: ToolPlace | None  # None if it doesn't list tools
     writes_calls: bool
 
 
@@ -52,73 +63,96 @@ class Prompter:
         self.template = template
         self._has_token = has_token
         self._has_told = False
-        self.reasoning = next((x for x in REASONING_TAGS if x.closing in template.source), None)
+        self.tools = self._find_tool_support()
+        self.has_channels = self.tools.format is HARMONY
+        tags = (each for each in REASONING_TAGS if each.closing in template.source)
+        self.reasoning = HARMONY_TAGS if self.has_channels else next(tags, None)
 
-    @cached_property
-    def tools(self) -> ToolSupport:
-        if _TRIAL_TOOL.name in self._trial([_QUESTION]):
+    def _find_tool_support(self) -> ToolSupport:
+        places = (x for x in get_args(ToolPlace) if _TRIAL_TOOL.name in self._trial([_QUESTION], x))
+        if place := next(places, None):
             call, result = (
                 Message("assistant", "", calls=[_TRIAL_CALL]),
                 Message("tool", "", call_id="1"),
             )
-            text = self._trial([_QUESTION, call, result])
+            text = self._trial([_QUESTION, call, result], place)
             for each in CALL_FORMATS:
                 if each.is_in(text, _TRIAL_CALL.name):
-                    return ToolSupport(each, lists_tools=True, writes_calls=True)
+                    return ToolSupport(each, place, writes_calls=True)
             # Some templates leave calls to the caller. Then only the vocabulary shows their format.
             for each in CALL_FORMATS if _TRIAL_CALL.name not in text else ():
-                if self._has_token(each.triggers[0]):
-                    return ToolSupport(each, lists_tools=True, writes_calls=False)
-        return ToolSupport(GENERAL, lists_tools=False, writes_calls=False)
+                if all(map(self._has_token, each.markers)):
+                    return ToolSupport(each, place, writes_calls=False)
+        return ToolSupport(GENERAL, None, writes_calls=False)
 
     def render(self, conversation: Conversation) -> str:
         messages, tools = list(conversation.messages), conversation.tools
         if not messages:
             raise InvalidRequestError("messages is empty.", param="messages")
         if tools or any(each.calls or each.role == "tool" for each in messages):
-            _check_calls(messages)
-            messages = _with_named_results(messages)
-            if not self.tools.writes_calls:
-                messages = [_with_written_calls(each, self.tools.format) for each in messages]
-            if not self.tools.lists_tools:
-                messages, tools = self._with_general_prompt(messages, tools), ()
-        variables = conversation.variables
+            messages = self._with_calls(messages, tools)
+        if messages[0].role == "system" and not self._takes_system:
+            messages = history.without_system(messages)
+        variables, place = dict(conversation.variables), self.tools.place
+        if self.has_channels:  # its template drops any later system message
+            messages = history.with_one_system(messages)
+            variables = harmony.with_known_effort(variables)
         if not conversation.continues:
-            return self._render(messages, tools, dict(variables))
+            text = self._render(messages, tools, place, variables)
+            is_off = variables.get("enable_thinking") is False
+            return text + harmony.NO_ANALYSIS if is_off and text.endswith(harmony.START) else text
         end = secrets.token_hex(8)
         messages[-1] = replace(messages[-1], text=messages[-1].text + end)
-        text = self._render(messages, tools, {**variables, "add_generation_prompt": False})
+        text = self._render(messages, tools, place, {**variables, "add_generation_prompt": False})
         if end not in text:
             raise InvalidRequestError(
                 "The model's chat template drops the last message.", param="messages"
             )
         return text.partition(end)[0]
 
-    def _render(self, messages: Sequence[Message], tools: Sequence[Tool], variables: Json) -> str:
-        return self.template.render(
-            list(_shaped(messages)), list(map(_described, tools)), variables
-        )
+    def _render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool],
+        place: ToolPlace | None,
+        variables: Json,
+    ) -> str:
+        shaped, described = list(_shaped(messages)), list(map(_described, tools))
+        functions = [each["function"] for each in described]
+        if tools and place == "xml_tools":
+            variables = {"xml_tools": functions, **variables}
+        elif tools and place == "system":
+            if shaped[0]["role"] != "system":
+                shaped.insert(0, {"role": "system", "content": _BEFORE_TOOLS})
+            shaped[0]["tools"] = to_json(functions)
+        return self.template.render(shaped, described if place else None, variables)
 
-    def _trial(self, messages: Sequence[Message]) -> str:
+    def _trial(self, messages: Sequence[Message], place: ToolPlace | None = None) -> str:
         try:
-            return self._render(messages, [_TRIAL_TOOL], {})
+            return self._render(messages, [_TRIAL_TOOL], place, {})
         except InferryError:
             return ""
 
     @cached_property
     def _takes_system(self) -> bool:
-        return "a_rule" in self._trial([Message("system", "a_rule"), _QUESTION])
+        with_rule = self._trial([Message("system", "a_rule"), _QUESTION])
+        return "a_rule" in with_rule or _QUESTION.text not in self._trial([_QUESTION])
+
+    def _with_calls(self, messages: list[Message], tools: Sequence[Tool]) -> list[Message]:
+        form, place, writes_calls = self.tools
+        history.check_calls(messages)
+        messages = history.with_named_results(messages)
+        if not form.takes_text:
+            messages = list(map(history.with_text_as_reasoning, messages))
+        if not form.separator:
+            messages = list(history.with_single_calls(messages))
+        if not writes_calls:
+            messages = [history.with_written_calls(each, form) for each in messages]
+        if not place:
+            messages = list(history.with_results_as_user(messages))
+        return self._with_general_prompt(messages, tools) if tools and not place else messages
 
     def _with_general_prompt(self, messages: list[Message], tools: Sequence[Tool]) -> list[Message]:
-        turns: list[Message] = []
-        for are_results, run in groupby(messages, lambda each: each.role == "tool"):
-            if are_results:
-                results = (_GENERAL_RESULT.format(name=x.name, text=x.text) for x in run)
-                turns.append(Message("user", "".join(results) + _AFTER_RESULTS))
-            else:
-                turns += run
-        if not tools:
-            return turns
         if not self._has_told:
             self._has_told = True
             log.warning(
@@ -128,37 +162,7 @@ class Prompter:
         prompt = _GENERAL_PROMPT.format(
             tools=", ".join(to_json(_described(x)["function"]) for x in tools)
         )
-        first, *rest = turns
-        if first.role == "system":
-            return [replace(first, text=f"{first.text}\n\n{prompt}"), *rest]
-        if self._takes_system:
-            return [Message("system", prompt), *turns]
-        return [replace(first, text=f"{prompt}\n\n{first.text}"), *rest]
-
-
-def _check_calls(messages: Sequence[Message]) -> None:
-    for call in (call for message in messages for call in message.calls):
-        try:
-            is_object = isinstance(call.arguments, dict)
-        except (ValueError, RecursionError):
-            is_object = False
-        if not is_object:
-            raise InvalidRequestError(
-                f"In the messages, a call of {quote(call.name)} has the arguments "
-                f"{quote(call.arguments_json)}, which are not a JSON object.",
-                param="messages",
-            )
-
-
-def _with_named_results(messages: list[Message]) -> list[Message]:
-    names = {call.id: call.name for message in messages for call in message.calls if call.id}
-    return [replace(each, name=each.name or names.get(each.call_id, "")) for each in messages]
-
-
-def _with_written_calls(message: Message, form: CallFormat) -> Message:
-    if not message.calls:
-        return message
-    return replace(message, text=f"{message.text}\n{form.write(message.calls)}".lstrip(), calls=())
+        return history.with_instructions(messages, prompt)
 
 
 def _described(tool: Tool) -> Json:
@@ -174,7 +178,7 @@ def _shaped(messages: Sequence[Message]) -> Iterator[Json]:
         if message.name:
             shaped["name"] = message.name
         if message.reasoning:
-            shaped["reasoning_content"] = message.reasoning
+            shaped["reasoning_content"] = shaped["thinking"] = message.reasoning
         if message.role == "tool":
             shaped["tool_call_id"] = _short_id(message.call_id)
         for call in message.calls:

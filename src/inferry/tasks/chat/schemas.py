@@ -20,7 +20,7 @@ _SCHEMAS = ("items", "additionalProperties")
 _OPENS = {"additionalProperties", "patternProperties", "minProperties", "anyOf", "$ref"}
 _ON_STRINGS = {"pattern", "format", "minLength", "maxLength", "allOf", "oneOf", "not"}
 # A list of parameters can't be held to these.
-_ON_OBJECTS = (
+ON_OBJECTS = (
     *("anyOf", "oneOf", "allOf", "not", "if", "enum", "const", "minProperties", "maxProperties"),
     *("dependencies", "dependentRequired", "dependentSchemas", "propertyNames"),
     "patternProperties",
@@ -30,7 +30,7 @@ _LARGEST_BOUND = 2**53
 _UNSUPPORTED_PATTERN = re.compile(
     r"\(\?<?[=!]|(?<!\\)\\[bBZk0-9]"
 )  # look-around, or back-references
-_PYTHON_TYPES: dict[str, set[type]] = {
+JSON_TYPES: dict[str, set[type]] = {
     "string": {str},
     "integer": {int},
     "number": {int, float},
@@ -80,7 +80,7 @@ def arguments_of(tool: Tool) -> Json:
     takes_none = not tool.parameters or (
         schema.get("properties") == {} and not schema.get("required")
     )
-    if takes_none and not schema.keys() & {*_OPENS, *_ON_OBJECTS}:
+    if takes_none and not schema.keys() & {*_OPENS, *ON_OBJECTS}:
         schema["additionalProperties"] = False
     return schema
 
@@ -90,16 +90,16 @@ class Parameter:
 
     def __init__(self, key: str, schema: Any, root: Json, is_required: bool) -> None:
         self.key, self.is_required = key, is_required
-        self._schema, self._root = schema if isinstance(schema, dict) else {}, root
-        node = _resolved(self._schema, root)
+        self.node, self._root = schema if isinstance(schema, dict) else {}, root
+        node = resolved(self.node, root)
         listed = node.get("anyOf")
         is_union = isinstance(listed, list) and not node.keys() & {"type", "enum", *_ON_STRINGS}
-        self._branches = [_resolved(each, root) for each in listed or ()] if is_union else [node]
+        self._branches = [resolved(each, root) for each in listed or ()] if is_union else [node]
 
     @classmethod
     def all_of(cls, tool: Tool, root: Json) -> list["Parameter"]:
-        node = _resolved(root, root)
-        if keyword := next((each for each in (*_ON_OBJECTS, "$ref") if each in node), None):
+        node = resolved(root, root)
+        if keyword := next((each for each in (*ON_OBJECTS, "$ref") if each in node), None):
             raise tool_error(
                 tool, f"has {keyword} at its top, which this model's calls can't follow"
             )
@@ -121,17 +121,7 @@ class Parameter:
 
     @property
     def schema(self) -> Json:
-        """A whole one, in which references still lead where they did."""
-        alone = {**self._schema, "x-guidance": self._root["x-guidance"]}
-        if '"$ref"' not in json.dumps(alone):
-            return alone
-
-        def move(node: Json) -> Json:
-            target = node.get("$ref")
-            is_local = isinstance(target, str) and target.startswith("#")
-            return {**node, "$ref": f"#/$defs/root{node['$ref'][1:]}"} if is_local else node
-
-        return {**_edited(alone, move), "$defs": {"root": _edited(self._root, move)}}
+        return standalone(self.node, self._root)
 
     def takes(self, kind: str) -> bool:
         """Whether every value of a JSON type is valid."""
@@ -158,8 +148,8 @@ class Parameter:
     def types_beside_text(self) -> frozenset[type]:
         """If it takes any string, the other types that it takes whole, unless null is the only."""
         plain = (node for node in self._branches if node.keys() <= _ANNOTATIONS)
-        names = {name for x in plain for name in (_types(x) if "type" in x else _PYTHON_TYPES)}
-        types = frozenset(kind for name in names for kind in _PYTHON_TYPES.get(name, ()))
+        names = {name for x in plain for name in (_types(x) if "type" in x else JSON_TYPES)}
+        types = frozenset(kind for name in names for kind in JSON_TYPES.get(name, ()))
         return types - {str} if str in types and types - {str, NoneType} else frozenset()
 
     @property
@@ -169,6 +159,20 @@ class Parameter:
         listed = ([x["const"]] if "const" in x else x.get("enum") for x in plain)
         values = [x for each in listed if isinstance(each, list) for x in each]
         return [x for x in values if isinstance(x, str) and "</parameter>" not in x]
+
+
+def standalone(node: Json, root: Json) -> Json:
+    """A part of a schema as a whole one, in which references still lead where they did."""
+    alone = {**node, "x-guidance": root["x-guidance"]}
+    if '"$ref"' not in json.dumps(alone):
+        return alone
+
+    def move(node: Json) -> Json:
+        target = node.get("$ref")
+        is_local = isinstance(target, str) and target.startswith("#")
+        return {**node, "$ref": f"#/$defs/root{node['$ref'][1:]}"} if is_local else node
+
+    return {**_edited(alone, move), "$defs": {"root": _edited(root, move)}}
 
 
 def tool_error(tool: Tool, complaint: str) -> InvalidRequestError:
@@ -185,7 +189,7 @@ def _unenforceable(node: Json) -> list[str]:
     bounds = [key for key in _BOUNDS if isinstance(node.get(key), int | float)]
     verdicts = {
         "pattern": _UNSUPPORTED_PATTERN.search(str(node.get("pattern"))),
-        "type": "type" in node and not {*_types(node)} <= _PYTHON_TYPES.keys(),
+        "type": "type" in node and not {*_types(node)} <= JSON_TYPES.keys(),
         "$ref": "://" in str(node.get("$ref")),
         **{key: abs(node[key]) > _LARGEST_BOUND for key in bounds},
     }
@@ -199,11 +203,11 @@ def _types(node: Json) -> list[str]:
     return list(map(str, named)) if isinstance(named, list) else [str(named)]
 
 
-def _resolved(node: Any, root: Json) -> Json:
+def resolved(node: Any, root: Json) -> Json:
     """Follows a reference within the schema, if it has no rule beside it."""
     if not isinstance(node, dict):
         return {"not": node}
-    rules = node.keys() & {"properties", "required", "enum", "const", *_ON_STRINGS, *_ON_OBJECTS}
+    rules = node.keys() & {"properties", "required", "enum", "const", *_ON_STRINGS, *ON_OBJECTS}
     if not rules and str(node.get("$ref")).startswith("#/"):
         with suppress(LookupError, TypeError, ValueError):
             target: Any = root
