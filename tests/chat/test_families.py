@@ -217,6 +217,15 @@ def test_a_pythonic_call_takes_pythons_literals(lfm, ask, schema, written, value
     assert parts(answer) == ("Hm.", "", [("f", {"a": value})])
 
 
+def test_a_schema_that_refers_to_itself_keeps_its_notation_at_any_depth(lfm, ask):
+    nested = tool(
+        "f", a={"type": "array", "items": {"anyOf": [{"$ref": "#/properties/a"}, {"const": "x"}]}}
+    )
+    written = "[" * 30 + "'x'" + "]" * 30
+    answer = ask(lfm, f"<|tool_call_start|>[f(a={written})]<|tool_call_end|>", tools=[nested])
+    assert calls_of(answer) == [("f", {"a": json.loads(written.replace("'", '"'))})]
+
+
 @pytest.mark.parametrize("before", ["", "\n"])
 @pytest.mark.parametrize("after", ["", "\n"])
 def test_an_xml_value_needs_no_new_lines_around_it(qwen, ask, before, after):

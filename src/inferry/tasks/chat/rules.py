@@ -32,7 +32,7 @@ class Rules:
         self._lines = list(_HEAD)
         self._owners = [""] * len(_HEAD)
         self._names: dict[tuple[str, bool, bool], str] = {}
-        self._size = 0
+        self._size = self._num_declared = 0
         self.owner = ""  # of the rules that are added next
         self.passed_over: list[str] = []
 
@@ -41,10 +41,18 @@ class Rules:
         key = body, is_lexeme, is_lazy
         if key not in self._names:
             name = self._names[key] = f"{'R' if is_lexeme else 'r'}{len(self._lines)}"
-            self.count(body)
-            self._lines.append(f"{name}{'[lazy]' if is_lazy else ''}: {body}")
-            self._owners.append(self.owner)
+            self.define(f"{name}[lazy]" if is_lazy else name, body)
         return self._names[key]
+
+    def declare(self) -> str:
+        """A name that rules can use before it is defined."""
+        self._num_declared += 1
+        return f"d{self._num_declared}"
+
+    def define(self, name: str, body: str) -> None:
+        self.count(body)
+        self._lines.append(f"{name}: {body}")
+        self._owners.append(self.owner)
 
     def add_json(self, schema: Json) -> str:
         return self.add(f"%json {json.dumps(schema)}")

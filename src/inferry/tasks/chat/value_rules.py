@@ -16,7 +16,6 @@ from inferry.tasks.chat.notation import (
 from inferry.tasks.chat.rules import Member, Rules, literal, one_of, without
 from inferry.tasks.chat.schemas import JSON_TYPES, ON_OBJECTS, resolved, standalone
 
-_MAX_DEPTH = 12  # which is also where a schema that refers to itself ends
 _MAX_COUNT = 1 << 20
 _COMBINING = {"allOf", "oneOf", "not", "if", "$ref", "$dynamicRef"}
 # For each type, the keywords that are followed here, and those that only llguidance can follow.
@@ -44,25 +43,36 @@ class ValueRules:
 
     def __init__(self, rules: Rules, notation: Notation, root: Json) -> None:
         self._rules, self._notation, self._root = rules, notation, root
-        self._known: dict[tuple[str, int], str] = {}
+        self._names: dict[str, str] = {}
+        self._undefined: list[tuple[str, Json]] = []
 
-    def add(self, schema: Any, depth: int = 0) -> str:
-        key = json.dumps(schema), depth
-        if key not in self._known:
-            node = {} if schema is True else resolved(schema, self._root)
-            if isinstance(schema, dict) and "$ref" in schema and schema.keys() & _RULES - {"$ref"}:
-                node = schema
-            ways = self._ways(node, depth + 1) if depth < _MAX_DEPTH else []
-            self._known[key] = self._rules.add(" | ".join(ways)) if ways else self._json(node)
-        return self._known[key]
+    def add(self, schema: Any) -> str:
+        name = self._name(schema)
+        while self._undefined:
+            self._define(*self._undefined.pop())
+        return name
 
-    def _ways(self, node: Json, depth: int) -> list[str]:
+    def _name(self, schema: Any) -> str:
+        """Its rule is defined later, as a schema may refer to itself."""
+        node = {} if schema is True else schema
+        if not isinstance(node, dict) or node.keys() & _RULES == {"$ref"}:
+            node = resolved(node, self._root)
+        key = json.dumps(node)
+        if key not in self._names:
+            self._names[key] = self._rules.declare()
+            self._undefined.append((self._names[key], node))
+        return self._names[key]
+
+    def _define(self, name: str, node: Json) -> None:
+        self._rules.define(name, " | ".join(self._ways(node)) or self._json(node))
+
+    def _ways(self, node: Json) -> list[str]:
         if node.keys() & _COMBINING or {"enum", "const"} <= node.keys():
             return []
         if "anyOf" in node:
             is_alone = node.keys() & _RULES == {"anyOf"} and isinstance(node["anyOf"], list)
             branches = node["anyOf"] if is_alone else []
-            return [self.add(each, depth) for each in branches if each is not False]
+            return [self._name(each) for each in branches if each is not False]
         kinds = node.get("type", [*JSON_TYPES])
         kinds = kinds if isinstance(kinds, list) else [kinds]
         if not {*map(str, kinds)} <= JSON_TYPES.keys() or type(node.get("enum", [])) is not list:
@@ -72,10 +82,10 @@ class ValueRules:
         for kind in kinds:
             own = values and [each for each in values if type(each) in JSON_TYPES[kind]]
             if own != [] and not (kind == "integer" and "number" in kinds):
-                ways.append(self._of_type({**node, "type": kind}, own, depth))
+                ways.append(self._of_type({**node, "type": kind}, own))
         return ways
 
-    def _of_type(self, node: Json, values: list[Any] | None, depth: int) -> str:
+    def _of_type(self, node: Json, values: list[Any] | None) -> str:
         rule = None
         match None if node.keys() & _UNFOLLOWED.get(node["type"], ()) else node["type"]:
             case "null":
@@ -85,9 +95,9 @@ class ValueRules:
             case "string":
                 rule = self._string(node, values)
             case "array":
-                rule = self._array(node, depth)
+                rule = self._array(node)
             case "object":
-                rule = self._object(node, depth)
+                rule = self._object(node)
         return rule or self._json(node)
 
     def _string(self, node: Json, values: list[str] | None) -> str | None:
@@ -105,16 +115,16 @@ class ValueRules:
         body = "TEXT" if is_free else f"(/(?s:.{_repeat(least, most)})/ & {without(GEMMA_QUOTE)})"
         return self._rules.add(f"{quote} {body} {quote}", is_lazy=True)
 
-    def _array(self, node: Json, depth: int) -> str | None:
+    def _array(self, node: Json) -> str | None:
         counts, items = _counts(node, "Items"), node.get("items", True)
         if not counts or counts[1] == 0 or not (items is True or isinstance(items, dict)):
             return None
-        (least, most), item = counts, self.add(items, depth)
+        (least, most), item = counts, self._name(items)
         more = _repeat(max(least - 1, 0), most and most - 1)
         listed = item if most == 1 else f"{item} ({_COMMA} {item}){more}"
         return f'"[" ({listed}){"" if least else "?"} "]"'
 
-    def _object(self, node: Json, depth: int) -> str | None:
+    def _object(self, node: Json) -> str | None:
         properties, required = node.get("properties", {}), node.get("required", [])
         other = node.get("additionalProperties", True)
         if not isinstance(properties, dict) or not isinstance(required, list):
@@ -123,15 +133,15 @@ class ValueRules:
         if len(schemas) > limits.TOOL_PARAMETERS or False in map(schemas.get, map(str, required)):
             return None
         members = [
-            Member(self._member(self._key(key), schemas[key], depth), key in required)
+            Member(self._member(self._key(key), schemas[key]), key in required)
             for key in in_order(self._notation, schemas)
             if schemas[key] is not False
         ]
-        others = "" if other is False else self._member(self._other_key([*schemas]), other, depth)
+        others = "" if other is False else self._member(self._other_key([*schemas]), other)
         return f'"{{" {self._rules.add_members(members, _COMMA, others)} "}}"'
 
-    def _member(self, key: str, schema: Any, depth: int) -> str:
-        return f"{self._rules.add(f'{key} {_COLON}', is_lexeme=True)} {self.add(schema, depth)}"
+    def _member(self, key: str, schema: Any) -> str:
+        return f"{self._rules.add(f'{key} {_COLON}', is_lexeme=True)} {self._name(schema)}"
 
     def _key(self, key: str) -> str:
         return one_of(key_spellings(self._notation, key))
