@@ -247,6 +247,14 @@ def test_an_xml_value_needs_no_new_lines_around_it(qwen, ask, before, after):
     assert calls_of(answer) == [("f", {key: x[2] for key, x in cases.items()})]
 
 
+@pytest.mark.parametrize("written", ["\na", "a\n"])
+def test_the_new_lines_around_an_xml_value_do_not_count_towards_its_length(qwen, ask, written):
+    pair = tool("f", "a", a={"type": "string", "minLength": 2, "maxLength": 2})
+    said = f"<tool_call>\n<function=f>\n<parameter=a>{written}</parameter>\n</function>"
+    [call, *_] = ask(qwen, said, tools=[pair]).tool_calls
+    assert len(call.arguments["a"]) == 2
+
+
 ROLES = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ m.tools }}{% endfor %}"
 LISTED = '[{"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}}]'
 TURNS = [
