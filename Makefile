@@ -20,7 +20,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: bench-encoders bench-gpu bench-runtimes bench-spool bench-redis bench-ray bench-limits
 .PHONY: bench-accuracy peers gpu-wheels gpu-check chart soak fuzz sanitize wheel check-wheel
 .PHONY: check-agents bench-constraints bench-tool-calls bench-speculation bench-fairness
-.PHONY: bench-long-context
+.PHONY: bench-long-context bench-experts
 
 serve: $(VENV)/built
 	exec $(BIN)/inferry serve $(MODEL) --precision int8 $(ARGS)
@@ -88,6 +88,10 @@ bench-fairness: $(VENV)/built $(VENV)/tools
 
 bench-long-context: $(VENV)/built
 	$(BIN)/python benchmarks/long_context.py $(MODELS) $(ARGS)
+
+bench-experts: $(VENV)/built $(VENV)/tools
+	benchmarks/peers/install.sh $(PEERS)
+	$(BIN)/python benchmarks/experts.py $(PEERS) $(ARGS)
 
 peers:
 	benchmarks/peers/install.sh $(PEERS) $(MODELS)

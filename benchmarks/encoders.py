@@ -1,4 +1,4 @@
-"""BART and MiniLM on a CPU, beside the peers that `peers/install_encoders.sh` sets up."""
+"""BART and two encoders on a CPU, beside the peers that `peers/install_encoders.sh` sets up."""
 
 import argparse
 import time
@@ -17,6 +17,7 @@ from inferry.engine import _native
 
 BART = "facebook/bart-base"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MODERNBERT = "answerdotai/ModernBERT-base"
 
 STEPPING = Workload("BART stepping", 4, 512, 512)  # a first pass, then 511 steps
 GENERATION = Workload("BART generation", 4, 512, 64)
@@ -24,6 +25,10 @@ GENERATION = Workload("BART generation", 4, 512, 64)
 EMBEDDING = {
     32: Workload("MiniLM 32 x 128", 4 * 32, 128, 0, vocabulary=30_000),
     1: Workload("MiniLM 1 x 16", 400, 16, 0, vocabulary=30_000),
+}
+MODERN_EMBEDDING = {
+    16: Workload("ModernBERT 16 x 128", 16, 128, 0),
+    1: Workload("ModernBERT 1 x 2,048", 1, 2048, 0),
 }
 
 
@@ -54,8 +59,8 @@ def generation(**settings: object) -> Contender:
     )
 
 
-def embedding(batch: int, **settings: object) -> Contender:
-    embedder = inferry.Embedder(MINILM, **settings)
+def embedding(batch: int, model: str = MINILM, **settings: object) -> Contender:
+    embedder = inferry.Embedder(model, **settings)
 
     def run(prompts: list[list[int]], _: int) -> None:
         for start in range(0, len(prompts), batch):
@@ -72,13 +77,13 @@ def compare(workload: Workload, contenders: Mapping[str, Contender], rounds: int
     for name, rate in rates.items():
         ratio = "" if name == "inferry" else f"{rates['inferry'] / rate:.2f}x"
         seconds = workload.counted_tokens / rate
-        print(f"  {name:28}{rate / scale:9.0f}{seconds:9.2f}  {ratio}", flush=True)
+        print(f"  {name:28}{rate / scale:9.4g}{seconds:9.2f}  {ratio}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peers", type=Path, help="the folder that the peers were installed in")
-    parser.add_argument("--only", choices=["stepping", "generation", "embedding"])
+    parser.add_argument("--only", choices=["stepping", "generation", "embedding", "modernbert"])
     parser.add_argument("--rounds", type=int, default=9, help="stepping gets a third as many")
     args = parser.parse_args()
     threads = torch.get_num_threads()  # every contender gets all the cores
@@ -91,6 +96,13 @@ def main() -> None:
             with ExitStack() as stack:
                 theirs = peer(stack, f"onnxruntime-embedding:{batch}", "Xenova/all-MiniLM-L6-v2")
                 ours = embedding(batch, precision="int8", threads=threads)
+                compare(workload, {"inferry": ours, "ONNX Runtime, int8": theirs}, args.rounds)
+    if args.only in (None, "modernbert"):
+        for batch, workload in MODERN_EMBEDDING.items():
+            with ExitStack() as stack:
+                file = args.peers / "models" / MODERNBERT / "int8.onnx"
+                theirs = peer(stack, f"onnxruntime-embedding:{batch}", file)
+                ours = embedding(batch, MODERNBERT, precision="int8", threads=threads)
                 compare(workload, {"inferry": ours, "ONNX Runtime, int8": theirs}, args.rounds)
     if args.only in (None, "generation"):
         with ExitStack() as stack:

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the peers of the encoder benchmarks, and converts BART for CTranslate2.
+# Installs the peers of the encoder benchmarks, and converts BART and ModernBERT for them.
 #
 #   install_encoders.sh FOLDER
 #
@@ -13,7 +13,8 @@ export HF_HUB_DISABLE_TELEMETRY=1 ORT_DISABLE_TELEMETRY=1
 
 if [ ! -e "$env/installed" ]; then
     python3 -m venv "$env"
-    "$env/bin/python" -m pip install --quiet torch==2.13.0 transformers ctranslate2 onnxruntime
+    "$env/bin/python" -m pip install --quiet torch==2.13.0 transformers ctranslate2 onnxruntime \
+        onnx onnxscript
     touch "$env/installed"
 fi
 
@@ -21,5 +22,12 @@ out=$home/models/facebook/bart-base
 if [ ! -e "$out/exported" ]; then
     "$env/bin/ct2-transformers-converter" --model facebook/bart-base --quantization int8 --force \
         --output_dir "$out/ctranslate2"
+    touch "$out/exported"
+fi
+
+out=$home/models/answerdotai/ModernBERT-base
+if [ ! -e "$out/exported" ]; then
+    mkdir -p "$out"
+    "$env/bin/python" "$(dirname "$0")/export_int8.py" answerdotai/ModernBERT-base "$out"
     touch "$out/exported"
 fi

@@ -100,14 +100,15 @@ def onnxruntime_embedding(batch: str, name: str, threads: int) -> Generate:
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(
-        hf_hub_download(name, "onnx/model_quantized.onnx"), options
-    )
+    file = name if name.endswith(".onnx") else hf_hub_download(name, "onnx/model_quantized.onnx")
+    session = onnxruntime.InferenceSession(file, options)
 
     def embed(prompts: list[list[int]]) -> Any:
         ids = np.array(prompts, np.int64)
         inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": ids * 0}
-        means = session.run(None, inputs)[0].mean(axis=1)
+        means = session.run(None, {x.name: inputs[x.name] for x in session.get_inputs()})[0].mean(
+            axis=1
+        )
         return means / np.linalg.norm(means, axis=1, keepdims=True)
 
     return in_batches(batch, embed)

@@ -187,14 +187,14 @@ def test_batches_keep_to_the_token_budget(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "funnel"}, r"'funnel'.*export it to ONNX.*@inferry\.batched"),
+        ({"model_type": "funnel"}, r"'funnel'.*inferry\[transformers\]"),
         ({"architectures": ["BertForQuestionAnswering"]}, r"ONNX.*@inferry\.batched"),
         ({"position_embedding_type": "relative_key"}, "relative_key"),
         ({"is_decoder": True}, "is_decoder"),
         ({"architectures": ["BertForSequenceClassification"]}, "holds a classifier.*Classifier"),
     ],
 )
-def test_a_config_is_refused_by_name(changes, message, tmp_path):
+def test_a_config_is_refused_by_name(changes, message, tmp_path, without_fallback):
     tiny.model("bert", "").save_pretrained(tmp_path)
     tiny.edit_json(tmp_path / "config.json", **changes)
     with pytest.raises(inferry.LoadError, match=message):

@@ -84,10 +84,10 @@ def test_a_pickle_without_torch_names_the_extra(folder, monkeypatch):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mixtral"}, "model_type = 'mixtral'"),
+        ({"model_type": "jamba"}, "model_type = 'jamba'"),
         ({"architectures": ["LlamaForQuestionAnswering"]}, "ForQuestionAnswering"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"rope_parameters": {"rope_type": "proportional"}}, "rope_type = 'proportional'"),
+        ({"rope_parameters": {"rope_type": "axial"}}, "rope_type = 'axial'"),
         ({"rope_scaling": {"type": "longrope", "short_factor": [1]}}, "short_factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"is_causal": False}, "is_causal"),
@@ -101,7 +101,7 @@ def test_a_pickle_without_torch_names_the_extra(folder, monkeypatch):
         ({"num_hidden_layers": 1}, "no place .* 'layers.1"),
     ],
 )
-def test_a_config_is_refused_by_name(folder, changes, message):
+def test_a_config_is_refused_by_name(folder, changes, message, without_fallback):
     edit_json(folder / "config.json", **changes)
     with pytest.raises(inferry.LoadError, match=message):
         inferry.Generator(folder)

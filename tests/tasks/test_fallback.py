@@ -144,10 +144,11 @@ def test_a_checkpoints_code_runs_only_if_it_is_trusted(tmp_path, monkeypatch):
     assert marker.exists()
 
 
-def test_weights_that_are_missing_are_not_made_up(tmp_path):
+@pytest.mark.parametrize(("layers", "fault"), [(3, "lacks"), (1, "has no use for")])
+def test_weights_are_neither_made_up_nor_left_out(layers, fault, tmp_path):
     tiny.model("starcoder2").save_pretrained(tmp_path)
-    tiny.edit_json(tmp_path / "config.json", num_hidden_layers=3)
-    with pytest.raises(inferry.LoadError, match=r"lacks 16 tensor\(s\), such as 'model.layers.2"):
+    tiny.edit_json(tmp_path / "config.json", num_hidden_layers=layers)
+    with pytest.raises(inferry.LoadError, match=rf"{fault} 16 tensor\(s\), such as 'model.layers"):
         inferry.Generator(tmp_path)
 
 

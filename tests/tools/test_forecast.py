@@ -30,7 +30,7 @@ def test_a_config_is_enough(tmp_path):
     printed = check(tmp_path)
     assert "gpt_oss model, to generate text" in printed
     assert "It runs on the engine" in printed
-    assert "bf16    14.4 GB" in printed  # its files have 13.8 GB, with scales of one byte
+    assert "bf16    14.3 GB" in printed  # its files have 13.8 GB, with scales of one byte
     assert "24.6 MB for each 1,000 tokens" in printed
 
 

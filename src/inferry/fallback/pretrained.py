@@ -16,6 +16,7 @@ from inferry.fallback.order import Order, Sizes
 _CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _USUAL_CONTEXT = 2048  # for a model whose weights set no limit
 _HUB_KERNEL = re.compile(r'implementation\w*": "[^"]*/')
+_IN_A_LAYER = re.compile(r".*\b(layers?|h|blocks?)\.\d+\.")
 _TRUST = "Read that code, and then give --trust-remote-code, or trust_remote_code=True in Python."
 
 
@@ -70,14 +71,20 @@ class Pretrained:
             weights_only=True,
             output_loading_info=True,
         )
-        # It fills them with random numbers. Hidden states don't go through a pooler.
-        missing = report["missing_keys"]
-        if self._order.output is Output.STATES:
-            missing = [name for name in missing if "pooler" not in name]
-        if missing:
-            raise LoadError(
-                f"the checkpoint lacks {len(missing)} tensor(s), such as {quote(min(missing))}."
-            )
+        # It would fill the missing with random numbers. Hidden states don't go through a pooler.
+        is_headless = self._order.output is Output.STATES
+        missing = [
+            name for name in report["missing_keys"] if not (is_headless and "pooler" in name)
+        ]
+        # A head may be left over, but a part of a layer means a feature that it doesn't know.
+        unused = [name for name in report["unexpected_keys"] if _IN_A_LAYER.match(name)]
+        for names, fault in ((missing, "the checkpoint lacks"), (unused, "it has no use for")):
+            if names:
+                has_code = hasattr(self._config, "auto_map") and not self._order.trust_remote_code
+                advice = f" The checkpoint has code of its own. {_TRUST}" if has_code else ""
+                raise LoadError(
+                    f"{fault} {len(names)} tensor(s), such as {quote(min(names))}.{advice}"
+                )
         return model.eval()
 
     def _auto_class(self) -> Any:
