@@ -156,7 +156,7 @@ def test_sentence_pieces_merge_by_score_and_fall_back_on_bytes():
     [
         (lambda to: to.add_string("general.architecture", "mamba"), "architecture = 'mamba'"),
         (lambda to: to.add_type("adapter"), "general.type = 'adapter'"),
-        (lambda to: to.add_expert_count(8), "expert_count = 8"),
+        (lambda to: to.add_clamp_kqv(8), "clamp_kqv = 8"),
         (lambda to: to.add_tokenizer_pre("novel"), "pre = 'novel'"),
         (lambda to: to.add_block_count(2**20), "lacks the tensors for 1048576 layers"),
         (lambda to: to.add_feed_forward_length(2**20), "but header implies"),

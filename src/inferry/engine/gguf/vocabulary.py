@@ -13,6 +13,10 @@ _MAX_PIECE_LENGTH = 256  # of a token that is built by merging
 _SPECIALS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # A file has room for few of a model's end tokens, so llama.cpp knows the others by their texts.
 _ENDINGS = {"<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>"}
+_GEMMA_ENDINGS = {"<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"}
+_HARMONY_ENDINGS = {"<|return|>", "<|call|>"}
+# Phi-3's other special tokens swallow the spaces after them, which no file records.
+_PHI3_UNSTRIPPED = {"<unk>", "<s>", "<|endoftext|>"}
 
 
 class _Splitting(NamedTuple):
@@ -28,10 +32,10 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _GPT2 = rf"{_CLITICS}| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|{_SPACES}"
 
 
-def word_pattern(digits: str) -> str:
+def word_pattern(digits: str, letters: str = r"\p{L}") -> str:
     """GPT-4's pattern, which many have taken over with their own rule for digits."""
-    marks = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
-    return rf"(?i:{_CLITICS})|{_LEAD}\p{{L}}+|\p{{N}}{digits}|{marks}|\s*[\r\n]+|{_SPACES}"
+    marks = rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
+    return rf"(?i:{_CLITICS})|{_LEAD}[{letters}]+|\p{{N}}{digits}|{marks}|\s*[\r\n]+|{_SPACES}"
 
 
 def _cased_words(ending: str, digits: str) -> str:
@@ -45,9 +49,12 @@ _SPLITTINGS = {
     for names, splitting in {
         "gpt-2 phi-2 mpt olmo granite-docling": _Splitting((_GPT2,)),
         "smollm starcoder refact command-r codeshell exaone": _Splitting((r"\p{N}", _GPT2)),
-        "llama-bpe llama3 llama-v3 falcon3": _Splitting((word_pattern("{1,3}"),), whole_words=True),
+        "llama-bpe llama3 llama-v3 falcon3 lfm2": _Splitting(
+            (word_pattern("{1,3}"),), whole_words=True
+        ),
         "dbrx smaug-bpe": _Splitting((word_pattern("{1,3}"),)),
         "qwen2 deepseek-r1-qwen": _Splitting((word_pattern(""),), composes=True),
+        "qwen35": _Splitting((word_pattern("", r"\p{L}\p{M}"),), composes=True),
         "tekken": _Splitting((_cased_words("", ""),), whole_words=True),
         "gpt-4o": _Splitting((_cased_words(f"(?i:{_CLITICS})?", "{1,3}"),)),
         "deepseek-coder": _Splitting(
@@ -65,20 +72,32 @@ _SPLITTINGS = {
 
 
 def assemble(settings: Config) -> tokenizers.Tokenizer | None:
-    builders = {"gpt2": _byte_level, "llama": _sentence_pieces, "none": None, "no_vocab": None}
+    builders = {
+        "gpt2": _byte_level,
+        "llama": _sentence_pieces,
+        "gemma4": _merged_pieces,
+        "none": None,
+        "no_vocab": None,
+    }
     if not (build := settings.choice("tokenizer.ggml.model", builders, "none")):
         return None
     tokens, kinds = _tokens(settings)
     ids = {token: i for i, token in enumerate(tokens) if kinds[i] != _UNUSED}
     inner = build(settings, ids)
+    strips = build is _sentence_pieces and settings.fields.get("general.architecture") == "phi3"
     inner.add_tokens(
         [
-            AddedToken(token, normalized=False, special=kinds[i] != _USER_DEFINED)
+            AddedToken(
+                token,
+                normalized=False,
+                special=kinds[i] != _USER_DEFINED,
+                rstrip=strips and token not in _PHI3_UNSTRIPPED,
+            )
             for token, i in ids.items()
             if kinds[i] in (_UNKNOWN, _CONTROL, _USER_DEFINED)
         ]
     )
-    usual = {"bos": build is _sentence_pieces or inner.model.ignore_merges, "eos": False}
+    usual = {"bos": build is not _byte_level or inner.model.ignore_merges, "eos": False}
     added = {
         end: token
         for end, is_usual in usual.items()
@@ -104,7 +123,13 @@ def tokenizer_settings(settings: Config) -> dict[str, Any]:
 def end_tokens(settings: Config) -> list[int]:
     tokens, kinds = _tokens(settings)
     named = (_special(settings, name) for name in ("eos", "eot", "eom"))
-    known = (i for i, token in enumerate(tokens) if token in _ENDINGS and kinds[i] == _CONTROL)
+    controls = {token: i for i, token in enumerate(tokens) if kinds[i] == _CONTROL}
+    endings = _ENDINGS
+    if controls.keys() >= _HARMONY_ENDINGS:  # where <|end|> ends one message of several in a turn
+        endings = (_ENDINGS | _HARMONY_ENDINGS) - {"<|end|>"}
+    known = [controls.get(token) for token in endings]
+    if settings.get("general.architecture", str, "").startswith("gemma"):  # of any token type
+        known += [i for i, token in enumerate(tokens) if token in _GEMMA_ENDINGS]
     return sorted({i for i in (*named, *known) if i is not None})
 
 
@@ -130,13 +155,16 @@ def _special(settings: Config, name: str) -> int | None:
     return settings.token(key, len(_tokens(settings)[0]) or 2**31)
 
 
+def _merges(settings: Config) -> list[tuple[str, str]]:
+    pairs = (merge.partition(" ") for merge in _list(settings, "merges", str, []))
+    return [(left, right) for left, _, right in pairs]
+
+
 def _byte_level(settings: Config, ids: dict[str, int]) -> tokenizers.Tokenizer:
     splitting = settings.choice("tokenizer.ggml.pre", _SPLITTINGS)
-    pairs = (merge.partition(" ") for merge in _list(settings, "merges", str, []))
-    merges = [(left, right) for left, _, right in pairs]
-    model = tokenizers.models.BPE(ids, merges, ignore_merges=splitting.whole_words)
+    model = tokenizers.models.BPE(ids, _merges(settings), ignore_merges=splitting.whole_words)
     inner = tokenizers.Tokenizer(model)
-    if splitting.composes:
+    if settings.get("tokenizer.ggml.normalizer.nfc", bool, splitting.composes):
         inner.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
     letters = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -156,8 +184,19 @@ def _sentence_pieces(settings: Config, ids: dict[str, int]) -> tokenizers.Tokeni
         for cut in range(1, len(token))
         if token[:cut] in ids and token[cut:] in ids
     ]
-    unknown = _special(settings, "unknown") or 0
-    model = tokenizers.models.BPE(ids, merges, unk_token=tokens[unknown], byte_fallback=True)
+    return _pieces(settings, ids, merges)
+
+
+def _merged_pieces(settings: Config, ids: dict[str, int]) -> tokenizers.Tokenizer:
+    """Gemma 4's, which lists its merges."""
+    return _pieces(settings, ids, _merges(settings))
+
+
+def _pieces(
+    settings: Config, ids: dict[str, int], merges: list[tuple[str, str]]
+) -> tokenizers.Tokenizer:
+    unknown = _tokens(settings)[0][_special(settings, "unknown") or 0]
+    model = tokenizers.models.BPE(ids, merges, unk_token=unknown, byte_fallback=True)
     inner = tokenizers.Tokenizer(model)
     writing: list[normalizers.Normalizer] = [normalizers.Replace(" ", "▁")]
     reading = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
