@@ -41,9 +41,3 @@ def endless(tmp_path_factory):
 @pytest.fixture(scope="session")
 def generator(llama):
     return inferry.Generator(llama, precision="fp32")
-
-
-@pytest.fixture
-def without_fallback(monkeypatch):
-    """As if the extra `transformers` weren't installed."""
-    monkeypatch.setattr("inferry.engine.recording.find_spec", lambda name: None)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from inferry.engine import direct, loading
+from inferry.engine import direct, loading, recording
 from inferry.engine.executors.pytorch import TorchExecutor
 
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -29,3 +29,10 @@ def torch_on_cpu(monkeypatch):
             monkeypatch.setattr(module, "new_executor", new_executor)
 
     return switch
+
+
+@pytest.fixture(autouse=True)
+def without_fallback(request, monkeypatch):
+    """Or a test of the engine might compare transformers with itself."""
+    if not request.node.get_closest_marker("fallback"):
+        monkeypatch.setattr(recording, "find_spec", lambda name: None)

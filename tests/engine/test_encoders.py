@@ -194,7 +194,7 @@ def test_batches_keep_to_the_token_budget(tmp_path):
         ({"architectures": ["BertForSequenceClassification"]}, "holds a classifier.*Classifier"),
     ],
 )
-def test_a_config_is_refused_by_name(changes, message, tmp_path, without_fallback):
+def test_a_config_is_refused_by_name(changes, message, tmp_path):
     tiny.model("bert", "").save_pretrained(tmp_path)
     tiny.edit_json(tmp_path / "config.json", **changes)
     with pytest.raises(inferry.LoadError, match=message):
@@ -202,7 +202,12 @@ def test_a_config_is_refused_by_name(changes, message, tmp_path, without_fallbac
 
 
 @pytest.mark.parametrize(
-    "name", ["sentence-transformers/all-mpnet-base-v2", "answerdotai/ModernBERT-base"]
+    "name",
+    [
+        "sentence-transformers/all-mpnet-base-v2",
+        "answerdotai/ModernBERT-base",
+        "albert/albert-base-v2",
+    ],
 )
 def test_real_weights_of_newer_encoders(name):
     text, folder = tiny.PROSE[:1300], find_checkpoint(name).path

@@ -101,7 +101,7 @@ def test_a_pickle_without_torch_names_the_extra(folder, monkeypatch):
         ({"num_hidden_layers": 1}, "no place .* 'layers.1"),
     ],
 )
-def test_a_config_is_refused_by_name(folder, changes, message, without_fallback):
+def test_a_config_is_refused_by_name(folder, changes, message):
     edit_json(folder / "config.json", **changes)
     with pytest.raises(inferry.LoadError, match=message):
         inferry.Generator(folder)

@@ -1,3 +1,3 @@
-from executors import exact, torch_on_cpu
+from executors import exact, torch_on_cpu, without_fallback
 
-__all__ = ["exact", "torch_on_cpu"]
+__all__ = ["exact", "torch_on_cpu", "without_fallback"]

@@ -13,6 +13,8 @@ from support import serving
 
 import inferry
 
+pytestmark = pytest.mark.fallback
+
 GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
 OWN_CODE = """
 from pathlib import Path
@@ -152,7 +154,8 @@ def test_weights_are_neither_made_up_nor_left_out(layers, fault, tmp_path):
         inferry.Generator(tmp_path)
 
 
-def test_without_the_extra_the_error_has_the_pip_line(tmp_path, without_fallback):
+def test_without_the_extra_the_error_has_the_pip_line(tmp_path, monkeypatch):
+    monkeypatch.setattr("inferry.engine.recording.find_spec", lambda name: None)
     config = {"model_type": "falcon", "architectures": ["FalconForCausalLM"]}
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(inferry.LoadError, match=r"'falcon'.*pip install 'inferry\[transformers\]'"):
