@@ -11,8 +11,10 @@ from inferry.engine.config import Config
 from inferry.engine.gguf import vocabulary
 from inferry.engine.gguf.container import read_model
 from inferry.engine.gguf.families import FAMILIES
+from inferry.engine.operations import Pooling
 from inferry.engine.stored import Stored
 
+_POOLINGS: dict[int, Pooling | None] = {0: None, 1: "mean", 2: "first", 3: "last"}
 _GENERATION = {
     "temperature": "general.sampling.temp",
     "top_k": "general.sampling.top_k",
@@ -39,8 +41,19 @@ class GgufCheckpoint(Checkpoint):
 
     @cached_property
     def config(self) -> Config:
-        self._family.settings.expect(pooling_type=0)
         return self._family.config()
+
+    @property
+    def pooling(self) -> Pooling | None:
+        """A decoder that has one is an embedding model."""
+        settings = self._family.settings
+        if (number := settings.get("pooling_type", int, 0)) not in _POOLINGS:
+            settings.refuse("pooling_type", "It implements mean, CLS and last, but not rank.")
+        return _POOLINGS[number]
+
+    def dense_weights(self) -> list[Stored]:
+        """Of the linear layers that follow the pooling."""
+        return list(self._family.dense_weights())
 
     def tensors(self) -> dict[str, Stored]:
         return self._family.tensors()

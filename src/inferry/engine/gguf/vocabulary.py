@@ -52,6 +52,7 @@ _SPLITTINGS = {
         "llama-bpe llama3 llama-v3 falcon3 lfm2": _Splitting(
             (word_pattern("{1,3}"),), whole_words=True
         ),
+        "modern-bert": _Splitting((_GPT2,), composes=True),
         "dbrx smaug-bpe": _Splitting((word_pattern("{1,3}"),)),
         "qwen2 deepseek-r1-qwen": _Splitting((word_pattern(""),), composes=True),
         "qwen35": _Splitting((word_pattern("", r"\p{L}\p{M}"),), composes=True),
@@ -76,6 +77,7 @@ def assemble(settings: Config) -> tokenizers.Tokenizer | None:
         "gpt2": _byte_level,
         "llama": _sentence_pieces,
         "gemma4": _merged_pieces,
+        "bert": _word_pieces,
         "none": None,
         "no_vocab": None,
     }
@@ -97,6 +99,9 @@ def assemble(settings: Config) -> tokenizers.Tokenizer | None:
             if kinds[i] in (_UNKNOWN, _CONTROL, _USER_DEFINED)
         ]
     )
+    if build is _word_pieces:
+        inner.post_processor = _bert_frame(settings)
+        return inner
     usual = {"bos": build is not _byte_level or inner.model.ignore_merges, "eos": False}
     added = {
         end: token
@@ -185,6 +190,35 @@ def _sentence_pieces(settings: Config, ids: dict[str, int]) -> tokenizers.Tokeni
         if token[:cut] in ids and token[cut:] in ids
     ]
     return _pieces(settings, ids, merges)
+
+
+def _word_pieces(settings: Config, ids: dict[str, int]) -> tokenizers.Tokenizer:
+    """A file marks the pieces that begin a word. WordPiece marks those that continue one."""
+    tokens, kinds = _tokens(settings)
+
+    def respelled(token: str, kind: int) -> str:
+        if token.startswith("▁"):
+            return token[1:]
+        return f"##{token}" if kind == _NORMAL else token
+
+    pieces = {respelled(token, kinds[i]): i for token, i in ids.items()}
+    unknown = tokens[settings.token("tokenizer.ggml.unknown_token_id", len(tokens), 100)]
+    inner = tokenizers.Tokenizer(tokenizers.models.WordPiece(pieces, unk_token=unknown))
+    lowers = settings.get("tokenizer.ggml.normalizer.lowercase", bool, True)
+    strips = settings.get("tokenizer.ggml.normalizer.strip_accents", bool, lowers)
+    inner.normalizer = normalizers.BertNormalizer(lowercase=lowers, strip_accents=strips)
+    inner.pre_tokenizer, inner.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
+    return inner
+
+
+def _bert_frame(settings: Config) -> processors.PostProcessor:
+    tokens, _ = _tokens(settings)
+    older = settings.get("tokenizer.ggml.cls_token_id", int, 101)
+    first = settings.token("tokenizer.ggml.bos_token_id", len(tokens), older)
+    last = settings.token(
+        "tokenizer.ggml.seperator_token_id", len(tokens), 102
+    )  # so spelt in files
+    return processors.BertProcessing((tokens[last], last), (tokens[first], first))
 
 
 def _merged_pieces(settings: Config, ids: dict[str, int]) -> tokenizers.Tokenizer:

@@ -1,9 +1,11 @@
 """The families, found by a file's `general.architecture`."""
 
-from inferry.engine.gguf.families import gemma, gpt, llama, qwen3_5
+from inferry.engine.gguf.families import bert, gemma, gpt, llama, qwen3_5
 from inferry.engine.gguf.families.base import Family
 
 FAMILIES: dict[str, type[Family]] = {
+    "bert": bert.Bert,
+    "gemma-embedding": gemma.EmbeddingGemma,
     "gemma2": gemma.Gemma2,
     "gemma3": gemma.Gemma3,
     "gemma4": gemma.Gemma4,
@@ -13,6 +15,8 @@ FAMILIES: dict[str, type[Family]] = {
     "granite": llama.Granite,
     "lfm2": llama.Lfm2,
     "llama": llama.Llama,
+    "modern-bert": bert.ModernBert,
+    "nomic-bert": bert.NomicBert,
     "olmo2": llama.Olmo2,
     "phi3": llama.Phi3,
     "qwen2": llama.Qwen2,

@@ -19,9 +19,10 @@ from inferry.engine.stored import Stored
 Fields = dict[str, Any]
 Names = dict[str, str]
 
+_MAX_LAYERS = 1024
 _MAX_EXPERT_TENSORS = 1 << 18
-_TENSOR_NAME = re.compile(r"(?:blk\.(\d{1,9})\.)?(.*?)(\.weight|\.bias|\.scale|)", re.DOTALL)
-_ROTARY_TENSORS = "rope_freqs", "rope_factors_short", "rope_factors_long"
+_TENSOR_NAME = re.compile(r"(?:blk\.(\d{1,9})\.)?(.*?)(\.weight|\.bias|)", re.DOTALL)
+_ROTARY_TENSORS = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"
 _ROTARY_KINDS = {"none": "default", "linear": "linear", "yarn": "yarn", "longrope": "longrope"}
 _ROTARY_SCALING = {
     "factor": "rope.scaling.factor",
@@ -63,6 +64,7 @@ class Family(ABC):
     names: ClassVar[Names]
     layer_name: ClassVar[str] = "layers"
     is_causal: ClassVar[bool] = True
+    dense_layers: ClassVar[tuple[str, ...]] = ()  # the tensors that may follow the pooling
 
     def __init__(self, tensors: Mapping[str, Tensor], settings: Config) -> None:
         """`settings` are the architecture's own, without its name before each."""
@@ -109,6 +111,15 @@ class Family(ABC):
                 found[name] = self.restore(entry)
         return found
 
+    def dense_weights(self) -> Iterator[Stored]:
+        width = self.hidden
+        for name in filter(self.has, self.dense_layers):
+            tensor = self._tensors[name]
+            if tensor.shape[1:] != (width,):
+                self._misfit(name)
+            yield stored(tensor)
+            width = tensor.shape[0]
+
     def _entries(self) -> Iterator[Entry]:
         """One for each tensor, or for each expert in it."""
         stacked = sum(x.shape[0] for name, x in self._tensors.items() if "_exps" in name)
@@ -121,12 +132,12 @@ class Family(ABC):
             if layer is not None and layer >= self.layers:
                 if layer >= self.settings.size("block_count"):
                     self._refuse_tensor(name)
-            elif module.endswith("_exps") and suffix != ".scale":
+            elif module.endswith("_exps"):
                 if len(tensor.shape) == 1 or tensor.shape[0] > MAX_EXPERTS:
                     self._misfit(name)
                 for expert, own in enumerate(unstacked(tensor)):
                     yield Entry(name, layer, module, suffix, expert, self._stored(name, own))
-            elif module not in _ROTARY_TENSORS:
+            elif name not in (*_ROTARY_TENSORS, *self.dense_layers):
                 yield Entry(name, layer, module, suffix, None, self._stored(name, tensor))
 
     def _stored(self, name: str, tensor: Tensor) -> Stored:
@@ -157,6 +168,8 @@ class Family(ABC):
         blocks = self.settings.size("block_count")
         if blocks > len(self._tensors):
             self.damaged(f"it lacks the tensors for {blocks} layers")
+        if blocks > _MAX_LAYERS:
+            self.settings.refuse("block_count", f"The most is {_MAX_LAYERS}.")
         return blocks - self.settings.token("nextn_predict_layers", blocks, 0)
 
     @cached_property
@@ -176,6 +189,10 @@ class Family(ABC):
         width = self.settings.size("attention.key_length", self.hidden // self.heads)
         self.settings.expect(**{"attention.value_length": width})
         return width
+
+    @property
+    def window(self) -> int | None:
+        return self.settings.get("attention.sliding_window", int, 0) or None
 
     def projection_widths(self, layer: int) -> dict[str, int]:
         keys = self.key_heads * self.head_width
@@ -200,7 +217,7 @@ class Family(ABC):
     def layer_types(self, period: int, full: int = -1) -> list[str]:
         """Unless the file lists them, layer number `full` of each period doesn't slide."""
         key = "attention.sliding_window_pattern"
-        if not self.settings.get("attention.sliding_window", int, 0):
+        if not self.window:
             slides = [0] * self.layers
         elif isinstance(self.settings.fields.get(key), list):
             slides = self.by_layer(key)
@@ -225,9 +242,15 @@ class Family(ABC):
         if short := self._divisors("rope_factors_short.weight", width):
             scale = settings.positive("rope.scaling.attn_factor", 1.0)
             rotary |= {"rope_type": "longrope", "short_factor": short, "attention_factor": scale}
+        elif self.has("rope_factors_long.weight"):
+            self.damaged("it lacks rope_factors_short.weight")
         else:
             settings.expect(**{"rope.scaling.attn_factor": 1})
         return rotary
+
+    def rotary_by_layer_type(self) -> Fields:
+        sliding = {"rope_theta": self.settings.positive("rope.freq_base_swa", 1e4)}
+        return {"full_attention": self.rotary(), "sliding_attention": sliding}
 
     def _divisors(self, name: str, width: int) -> list[float]:
         if not (tensor := self._tensors.get(name)):

@@ -1,4 +1,4 @@
-"""Gemma 2, 3 and 4. A file has only the text part of a multimodal one."""
+"""Gemma 2, 3 and 4, and EmbeddingGemma. A file has only the text part of a multimodal one."""
 
 from functools import cached_property
 from typing import ClassVar
@@ -16,13 +16,9 @@ class _Gemma(Decoder):
     def fields(self) -> Fields:
         return super().fields() | {
             "layer_types": self.layer_types(self.period),
-            "sliding_window": self.settings.get("attention.sliding_window", int, 0) or None,
+            "sliding_window": self.window,
             **self.renamed({"final_logit_softcapping": "final_logit_softcapping"}),
         }
-
-    def rotary_by_layer_type(self) -> Fields:
-        sliding = {"rope_theta": self.settings.positive("rope.freq_base_swa", 1e4)}
-        return {"full_attention": self.rotary(), "sliding_attention": sliding}
 
 
 class _OffsetGemma(_Gemma):
@@ -57,6 +53,14 @@ class Gemma3(_OffsetGemma):
 
     def fields(self) -> Fields:
         return super().fields() | {"rope_parameters": self.rotary_by_layer_type()}
+
+
+class EmbeddingGemma(Gemma3):
+    is_causal = False
+    dense_layers = "dense_2.weight", "dense_3.weight"
+
+    def fields(self) -> Fields:
+        return super().fields() | {"use_bidirectional_attention": True}
 
 
 class Gemma4(_Gemma):

@@ -139,7 +139,7 @@ class Phi3(Decoder):
     rotates_partly = True
 
     def fields(self) -> Fields:
-        return super().fields() | self.renamed({"sliding_window": "attention.sliding_window"})
+        return super().fields() | {"sliding_window": self.window}
 
 
 class GptOss(Decoder):
