@@ -36,7 +36,9 @@ def output_of_checkpoint(checkpoint: Checkpoint) -> Output:
     config = checkpoint.config
     _, output = architecture_of(config)
     is_decoder = output is Output.TOKENS and not config.get("is_encoder_decoder", bool, False)
-    return Output.STATES if is_decoder and (checkpoint.path / "modules.json").exists() else output
+    is_pooled = isinstance(checkpoint, GgufCheckpoint) and checkpoint.pooling is not None
+    has_modules = (checkpoint.path / "modules.json").exists()
+    return Output.STATES if is_decoder and (is_pooled or has_modules) else output
 
 
 def record(checkpoint: Checkpoint, output: Output | None = None) -> Graph:

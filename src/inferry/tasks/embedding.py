@@ -21,7 +21,7 @@ class Embedding(EngineTask):
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         graph = record(checkpoint, Output.STATES)
-        self._recipe = add_modules(checkpoint.path, graph)
+        self._recipe = add_modules(checkpoint, graph)
         self._width, self.dimensions = graph.output.width, self._recipe.dimensions
         self.pooling, self.truncates = self._recipe.pooling, self._recipe.truncates
         self._load(checkpoint, graph, settings, self._recipe.max_tokens)

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from inferry.core.errors import InvalidRequestError, LoadError, quote
-from inferry.engine.checkpoint import FolderCheckpoint
+from inferry.engine.checkpoint import Checkpoint, FolderCheckpoint
 from inferry.engine.config import Config, read_json, read_json_list
+from inferry.engine.gguf.checkpoint import GgufCheckpoint
 from inferry.engine.graph import Graph
 from inferry.engine.models.outputs import WAYS_ROUND
 from inferry.engine.operations import Activation, Pooling
-from inferry.engine.weights import Weights
+from inferry.engine.weights import Affine, Weights
 
 # By the name in `pooling_mode`, and the end of the older flag's. Flags apply in this order.
 _POOLINGS: dict[tuple[str, str], Pooling] = {
@@ -54,8 +55,11 @@ class Recipe:
         return lambda text: (prefix + text).lower() if self.lowers_case else prefix + text
 
 
-def add_modules(folder: Path, graph: Graph) -> Recipe:
+def add_modules(checkpoint: Checkpoint, graph: Graph) -> Recipe:
     """Ends the graph with a row for each sequence. With no modules, that is the plain mean."""
+    if isinstance(checkpoint, GgufCheckpoint):
+        return _add_gguf_modules(checkpoint, graph)
+    folder = checkpoint.path
     modules = _read_modules(folder)
     kinds = [kind for kind, _ in modules]
     normalizes = kinds[-1:] == ["Normalize"]
@@ -101,6 +105,23 @@ def _read_modules(folder: Path) -> list[tuple[str, Path]]:
         is_standard = library.startswith("sentence_transformers.")
         modules.append((kind if is_standard else module.get("type", str), folder / path))
     return modules
+
+
+def _add_gguf_modules(checkpoint: GgufCheckpoint, graph: Graph) -> Recipe:
+    """A file doesn't say whether to normalise. llama.cpp's server does."""
+    graph.pool(pooling := checkpoint.pooling or "mean")
+    for weight in checkpoint.dense_weights():
+        graph.linear(graph.output, Affine(weight))
+    return Recipe(
+        normalizes=True,
+        truncates=False,
+        max_tokens=None,
+        prefix="",
+        prompts={},
+        lowers_case=False,
+        dimensions=graph.output.width,
+        pooling=pooling,
+    )
 
 
 def _poolings(config: Config) -> list[Pooling]:
