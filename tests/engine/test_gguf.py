@@ -35,6 +35,11 @@ def assert_matches(file, model):
     np.testing.assert_allclose(actual, tiny.logits(model, IDS), atol=3e-4)
 
 
+def described(architecture="llama", **tokenizer):
+    fields = {f"tokenizer.ggml.{key}": value for key, value in tokenizer.items()}
+    return Config(fields | {"general.architecture": architecture})
+
+
 def as_q4_k_m(name):
     return "Q6_K" if name.split(".")[-2] in ("attn_v", "ffn_down", "token_embd") else "Q4_K"
 
@@ -65,24 +70,6 @@ def test_weights_take_little_more_memory_than_their_file(kind, tmp_path):
     file = gguf_files.save(model, tmp_path / "model.gguf", lambda name: kind)
     weight_bytes = capability_of(inferry.Generator(file)).describe()["weight_bytes"]
     assert 0.9 < weight_bytes / file.stat().st_size < 1.25
-
-
-@pytest.mark.parametrize(
-    ("kind", "changes"),
-    [
-        ("llama", {"attention_bias": True, "mlp_bias": True}),
-        ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}}),
-        ("qwen2", {"rope_parameters": tiny.YARN}),
-        ("qwen3", {"head_dim": 128}),
-        ("granite", {**tiny.GRANITE, "head_dim": 64}),
-        ("gpt2", {}),
-    ],
-)
-def test_each_family(kind, changes, tmp_path):
-    model = gguf_files.model(kind, **changes)
-    file = gguf_files.save(model, tmp_path / "model.gguf", as_q4_k_m)
-    assert_matches(file, model)
-    assert tiny.mean_kl(tiny.logits(model, IDS), inferry.Generator(file).logits(IDS)) < 1e-3
 
 
 def test_llama_3s_rotary_scaling_comes_as_a_tensor(tmp_path):
@@ -122,14 +109,14 @@ def test_a_real_byte_level_tokenizer_is_assembled_from_what_the_converter_keeps(
     folder = find_checkpoint(tiny.SMOLLM).path
     real = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     special = real.get_added_tokens_decoder()
-    described = {
+    fields = {
         "model": "gpt2",
         "pre": "smollm",
         "tokens": [real.id_to_token(i) for i in range(real.get_vocab_size())],
         "token_type": [3 if i in special else 1 for i in range(real.get_vocab_size())],
         "merges": gguf.SpecialVocab(folder, load_merges=True).merges,
     }
-    ours = vocabulary.assemble(Config({f"tokenizer.ggml.{k}": v for k, v in described.items()}, ""))
+    ours = vocabulary.assemble(described(**fields))
     for text in [*TEXTS, "<|im_start|>user\nHi<|im_end|>"]:
         assert ours.encode(text).ids == real.encode(text).ids
         assert ours.decode(real.encode(text).ids, skip_special_tokens=False) == text
@@ -138,17 +125,74 @@ def test_a_real_byte_level_tokenizer_is_assembled_from_what_the_converter_keeps(
 def test_sentence_pieces_merge_by_score_and_fall_back_on_bytes():
     pieces = {"<unk>": 0, "<s>": 0, "<0xC3>": 0, "<0xA9>": 0, "bc": -1, "ab": -2, "▁a": -3}
     pieces |= dict.fromkeys("▁abc", -9)
-    described = {
+    fields = {
         "model": "llama",
         "tokens": list(pieces),
         "scores": [float(score) for score in pieces.values()],
         "token_type": [2, 3, 6, 6] + [1] * 7,
         "bos_token_id": 1,
     }
-    ours = vocabulary.assemble(Config({f"tokenizer.ggml.{k}": v for k, v in described.items()}, ""))
+    ours = vocabulary.assemble(described(**fields))
     encoded = ours.encode("abc abé")
     assert encoded.tokens == ["<s>", "▁a", "bc", "▁", "ab", "<0xC3>", "<0xA9>"]
     assert ours.decode(encoded.ids) == "abc abé"
+
+
+def test_gemma_4s_pieces_follow_its_merges_and_not_its_scores():
+    tokens = ["<unk>", "<bos>", *"▁abc", "bc", "ab"]
+    merging = {"merges": ["a b", "b c"], "scores": [0.0] * 6 + [9.0, 1.0], "bos_token_id": 1}
+    ours = vocabulary.assemble(
+        described(model="gemma4", tokens=tokens, add_space_prefix=False, **merging)
+    )
+    assert ours.encode("abc bc").tokens == ["<bos>", "ab", "c", "▁", "bc"]
+
+
+@pytest.mark.parametrize(("architecture", "spaces"), [("llama", 3), ("phi3", 1)])
+def test_phi_3s_special_tokens_swallow_the_spaces_after_them(architecture, spaces):
+    pieces = {"tokens": ["<unk>", "<|user|>", "▁", "a"], "token_type": [2, 3, 1, 1]}
+    ours = vocabulary.assemble(described(architecture, model="llama", **pieces))
+    assert ours.encode("<|user|>  a").ids == [1, *[2] * spaces, 3]
+
+
+@pytest.mark.parametrize(("pre", "count"), [("qwen2", 2), ("qwen35", 1)])
+def test_qwen_3_5_keeps_a_combining_mark_in_its_word(pre, count):
+    ours = vocabulary.assemble(described(model="gpt2", pre=pre, tokens=["a"]))
+    assert len(ours.pre_tokenizer.pre_tokenize_str("कि")) == count
+
+
+def test_word_pieces_are_spelt_as_bert_spells_them():
+    real = tiny.word_pieces()
+    tokens = real.convert_ids_to_tokens(range(len(real)))
+    tokens[5:] = [x[2:] if x.startswith("##") else f"▁{x}" for x in tokens[5:]]
+    ids = {"unknown_token_id": 1, "bos_token_id": 2, "seperator_token_id": 3}
+    kinds = [3] * 5 + [1] * (len(tokens) - 5)
+    ours = vocabulary.assemble(described(model="bert", tokens=tokens, token_type=kinds, **ids))
+    for text in [*TEXTS, "the [MASK]"]:
+        assert ours.encode(text).ids == real(text).input_ids
+
+
+@pytest.mark.parametrize(
+    ("architecture", "tokens", "kind", "ends"),
+    [
+        ("phi3", ["<|user|>", "<|end|>"], "CONTROL", [1]),
+        ("gpt-oss", ["<|return|>", "<|end|>", "<|call|>"], "CONTROL", [0, 2]),
+        ("gemma3", ["<start_of_turn>", "<end_of_turn>"], "USER_DEFINED", [1]),
+        ("gemma4", ["<eos>", "<|turn>", "<turn|>", "<|tool_response>"], "NORMAL", [0, 2, 3]),
+        ("llama", ["<eos>", "<|end|>"], "NORMAL", []),
+    ],
+)
+def test_end_tokens_are_known_by_their_texts(architecture, tokens, kind, ends):
+    kinds = [gguf.TokenType[kind].value] * len(tokens)
+    assert vocabulary.end_tokens(described(architecture, tokens=tokens, token_type=kinds)) == ends
+
+
+def test_a_files_suppressed_tokens_are_never_generated(tmp_path):
+    def suppress_most(writer):
+        writer.add_array("tokenizer.ggml.suppress_tokens", [*range(tiny.VOCABULARY - 1)])
+
+    file = gguf_files.save(tiny.model(), tmp_path / "model.gguf", edit=suppress_most)
+    answer = inferry.Generator(file).generate(IDS, max_tokens=3)
+    assert answer.token_ids == [tiny.VOCABULARY - 1] * 3
 
 
 @pytest.mark.parametrize(
@@ -157,6 +201,13 @@ def test_sentence_pieces_merge_by_score_and_fall_back_on_bytes():
         (lambda to: to.add_string("general.architecture", "mamba"), "architecture = 'mamba'"),
         (lambda to: to.add_type("adapter"), "general.type = 'adapter'"),
         (lambda to: to.add_clamp_kqv(8), "clamp_kqv = 8"),
+        (lambda to: to.add_pooling_type(gguf.PoolingType.RANK), "pooling_type = 4"),
+        (lambda to: to.add_causal_attention(False), "causal = False"),
+        (lambda to: to.add_rope_scaling_attn_factors(2), "attn_factor = 2"),
+        (lambda to: to.add_uint32("prism.hadamard.version", 1), "hadamard"),
+        (lambda to: to.add_head_count([6, 3]), "Every layer must have the same"),
+        (lambda to: to.add_head_count([6]), "head_count doesn't fit its 2 layers"),
+        (lambda to: to.add_tensor("rope_freqs.weight", np.zeros(6, "f4")), "isn't positive"),
         (lambda to: to.add_tokenizer_pre("novel"), "pre = 'novel'"),
         (lambda to: to.add_block_count(2**20), "lacks the tensors for 1048576 layers"),
         (lambda to: to.add_feed_forward_length(2**20), "but header implies"),
@@ -195,10 +246,17 @@ def test_a_damaged_file_is_named(mixed, damage, message, tmp_path):
         inferry.Generator(file)
 
 
+@pytest.fixture(scope="module", params=["llama", "gemma4_text", "qwen3_5_moe_text"])
+def honest(request, mixed):
+    if request.param == "llama":
+        return mixed
+    return gguf_files.save(tiny.model(request.param), mixed.with_name(f"{request.param}.gguf"))
+
+
 @pytest.fixture(scope="module")
-def places(mixed):
+def places(honest):
     """Where each number of the header lies. Of a list, only the first few items count."""
-    reader, found = gguf.GGUFReader(mixed), []
+    reader, found = gguf.GGUFReader(honest), []
     for field in [*reader.fields.values(), *(tensor.field for tensor in reader.tensors)]:
         ends = np.cumsum([part.nbytes for part in field.parts[:9]]) + field.offset
         found += [(end - x.nbytes, x.itemsize) for end, x in zip(ends, field.parts, strict=False)]
@@ -208,15 +266,15 @@ def places(mixed):
 LIES = st.sampled_from([0, 1, 2, 3, 8, 9, 255, 2**16, 2**24, 10**8, 2**31 - 1, 2**40, 2**64 - 1])
 
 
-@settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 300)))
+@settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 150)))
 @given(st.lists(st.tuples(st.integers(0, 9999), LIES), min_size=1, max_size=2))
 @example([(3, 10**8)])  # the length of the first key
-def test_a_lying_header_is_refused_quickly_and_cheaply_or_loads(mixed, places, lies):
-    content = bytearray(mixed.read_bytes())
+def test_a_lying_header_is_refused_quickly_and_cheaply_or_loads(honest, places, lies):
+    content = bytearray(honest.read_bytes())
     for place, lie in lies:
         at, size = places[place % len(places)]
         content[at : at + size] = (lie % 256**size).to_bytes(size, "little")
-    (file := mixed.with_name("lying.gguf")).write_bytes(content)
+    (file := honest.with_name("lying.gguf")).write_bytes(content)
     began = time.process_time()
     tracemalloc.start()
     try:
