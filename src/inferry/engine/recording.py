@@ -65,7 +65,10 @@ def output_of_checkpoint(checkpoint: Checkpoint) -> Output:
     output, modules = output_of_class(checkpoint), dict(checkpoint.modules())
     if output is not Output.TOKENS or checkpoint.config.get("is_encoder_decoder", bool, False):
         return output
-    return Output.CLASSES if "LogitScore" in modules else Output.STATES if modules else output
+    if "LogitScore" in modules:
+        return Output.CLASSES
+    is_pooled = isinstance(checkpoint, GgufCheckpoint) and checkpoint.pooling is not None
+    return Output.STATES if modules or is_pooled else output
 
 
 def record(

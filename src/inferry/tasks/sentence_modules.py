@@ -7,10 +7,11 @@ from pathlib import Path
 from inferry.core.errors import InvalidRequestError, LoadError, quote
 from inferry.engine.checkpoint import Checkpoint, FolderCheckpoint
 from inferry.engine.config import Config, read_json
+from inferry.engine.gguf.checkpoint import GgufCheckpoint
 from inferry.engine.graph import Graph
 from inferry.engine.models.outputs import WAYS_ROUND
 from inferry.engine.operations import Activation, Pooling
-from inferry.engine.weights import Weights
+from inferry.engine.weights import Affine, Weights
 
 # By the name in `pooling_mode`, and the end of the older flag's. Flags apply in this order.
 _POOLINGS: dict[tuple[str, str], Pooling] = {
@@ -56,6 +57,8 @@ class Recipe:
 
 def add_modules(checkpoint: Checkpoint, graph: Graph) -> Recipe:
     """Ends the graph with a row for each sequence. With no modules, that is the plain mean."""
+    if isinstance(checkpoint, GgufCheckpoint):
+        return _add_gguf_modules(checkpoint, graph)
     folder, modules = checkpoint.path, checkpoint.modules()
     kinds = [kind for kind, _ in modules]
     normalizes = kinds[-1:] == ["Normalize"]
@@ -85,6 +88,23 @@ def add_modules(checkpoint: Checkpoint, graph: Graph) -> Recipe:
     prompts = {name: text for name, text in named.items() if isinstance(text, str)}
     return Recipe(
         normalizes, file.exists(), max_tokens, prefix, prompts, lowers_case, dimensions, poolings[0]
+    )
+
+
+def _add_gguf_modules(checkpoint: GgufCheckpoint, graph: Graph) -> Recipe:
+    """A file doesn't say whether to normalise. llama.cpp's server does."""
+    graph.pool(pooling := checkpoint.pooling or "mean")
+    for weight in checkpoint.dense_weights():
+        graph.linear(graph.output, Affine(weight))
+    return Recipe(
+        normalizes=True,
+        truncates=False,
+        max_tokens=None,
+        prefix="",
+        prompts={},
+        lowers_case=False,
+        dimensions=graph.output.width,
+        pooling=pooling,
     )
 
 
