@@ -116,6 +116,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peers", type=Path, help="the folder that the peers were installed in")
     parser.add_argument("--only", choices=[each.name for each in SHORT_WORKLOADS])
+    parser.add_argument("--file", choices=FILE_TYPES)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
@@ -125,7 +126,7 @@ def main() -> None:
         export(args.peers, folder)
         (folder / "complete").touch()
     print(f"Kernels: {instruction_set()}. Memory reads at {memory_rate() / 1e9:.1f} GB/s.")
-    for kind in FILE_TYPES:
+    for kind in [args.file] if args.file else FILE_TYPES:
         with ExitStack() as stack:
             compare(stack, folder, kind, args)
 

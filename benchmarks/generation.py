@@ -61,10 +61,10 @@ def llama_cpp(home: Path, file: Path, threads: int, flash_attention: str) -> Con
 def peers(stack: ExitStack, home: Path, folder: Path, threads: int) -> dict[str, Contender]:
     """Each in each of its formats and modes."""
     names = [f"openvino:{bits}:{mode}" for bits in ("int4", "int8") for mode in ("SDPA", "PA")]
+    if (folder / "ctranslate2").exists():  # it lacks some families
+        names.append("ctranslate2")
     python = home / "env/bin/python"
-    return {
-        name: worker(stack, python, name, folder, threads) for name in (*names, "ctranslate2")
-    } | {
+    return {name: worker(stack, python, name, folder, threads) for name in names} | {
         f"llama.cpp:{kind}:flash-{mode}": llama_cpp(home, folder / f"{kind}.gguf", threads, mode)
         for kind in FILE_TYPES
         for mode in ("on", "off")

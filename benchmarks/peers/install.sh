@@ -56,7 +56,7 @@ for kind in transformers.AutoModelForCausalLM, transformers.AutoTokenizer:
         "$home/llama.cpp/build/bin/llama-quantize" "$source/f32.gguf" "$out/$type.gguf" $type
     done
     ct2-transformers-converter --model "$source" --quantization int8 --force \
-        --output_dir "$out/ctranslate2"
+        --output_dir "$out/ctranslate2" || echo "CTranslate2 is left out for $model."
     rm -r "$source"
     touch "$out/complete"
 done
