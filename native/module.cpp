@@ -122,6 +122,14 @@ void bind_matrices(nb::module_& m) {
           },
           "first_row"_a, "threads"_a, "codes"_a, "scales"_a, "offsets"_a.none(),
           "outer_scales"_a.none(), "outer_minimums"_a.none(), WithoutGil())
+      .def("contents",
+           [](PackedMatrix& self) {
+             std::vector<nb::ndarray<nb::numpy, Byte, nb::ndim<1>>> arrays;
+             for (const auto& [data, bytes] : self.contents()) {
+               arrays.push_back({data, {std::size_t(bytes)}, nb::find(self)});
+             }
+             return arrays;
+           })
       .def("set_bias", [](PackedMatrix& self, Index first_row, const Vector& bias) {
         self.set_bias(first_row, copy_of(bias));
       });
@@ -273,6 +281,7 @@ NB_MODULE(_native, m) {
           },
           "output"_a.none(), "caches"_a)
       .def("run", run)
+      .def_prop_ro("scratch_bytes", &Program::scratch_bytes)
       .def_prop_ro("page_bytes", [](const Program& self) {
         return std::tuple(self.page_bytes(Group::full), self.page_bytes(Group::window),
                           self.page_bytes(Group::state));

@@ -145,6 +145,18 @@ void PackedMatrix::set_bias(Index first_row, const std::vector<float>& bias) {
   for (float value : bias) matrix_.biases[slot_of(first_row++)] = value;
 }
 
+std::vector<std::pair<Byte*, Index>> PackedMatrix::contents() {
+  const Matrix& m = matrix_;
+  std::vector<std::pair<Byte*, Index>> parts{{m.data, format.matrix_bytes(m)}};
+  const auto add = [&](const float* values, Index count) {
+    if (!values) return;
+    parts.emplace_back(reinterpret_cast<Byte*>(const_cast<float*>(values)), count * sizeof(float));
+  };
+  add(m.scales, m.panels * kernels.panel_width), add(m.biases, m.panels * kernels.panel_width);
+  add(m.center, m.inputs), add(m.spread, m.inputs);
+  return parts;
+}
+
 void PackedMatrix::unpack(Index row, float* out) const {
   const Matrix& m = matrix_;
   const float scale = m.scales[row];

@@ -48,6 +48,10 @@ class PackedMatrix {
   // Writes the weights of one output of a matrix that is not gated, as they were rounded.
   void unpack(Index row, float* out) const;
 
+  // All that packing writes, and the adjustments that it was done with. To copy these from a
+  // matrix of the same kind is as good as packing. Nothing in them is used as an index.
+  std::vector<std::pair<Byte*, Index>> contents();
+
   const Kernels& kernels;
   const FormatKernels& format;
   const Shape shape;

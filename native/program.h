@@ -142,6 +142,14 @@ class Program {
     return std::max(own_bytes_[group], group == Group::full ? source_bytes_ : 0);
   }
 
+  // The most that its steps can touch, as far as that is known before `finish`.
+  Index scratch_bytes() const {
+    const Mixture& m = mixture_;
+    const Index slot_bytes = (m.inner.width + m.outer.width) * sizeof(float) + m.prepared_bytes;
+    return scratch_.used_bytes() +
+           limits_.step_tokens * (prepared_bytes_ + m.most_chosen * slot_bytes);
+  }
+
   // Returns the output's rows, which are overwritten by the next step.
   std::pair<Rows, Index> run(const std::vector<Feed>& feeds);
 

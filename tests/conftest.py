@@ -5,6 +5,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["OMP_WAIT_POLICY"] = "passive"  # or PyTorch's idle threads starve the tests beside it
 for name in [name for name in os.environ if name.startswith("INFERRY_")]:
     del os.environ[name]
+os.environ["INFERRY_WEIGHT_CACHE_SIZE"] = "0"  # or real models would never be packed again
 
 import hypothesis
 import pytest

@@ -11,7 +11,7 @@ from random import Random
 
 import uvloop
 
-from soak import overload
+from soak import overload, swapping
 from soak.endurance import Soak
 from soak.ledger import Verdict
 from soak.models import Answers
@@ -27,6 +27,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--overload-seconds", type=float, default=8, help="at each load, for each model; 0 skips it"
     )
+    parser.add_argument("--swapping-seconds", type=float, default=120, help="on demand; 0 skips it")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
         "--sabotage", action="store_true", help="serve a faulty function, to see the checks fail"
@@ -46,6 +47,8 @@ def main() -> int:
             verdicts += uvloop.run(overload.run(server, answers, rng, arguments.overload_seconds))
         fault = server.stop()
     verdicts.append(Verdict("stopping", not fault, fault or "status 0, and no worker left"))
+    if arguments.swapping_seconds:
+        verdicts += swapping.run(folder, arguments.swapping_seconds, arguments.seed)
     alarms = _ALARMING.findall((folder / "log").read_text())
     seen = f"{len(alarms)}: {alarms[0]}" if alarms else "none"
     verdicts.append(Verdict("errors in the log", not alarms, seen))

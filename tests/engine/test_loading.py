@@ -13,7 +13,6 @@ from safetensors.torch import load_file, save_file
 from tiny import edit_json
 
 import inferry
-from inferry.engine import loading
 from inferry.engine.tensor_files import read_tensors
 
 IDS = tiny.token_ids(20)
@@ -165,7 +164,7 @@ def test_other_refusals(llama, monkeypatch):
     monkeypatch.setenv("INFERRY_ISA", "mmx")
     with pytest.raises(inferry.LoadError, match=r"'mmx'.*portable"):
         inferry.Generator(llama)
-    monkeypatch.setattr(loading, "memory_budget", lambda: 150_000)
+    monkeypatch.setattr("inferry.core.memory.memory_budget", lambda: 150_000)
     with pytest.raises(inferry.LoadError, match="In int8 they need"):
         inferry.Generator(llama)
 

@@ -14,7 +14,7 @@ from fuzz.noise import Transport, fuzzing, pieces_of, spoiled_bytes
 from hypothesis import given
 from uvicorn.server import ServerState
 
-from inferry.core.model import Registry
+from inferry.core.manager import ModelManager
 from inferry.protocols import http2
 from inferry.protocols.access import Access
 from inferry.protocols.guests import house
@@ -59,7 +59,7 @@ def opening(number, method):
 
 
 def grpc_connection():
-    service = Service(Registry(), None, Rules())
+    service = Service(ModelManager(), None, Rules())
     return http2.Connection(lambda *call: accept(service, Access(), *call))
 
 

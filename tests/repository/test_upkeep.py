@@ -17,9 +17,8 @@ from support import serving, wait_until
 
 from inferry.backends.runtime import Runtime
 from inferry.core.errors import InvalidRequestError
-from inferry.core.model import Registry
+from inferry.core.manager import ModelManager
 from inferry.engine.loading import Settings
-from inferry.repository import retirement
 from inferry.repository.building import Options
 from inferry.repository.repository import Repository
 from inferry.server.app import App
@@ -56,10 +55,9 @@ def test_a_request_has_its_place_from_before_it_is_tokenized(path, llama, tmp_pa
         tiny.save(tiny.model("bert", ""), version)
     else:
         shutil.copytree(llama, version)
-    monkeypatch.setattr(retirement, "_QUIET_SECONDS", 0.05)
 
     async def ask():
-        models, options = Registry(), Options(Settings(max_batch_size=1, max_queue=0))
+        models, options = ModelManager(), Options(Settings(max_batch_size=1, max_queue=0))
         repository = Repository([tmp_path], models, options, "explicit", ["m"])
         assert not await repository.start()
         tokenizer, transport = SlowTokenizer(monkeypatch), httpx.ASGITransport(App(models))
@@ -72,7 +70,7 @@ def test_a_request_has_its_place_from_before_it_is_tokenized(path, llama, tmp_pa
             tokenizer.gate.set()
             assert ("queue is full" in second.text, len(tokenizer.entered)) == (True, 1)
             assert (await first).status_code == 200
-        await repository.stop()
+        await models.stop()
 
     asyncio.run(ask())
 
@@ -83,7 +81,7 @@ def test_a_failed_load_keeps_nothing_that_it_had_loaded(tmp_path):
         return sum(type(each) is Runtime for each in gc.get_objects())
 
     async def load():
-        repository = Repository([tmp_path], Registry(), Options(), "explicit")
+        repository = Repository([tmp_path], ModelManager(), Options(), "explicit")
         with pytest.raises(InvalidRequestError, match="nameless"):
             await repository.load("m")
         return repository

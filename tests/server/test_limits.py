@@ -22,10 +22,9 @@ from inferry.protocols import guests
 CONNECTIONS, HELD_BYTES = 30, 40 << 20
 STINGY = f"""
 from inferry import cli
-from inferry.core import limits
-from inferry.protocols import guests
+from inferry.core import limits, memory
 limits.CLIENT_SECONDS, limits.IDLE_SECONDS, limits.CONNECTIONS = %d, 1, {CONNECTIONS}
-guests.memory_budget = lambda: 4 * {HELD_BYTES}
+memory._LEAST_FOR_REQUESTS = memory._MOST_FOR_REQUESTS = {HELD_BYTES} / memory.memory_budget()
 cli.main()
 """
 FUNCTIONS = """

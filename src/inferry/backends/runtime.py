@@ -18,6 +18,7 @@ from inferry.backends.formats import is_model_file as is_model_file
 from inferry.backends.naming import by_index
 from inferry.core.errors import InferryError, InvalidRequestError, LoadError, ModelError, quote
 from inferry.core.files import first_changed, stamps
+from inferry.core.memory import current_account
 from inferry.core.tensors import DTYPES, Array, Tensors, TensorSpec, datatype_of, tensor_error
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -75,6 +76,8 @@ class Runtime:
             backend = self._tuning.backend
             options = replace(options, threads=threads or self._tuning.threads)
         self._entry = catalog.choose(None if backend == "auto" else backend, file, options)
+        if options.kind == "cpu":
+            current_account().charge("weights", sum(part.stat().st_size for part in parts(file)))
         self._backend = _load(self._entry, file, options)
         self.backend, self.device = self._entry.name, device
         self._name, self._options = os.fspath(model), options

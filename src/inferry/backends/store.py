@@ -4,7 +4,6 @@ Each is named by a digest of all that it depends on, so nothing stale is ever fo
 """
 
 import hashlib
-import os
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,6 +14,7 @@ import msgspec
 from inferry.backends.base import Options
 from inferry.backends.formats import ModelFile, parts
 from inferry.core.errors import LoadError
+from inferry.core.files import cache_folder
 from inferry.core.machine import processor, thread_budget
 
 _LAYOUT = "runtimes-1"  # the version of the names and contents below
@@ -29,8 +29,7 @@ class Tuning(msgspec.Struct, frozen=True):
 
 
 def folder(options: Options) -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "inferry")
-    return (options.cache or Path(os.environ.get("INFERRY_CACHE") or usual)).expanduser() / _LAYOUT
+    return (options.cache or cache_folder()).expanduser() / _LAYOUT
 
 
 def place(file: ModelFile, options: Options, suffix: str, *facts: object) -> Path:

@@ -10,6 +10,7 @@ from inferry.cli.bench import bench
 from inferry.cli.check import check
 from inferry.cli.convert import convert
 from inferry.cli.doctor import doctor
+from inferry.cli.models import list_models, pull, remove_models
 from inferry.cli.run import run
 from inferry.cli.serve import serve
 from inferry.cli.tune import tune
@@ -32,7 +33,19 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[serve, run, worker, bench, check, convert, tune, doctor],
+    commands=[
+        serve,
+        run,
+        pull,
+        list_models,
+        remove_models,
+        worker,
+        bench,
+        check,
+        convert,
+        tune,
+        doctor,
+    ],
     context_settings={"show_default": True},
 )
 @click.version_option(package_name="inferry", message="inferry %(version)s")

@@ -11,6 +11,7 @@ import click
 from inferry.cli.flags import PATH
 from inferry.core.errors import printable
 from inferry.core.machine import memory_budget
+from inferry.core.units import show_size
 
 if TYPE_CHECKING:
     from inferry.tools.check import Verdict
@@ -53,9 +54,6 @@ def _is_checkpoint(path: Path) -> bool:
 
 
 def _describe_forecast(found: "Forecast") -> list[str]:
-    def size(count: int) -> str:
-        return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.3g} MB"
-
     memory = memory_budget()
     lines = [
         f"  A {found.family} model, to {found.action}. Its context is {found.context:,} tokens."
@@ -64,13 +62,15 @@ def _describe_forecast(found: "Forecast") -> list[str]:
         lines.append(f"  It runs on transformers, which is the slow path. {found.lack}")
     else:
         lines.append("  It runs on the engine.")
-    lines.append(f"  Its weights take about this much, of the {size(memory)} that there is here:")
+    lines.append(
+        f"  Its weights take about this much, of the {show_size(memory)} that there is here:"
+    )
     for precision, count in found.weight_bytes.items():
         lines.append(
-            f"    {precision}  {size(count):>9}" + ("  too large" if count > memory else "")
+            f"    {precision}  {show_size(count):>9}" + ("  too large" if count > memory else "")
         )
     if parts := [
-        f"{size(count)} for each {use}" for use, count in found.cache_bytes.items() if count
+        f"{show_size(count)} for each {use}" for use, count in found.cache_bytes.items() if count
     ]:
         lines.append(f"  Its cache takes {', and '.join(parts)}.")
     return lines

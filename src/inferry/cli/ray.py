@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from inferry.cli.flags import taking
+from inferry.cli.serve_config import read_server_config
 from inferry.cli.serve_flags import ServeFlags, SpoolFlags
-from inferry.cli.serve_recipe import read_recipe
 from inferry.cli.triton_flags import TritonCommand, is_on
 from inferry.core.errors import LoadError, missing_extra, quote
 from inferry.server.ports import Wish
@@ -104,7 +104,7 @@ def _read_order(flags: ServeFlags) -> Order:
     if flags.threads is not None and flags.threads < 1:
         raise LoadError(f"--threads must be 1 or more, not {flags.threads}.")
     return Order(
-        read_recipe(flags, is_replica=True),
+        read_server_config(flags, is_replica=True),
         flags.access(is_local=True),  # which asks the most of a page's origin
         flags.log_starter(),
         read_replicas("1" if flags.replicas is None else flags.replicas),

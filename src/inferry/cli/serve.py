@@ -33,15 +33,16 @@ def serve(flags: ServeFlags) -> None:
 
 def _serve_here(flags: ServeFlags) -> None:
     # Imported here, so that the other commands start sooner.
-    from inferry.cli.serve_recipe import read_recipe
+    from inferry.cli.serve_config import read_server_config
     from inferry.server.banner import banner
     from inferry.server.ports import open_ports
     from inferry.server.process import Process
+    from inferry.server.startup import Startup
 
     flags.log_starter()()
-    spool, recipe = flags.spooling(), read_recipe(flags)
-    fleet = recipe.fleet()
-    wishes = flags.wishes(serves_tensors=fleet.serves_tensors)
+    spool, config = flags.spooling(), read_server_config(flags)
+    startup = Startup(config)
+    wishes = flags.wishes(serves_tensors=startup.serves_tensors)
     if not (wishes.keys() & {"http", "grpc"} or spool):
         raise click.UsageError("With neither HTTP nor gRPC, no one could reach the models.")
     ports = open_ports(wishes, flags.tls())
@@ -50,10 +51,12 @@ def _serve_here(flags: ServeFlags) -> None:
     urls = ports.urls() | ({"Spool": str(spool.requests)} if spool else {})
 
     def announce() -> None:
-        flags.announce(banner(fleet.models, urls, has_key=bool(access.key)))
+        flags.announce(banner(startup.models, urls, has_key=bool(access.key)))
 
-    process = Process(fleet, ports, recipe.rules, access, flags.seconds_to_drain, announce, spool)
-    names = ", ".join(model.name for model in fleet.models) or "nothing"
+    process = Process(startup, ports, config.rules, access, flags.seconds_to_drain, announce, spool)
+    names = ", ".join(model.name for model in startup.models) or "nothing"
     address = urls.get("HTTP") or urls.get("gRPC") or urls["Spool"]
-    flags.announce(f"Listening on {address}, and loading {names}")
+    flags.announce(
+        f"Listening on {address}" + ("" if flags.on_demand else f", and loading {names}")
+    )
     process.run_until_stopped()

@@ -13,12 +13,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import click
 
+from inferry.cli.config_file import ConfigFile, read_config_file
 from inferry.cli.flags import PATH, Decorator, EngineFlags, flag
 from inferry.cli.model_flags import input_option
 from inferry.cli.triton_flags import RepositoryFlags, switch, triton_flag
 from inferry.core import limits
 from inferry.core.errors import LoadError
 from inferry.core.text import check_encoding
+from inferry.core.units import read_duration, read_size
 from inferry.engine.loading import Settings
 from inferry.protocols.spool.options import SpoolOptions
 
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
     from inferry.protocols.access import Access
     from inferry.server.ports import Tls, Wish
 
+_memory = partial(flag, heading="Loading and memory")
 _access = partial(flag, heading="Access")
 _spool = partial(flag, heading="Requests as files")
 _ray = partial(flag, heading="On a Ray cluster")
@@ -85,6 +88,57 @@ class ModelFlags(EngineFlags):
             "--truncate",
             "Encoders cut a text that is too long, rather than refusing it.",
             is_flag=True,
+        ),
+    ]
+
+
+@dataclass(frozen=True)
+class MemoryFlags:
+    on_demand: Annotated[
+        bool,
+        _memory(
+            "--on-demand",
+            "Load a model when it is asked for. With none named, offer the hub's cache.",
+            is_flag=True,
+        ),
+    ]
+    keep_alive: Annotated[
+        float,
+        _memory(
+            "--keep-alive",
+            "How long such a model stays when idle. -1 is for ever.",
+            type=read_duration,
+            default="5m",
+            metavar="DURATION",
+        ),
+    ]
+    max_loaded_models: Annotated[
+        int | None,
+        _memory(
+            "--max-loaded-models",
+            "Of those that load on demand.",
+            type=click.IntRange(1),
+            show_default="as many as fit",
+        ),
+    ]
+    memory_budget: Annotated[
+        int | None,
+        _memory(
+            "--memory-budget",
+            "For weights, caches and requests, as in 6GB.",
+            type=read_size,
+            metavar="SIZE",
+            show_default="the container's or machine's",
+        ),
+    ]
+    config: Annotated[
+        ConfigFile,
+        flag(
+            "--config",
+            "A TOML file of flags, and of settings for each model.",
+            type=PATH,
+            is_eager=True,
+            callback=read_config_file,
         ),
     ]
 
@@ -288,10 +342,10 @@ class RayFlags:
 
 @dataclass(frozen=True)
 class ServeFlags(
-    RepositoryFlags, RayFlags, SpoolFlags, LogFlags, AccessFlags, PortFlags, ModelFlags
+    RepositoryFlags, RayFlags, SpoolFlags, LogFlags, AccessFlags, PortFlags, MemoryFlags, ModelFlags
 ):
     context: click.Context = field(default_factory=click.get_current_context)
 
     def source_of(self, name: str) -> str:
-        """COMMANDLINE, ENVIRONMENT or DEFAULT."""
+        """COMMANDLINE, ENVIRONMENT, DEFAULT_MAP for the config file, or DEFAULT."""
         return getattr(self.context.get_parameter_source(name), "name", "DEFAULT")

@@ -37,7 +37,8 @@ def in_thread(work: Callable[[], T], name: str = "inferry-loader") -> "asyncio.F
             except BaseException as error:
                 outcome.set_exception(error)
 
-    threading.Thread(target=run, name=name, daemon=True).start()
+    context = contextvars.copy_context()
+    threading.Thread(target=context.run, args=[run], name=name, daemon=True).start()
     return asyncio.wrap_future(outcome)
 
 

@@ -82,3 +82,8 @@ def private_copy(file: Path, companions: Sequence[Path] = ()) -> Iterator[Path]:
                 *(file, error.strerror),
             )
         yield folder / file.name
+
+
+def cache_folder() -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "inferry")
+    return Path(os.environ.get("INFERRY_CACHE") or usual).expanduser()

@@ -6,6 +6,7 @@ import os
 import platform
 import resource
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -41,6 +42,16 @@ def memory_budget() -> int:
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             budgets.append(limit)
     return min(budgets)
+
+
+def resident_bytes(process: int | str = "self") -> int:
+    """What it and its workers hold, apart from files that can be read again. 0 without /proc."""
+    folder = Path("/proc", str(process))
+    pages = _numbers(folder / "statm") or [0, 0, 0]
+    workers = []
+    with suppress(OSError):  # it has ended
+        workers = [pid for file in folder.glob("task/*/children") for pid in _numbers(file)]
+    return (pages[1] - pages[2]) * os.sysconf("SC_PAGE_SIZE") + sum(map(resident_bytes, workers))
 
 
 @cache

@@ -1,18 +1,17 @@
-"""Served models, and finding them by name."""
+"""A served model, and what it can do."""
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
 from enum import Enum
 from typing import ClassVar, NamedTuple, Protocol, TypeVar
 
 from inferry.core.errors import (
     InvalidRequestError,
-    LoadError,
     UnavailableError,
-    UnknownModelError,
     quote,
 )
+from inferry.core.memory import Account
 from inferry.core.statistics import Family
 
 
@@ -25,10 +24,15 @@ class Reading(NamedTuple):
 
 
 class State(str, Enum):
+    UNLOADED = "unloaded"  # until a request asks for it
     LOADING = "loading"
     READY = "ready"
     FAILED = "failed"  # to load
     STOPPED = "stopped"
+
+    @property
+    def takes_requests(self) -> bool:
+        return self in (State.READY, State.UNLOADED)
 
 
 class Capability(ABC):
@@ -42,7 +46,12 @@ class Capability(ABC):
 
     @property
     def is_busy(self) -> bool:
-        """Whether `close` would fail a request. Only what can be reloaded needs to tell."""
+        """Whether `close` would fail a request, of those that hold no lease on its model."""
+        return False
+
+    @property
+    def has_sessions(self) -> bool:
+        """Whether it keeps state for clients between their requests."""
         return False
 
     @abstractmethod
@@ -55,6 +64,13 @@ class Capability(ABC):
     @abstractmethod
     def close(self) -> None:
         """Fails the requests in flight, and takes no more."""
+
+    def succeed(self, old: "Capability") -> None:  # noqa: B027
+        """It takes the place of one that has sessions, whose requests it should pass on."""
+
+    async def stop(self) -> None:
+        """Closes it, and waits until it has let go of its workers."""
+        self.close()
 
 
 C = TypeVar("C", bound=Capability)
@@ -70,16 +86,32 @@ class Model:
         self.created = int(time.time())
         self.capabilities = capabilities
         self.failure = failure  # why it has none
+        self.is_on_demand = False
+        self.facts: Mapping[str, str | int] = {}  # that are known without loading it
+        self.account: Account | None = None
+        self.leases = 0
+        self.last_used = time.monotonic()
 
     @property
     def state(self) -> State:
         if not self.capabilities:
+            if self.is_on_demand:
+                return State.UNLOADED
             return State.FAILED if self.failure else State.LOADING
         states = (each.state for each in self.capabilities)
         return next((state for state in states if state is not State.READY), State.READY)
 
+    @property
+    def is_busy(self) -> bool:
+        return self.leases > 0 or any(each.is_busy for each in self.capabilities)
+
+    @property
+    def has_sessions(self) -> bool:
+        return any(each.has_sessions for each in self.capabilities)
+
     def describe(self) -> dict[str, str | int]:
-        return {key: value for each in self.capabilities for key, value in each.describe().items()}
+        own = {key: value for each in self.capabilities for key, value in each.describe().items()}
+        return {**self.facts, **own}
 
     def offer(self, kind: type[C]) -> C | None:
         for capability in self.capabilities:
@@ -94,59 +126,6 @@ class Model:
             raise InvalidRequestError(f"The model {quote(self.name)} can't {kind.action}.")
         fate = f"failed to load: {self.failure}" if self.failure else "is still loading."
         raise UnavailableError(f"The model {quote(self.name)} {fate}")
-
-
-class Registry:
-    """The models of one server. `org/name` also answers to `name`, unless another model could."""
-
-    def __init__(self, models: Iterable[Model] = ()) -> None:
-        self._versions: dict[str, list[Model]] = {}  # oldest first
-        for model in models:
-            self.add(model)
-
-    def __iter__(self) -> Iterator[Model]:
-        """The newest version of each."""
-        return iter([versions[-1] for versions in self._versions.values()])
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._versions
-
-    def every_version(self) -> list[Model]:
-        return [model for versions in self._versions.values() for model in versions]
-
-    def add(self, model: Model) -> None:
-        if model.name in self._versions:
-            raise LoadError(f"Two models are named {quote(model.name)}. Rename one: NAME=MODEL.")
-        self._versions[model.name] = [model]
-
-    def replace(self, name: str, versions: list[Model]) -> None:
-        """With no versions, the name is withdrawn."""
-        self._versions[name] = versions
-        if not versions:
-            del self._versions[name]
-
-    def versions(self, name: str) -> list[Model]:
-        if name in self._versions:
-            return self._versions[name]
-        matches = [each for each in self._versions if each.rpartition("/")[2] == name]
-        if len(matches) == 1:
-            return self._versions[matches[0]]
-        known = ", ".join(self._versions) or "none"
-        raise UnknownModelError(
-            f"There is no model {quote(name)}. This server has: {known}.", param="model"
-        )
-
-    def find(self, name: str, version: str = "") -> Model:
-        versions = self.versions(name)
-        if not version or not versions[-1].capabilities:
-            return versions[-1]
-        for model in versions:
-            if model.version == version:
-                return model
-        known = ", ".join(model.version for model in versions)
-        raise UnknownModelError(
-            f"The model {quote(name)} has no version {quote(version)}. It has: {known}."
-        )
 
 
 class Listing(NamedTuple):

@@ -3,6 +3,7 @@
 import math
 
 from inferry.core.errors import LoadError
+from inferry.core.memory import Account
 from inferry.engine._native import PAGE_TOKENS
 from inferry.engine.executors.base import ByGroup
 from inferry.engine.graph import Graph
@@ -22,17 +23,18 @@ def pages_for(tokens: int) -> int:
 def lay_out_cache(
     graph: Graph,
     page_bytes: ByGroup,
-    spare_bytes: int,
+    memory: Account,
     cache_tokens: int | None,
     batch_size: int,
     step_tokens: int,
 ) -> CacheLayout:
-    """By default it takes at most half of the spare memory, and recurrent states a quarter."""
+    """By default it takes what is usual for that memory. Recurrent states take up to a third."""
+    spare_bytes = memory.available() if cache_tokens else memory.usual_cache_bytes()
     full_bytes, window_bytes, state_bytes = page_bytes
     states = snapshots = 0
     if state_bytes:
         snapshots = min(max(_LEAST_SNAPSHOTS, _SNAPSHOT_BYTES // state_bytes), _MOST_SNAPSHOTS)
-        states = min(PAGES_PER_SEQUENCE * batch_size + snapshots, spare_bytes // 4 // state_bytes)
+        states = min(PAGES_PER_SEQUENCE * batch_size + snapshots, spare_bytes // 3 // state_bytes)
         states = max(PAGES_PER_SEQUENCE, states)
     room = spare_bytes - states * state_bytes
 
@@ -42,7 +44,6 @@ def lay_out_cache(
         per_context = pages_for(graph.context) * (2 if graph.encoder else 1)
         wanted = max(4 * per_context, _USUAL_BYTES // max(1, full_bytes + window_bytes))
         wanted = min(wanted, batch_size * per_context, pages_for(MAX_CACHE_TOKENS))
-        room //= 2
 
     # Sliding layers need pages for each sequence's window, however long it is.
     window_pages = 0

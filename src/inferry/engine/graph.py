@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import count
+from pathlib import Path
 from typing import NamedTuple
 
 from inferry.engine import operations as ops
@@ -29,6 +30,7 @@ class Graph:
         self.context = context
         self.encoder = encoder
         self.start_token = start_token  # what a decoder is fed first, if it has an encoder
+        self.checkpoint: Path | None = None  # whose files hold all of its weights
         self.sample: list[int] = []  # tokens of ordinary text, which int4 is calibrated on
         self.has_large_keys = False  # too large for 16 bits to tell apart
         self.operations: list[Operation] = []

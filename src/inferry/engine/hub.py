@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -96,6 +96,39 @@ def locate(model: str | os.PathLike[str], vet: Callable[[Path], object]) -> Path
             f"{quote(model)} is not a folder, and can't be fetched from the Hugging Face hub: "
             f"{cause}\nCheck the name and the network. A private or gated model needs HF_TOKEN."
         ) from error
+
+
+def cached_checkpoints() -> Iterator[tuple[str, Path]]:
+    """The name and the path of each model that the cache has whole."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    for snapshot in sorted(Path(HF_HUB_CACHE).glob("models--*/snapshots/*")):
+        repository = snapshot.parents[1].name.removeprefix("models--").replace("--", "/")
+        name = _Name(repository, None, None)
+        pin = "" if _place_in_cache(name) == snapshot else f"@{snapshot.name}"
+        if _is_complete(snapshot) or _can_run(name, snapshot):
+            yield repository + pin, snapshot
+        for kind, file in _quantizations(_files_in(snapshot)).items():
+            if all((snapshot / part).exists() for part in part_names(file)):
+                yield f"{repository}{pin}:{kind}", snapshot / part_names(file)[0]
+
+
+def cached_parts(model: str) -> tuple[Path, list[Path]]:
+    """A repository's folder in the cache, and what in it that name stands for."""
+    if not (match := _HUB_NAME.fullmatch(model)):
+        raise LoadError(f"{quote(model)} is no name on the hub.")
+    name = _Name(*match.groups())
+    home = _home(name)
+    snapshot = _place_in_cache(name)
+    if name.quantization:
+        paths = [snapshot / part for part in _gguf_parts(name, _files_in(snapshot))]
+    else:
+        paths = [snapshot if name.revision else home]
+    return home, [path for path in paths if path.exists()]
+
+
+def _files_in(snapshot: Path) -> list[str]:
+    return [str(file.relative_to(snapshot)) for file in snapshot.rglob("*")]
 
 
 def _snapshot(name: _Name) -> Path | None:
@@ -211,7 +244,7 @@ def _download(name: _Name, snapshot: Path | None, vet: Callable[[Path], object])
 def _gguf_file(name: _Name) -> Path:
     """The first part of the quantization asked for, with all its parts in the cache."""
     snapshot = _place_in_cache(name)
-    parts = _gguf_parts(name, (str(file.relative_to(snapshot)) for file in snapshot.rglob("*")))
+    parts = _gguf_parts(name, _files_in(snapshot))
     if parts and all((snapshot / part).exists() for part in parts):
         return snapshot / parts[0]
     _, listed = _listing(name)
@@ -223,11 +256,15 @@ def _gguf_file(name: _Name) -> Path:
     return snapshot / parts[0]
 
 
-def _place_in_cache(name: _Name) -> Path:
-    """Where the revision's snapshot is, if the cache has one."""
+def _home(name: _Name) -> Path:
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    home = Path(HF_HUB_CACHE, f"models--{name.repository.replace('/', '--')}")
+    return Path(HF_HUB_CACHE, f"models--{name.repository.replace('/', '--')}")
+
+
+def _place_in_cache(name: _Name) -> Path:
+    """Where the revision's snapshot is, if the cache has one."""
+    home = _home(name)
     reference = home / "refs" / (revision := name.revision or "main")
     return home / "snapshots" / (reference.read_text() if reference.is_file() else revision)
 

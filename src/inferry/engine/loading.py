@@ -2,14 +2,17 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from operator import mul
 from pathlib import Path
 from typing import NamedTuple
 
 from inferry.core.errors import LoadError, missing_extra, quote
-from inferry.core.machine import memory_budget, thread_budget
+from inferry.core.machine import thread_budget
+from inferry.core.memory import charging, current_account
+from inferry.core.units import show_size
 from inferry.engine._native import PAGE_TOKENS
 from inferry.engine.cache_size import MAX_CACHE_TOKENS, lay_out_cache
 from inferry.engine.decoding import EngineSequence
@@ -46,6 +49,7 @@ class Settings:
     speculate: str = "lookup"
     cache_precision: str | None = None
     trust_remote_code: bool = False
+    sampling: Mapping[str, object] = field(default_factory=dict)  # for requests that don't say
 
     @property
     def draft_model(self) -> str | None:
@@ -121,6 +125,11 @@ class Loaded:
 
 def load(model: Recorded, settings: Settings, draft: Recorded | None = None) -> Loaded:
     """Loads a language model, and the smaller one that drafts for it."""
+    with charging():
+        return _load(model, settings, draft)
+
+
+def _load(model: Recorded, settings: Settings, draft: Recorded | None) -> Loaded:
     graph, batch_size = model.graph, settings.max_batch_size
     is_foreign = isinstance(graph, ForeignGraph)
     usual_step = _SPARSE_STEP_TOKENS if graph.sparsity > 1 else _STEP_TOKENS
@@ -133,14 +142,11 @@ def load(model: Recorded, settings: Settings, draft: Recorded | None = None) -> 
     # A draft model has a page of each of its groups for each of the larger model's full pages.
     drafts = executors[1:]
     full_bytes = executor.page_bytes.full + sum(sum(each.page_bytes) for each in drafts)
+    page_bytes, memory = executor.page_bytes._replace(full=full_bytes), executor.memory()
     layout = lay_out_cache(
-        graph,
-        executor.page_bytes._replace(full=full_bytes),
-        executor.spare_bytes() - sum(each.weight_bytes for each in drafts),
-        settings.cache_tokens,
-        batch_size,
-        step_tokens,
+        graph, page_bytes, memory, settings.cache_tokens, batch_size, step_tokens
     )
+    memory.charge("cache", sum(map(mul, layout.pages, page_bytes)))
     layout = layout._replace(shares_prefixes=not is_foreign)
     _start(model, executor, layout.pages)
     pages, timer = layout.pages.full, None if is_foreign else _timer(graph, executor)
@@ -187,7 +193,7 @@ def new_executor(graph: Graph, settings: Settings, step_tokens: int) -> Executor
     if isinstance(graph, ForeignGraph):
         return graph.new_executor(settings, threads)
     if settings.device == "cpu":
-        _check_fits(graph, settings.precision)
+        _charge_weights(graph, settings.precision)
         return NativeExecutor(
             graph, settings.precision, settings.cache_precision, threads, step_tokens
         )
@@ -210,14 +216,13 @@ def loading(folder: Path) -> Iterator[None]:
         raise LoadError(f"The sizes in {config} don't agree: {error}.") from error
 
 
-def _check_fits(graph: Graph, precision: str) -> None:
+def _charge_weights(graph: Graph, precision: str) -> None:
     """Refuses what the system would only kill, part-way and without a word."""
-    needed, memory = Formats(graph, precision).count_bytes(), memory_budget()
-    if needed > memory:
+    account, needed = current_account(), Formats(graph, precision).count_bytes()
+    if needed > (available := account.available()):
         sizes = {smaller: Formats(graph, smaller).count_bytes() for smaller in ("int8", "int4")}
-        fits = next((smaller for smaller, size in sizes.items() if size < memory), None)
-        advice = f" In {fits} they need {sizes[fits] / 1e9:.1f} GB." if fits else ""
-        raise LoadError(
-            f"The weights need {needed / 1e9:.1f} GB in {precision}, and this process may use "
-            f"{memory / 1e9:.1f} GB.{advice}"
-        )
+        fits = next((smaller for smaller, size in sizes.items() if size < available), None)
+        advice = f" In {fits} they need {show_size(sizes[fits])}." if fits else ""
+        need = f"The weights need {show_size(needed)} in {precision}"
+        raise LoadError(f"{need}, and {account.shortage()}.{advice}")
+    account.charge("weights", needed)

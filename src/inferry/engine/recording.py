@@ -94,6 +94,7 @@ def record(
         if graph.has_head:
             _make_encoder(graph, config, weights, own, tokens)
     weights.check_all_used()
+    graph.checkpoint = checkpoint.path
     return graph
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from inferry.backends.isolation import LibraryError, Worker
 from inferry.core.errors import ChangedFileError, InferryError, LoadError, WorkerError
 from inferry.core.files import first_changed, stamps
-from inferry.core.machine import memory_budget
+from inferry.core.memory import Account, DeviceAccount, current_account
 from inferry.engine._native import PAGE_TOKENS
 from inferry.engine.executors.base import ByGroup, Executor, Feed, Floats, Step
 from inferry.engine.executors.instruction_sets import instruction_set
@@ -90,20 +90,20 @@ class TransformersExecutor(Executor):
     ) -> None:
         super().__init__(precision, threads, instruction_set())  # tokens are drawn here
         self._session, self.device = session, device
-        self.weight_bytes, free_bytes = session.prepare(
+        value_bytes = 4 if precision == "fp32" else 2
+        if device == "cpu":
+            current_account().charge("weights", session.prepare("count_weights") * value_bytes)
+        self.weight_bytes, self._free_bytes = session.prepare(
             "load", operations, precision, threads, device
         )
-        self._spare_bytes = free_bytes or memory_budget() - self.weight_bytes
-        value_bytes = 4 if precision == "fp32" else 2
         self.page_bytes = ByGroup(PAGE_TOKENS * session.sizes.cached_values * value_bytes)
 
     def describe(self) -> dict[str, str | int]:
         facts = {**super().describe(), "instruction_set": self.device}
         return {**facts, "backend": "transformers", "slow_path": _BROKEN_PROMISES}
 
-    def spare_bytes(self) -> int:
-        spare: int = self._spare_bytes
-        return spare
+    def memory(self) -> Account:
+        return super().memory() if self.device == "cpu" else DeviceAccount(self._free_bytes)
 
     def reserve_cache(self, pages: ByGroup) -> None:
         self._pages = np.empty((pages.full, PAGE_TOKENS), np.int32)

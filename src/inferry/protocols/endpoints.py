@@ -19,7 +19,9 @@ from inferry.core.bodies import Body, Json
 from inferry.core.child import in_pool
 from inferry.core.errors import InferryError, InvalidRequestError, quote
 from inferry.core.generation import Sampling
-from inferry.core.model import Capability, Model, Registry
+from inferry.core.manager import ModelManager
+from inferry.core.model import Capability, Model
+from inferry.core.registry import Registry
 from inferry.engine.loop import EngineRequest
 from inferry.protocols.http import EVENT_STREAM, STREAM_HEADERS, Exchange, Reply, Route
 from inferry.tasks.encoding import QueuedTask, Work
@@ -95,13 +97,16 @@ class Api:
     error_json: Callable[[InferryError], Json]
     routes: Sequence[Route] = ()  # those that run no model
     find: Callable[[Registry, str], Model] = Registry.find
+    keep_alive: Callable[[Json], float | None] = lambda _: None  # what a request asks, in seconds
 
     def refusal(self, error: InferryError) -> Reply:
         return Reply.json(self.error_json(error), error.status)
 
 
 class Dispatcher:
-    def __init__(self, models: Registry, note_first_token: Callable[[str, float], None]) -> None:
+    def __init__(
+        self, models: ModelManager, note_first_token: Callable[[str, float], None]
+    ) -> None:
         self._models = models
         self._note_first_token = note_first_token
         self._num_streams = 0
@@ -119,7 +124,23 @@ class Dispatcher:
         names = ["model", *(x for x, own in kinds[0].request.aliases.items() if own == "model")]
         name = next((body[x] for x in names if body.get(x) is not None), None)
         name = exchange.query.get("model") if name is None else name
-        endpoint, model = self._choose(api, kinds, body, name)
+        kinds = [each for each in kinds if each.request.required() <= body.keys()] or kinds
+        name = self._choose(api, kinds, name).name
+        keep_alive = api.keep_alive(body)
+        async with self._models.lease(
+            name, keep_alive=keep_alive, wait=exchange.unless_left
+        ) as model:
+            endpoint = next((each for each in kinds if model.offer(each.task)), kinds[0])
+            await self._run(endpoint, model, body, exchange, arrived)
+
+    async def _run(
+        self,
+        endpoint: Endpoint[Any, Any],
+        model: Model,
+        body: Json,
+        exchange: Exchange,
+        arrived: float,
+    ) -> None:
         task: TextTask = model.require(endpoint.task)
         with task.quota:
             read = partial(endpoint.read, body, task, model.name)
@@ -136,17 +157,11 @@ class Dispatcher:
         else:
             await exchange.respond_json(answer)
 
-    def _choose(
-        self, api: Api, kinds: list[Endpoint[Any, Any]], body: Json, name: object
-    ) -> tuple[Endpoint[Any, Any], Model]:
-        """The kind of request whose fields are there, and which a model can answer."""
-        models = [api.find(self._models, name)] if isinstance(name, str) else list(self._models)
-        if len(kinds) > 1:
-            kinds = [each for each in kinds if each.request.required() <= body.keys()] or kinds
-        kind = next((x for x in kinds if any(model.offer(x.task) for model in models)), kinds[0])
-        return kind, models[0] if isinstance(name, str) else model_named(
-            self._models, name, kind.task
-        )
+    def _choose(self, api: Api, kinds: list[Endpoint[Any, Any]], name: object) -> Model:
+        if isinstance(name, str):
+            return api.find(self._models, name)
+        able = (each for each in kinds if any(model.offer(each.task) for model in self._models))
+        return model_named(self._models, name, next(able, kinds[0]).task)
 
     async def _compile(self, exchange: Exchange, prompt: Prompt) -> None:
         if (grammar := prompt.form.grammar) and not grammar.is_compiled:

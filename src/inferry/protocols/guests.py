@@ -8,11 +8,11 @@ from contextlib import suppress
 from functools import cache
 
 from inferry.core import limits
-from inferry.core.machine import memory_budget
+from inferry.core.memory import ledger
 from inferry.core.statistics import PROCESS_COUNTS
 from inferry.core.throttle import Throttle
 
-CROWDED = "Unfinished requests and unread responses fill a quarter of the server's memory."
+CROWDED = "Unfinished requests and unread responses fill the memory that the server has for them."
 
 log = logging.getLogger("inferry")
 
@@ -27,8 +27,7 @@ class House:
         self._files = files = _most_files()
         self.most_guests = min(limits.CONNECTIONS, files - min(_OWN_FILES, files // 2))
         self._warnings = Throttle()
-        self.most_bytes = memory_budget() // 4
-        self.guests = self.bytes = 0
+        self.guests = 0
 
     def note_refusal(self) -> None:
         PROCESS_COUNTS["connections_refused"] += 1
@@ -67,15 +66,15 @@ class Guest:
     @property
     def is_crowding(self) -> bool:
         """It holds some of the memory, and too much of that is held."""
-        return self._house.bytes > self._house.most_bytes and self.arriving + self._unread > 0
+        return self.arriving + self._unread > 0 and ledger().is_full_of_requests
 
     def note_arriving(self, more: int) -> None:
         """Counts the bytes of requests that aren't whole yet."""
         self.arriving += more
-        self._house.bytes += more
+        ledger().request_bytes += more
 
     def note_unread(self, total: int) -> None:
-        self._house.bytes += total - self._unread
+        ledger().request_bytes += total - self._unread
         self._unread = total
 
     def leave(self) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterator, MutableMapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import parse_qsl
@@ -12,6 +12,7 @@ import msgspec
 
 from inferry.core import limits
 from inferry.core.errors import InferryError, TooLargeError, TooSlowError
+from inferry.core.memory import ledger
 from inferry.protocols.json_documents import decode_strictly
 
 T = TypeVar("T")
@@ -25,6 +26,7 @@ EVENT_STREAM = "text/event-stream; charset=utf-8"
 STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 # JSON of more than this would hold up the event loop for some milliseconds.
 INLINE_BYTES = 1 << 18
+_JSON_GROWTH = 4  # a body, its JSON and its tokens take about so many times its size
 
 log = logging.getLogger("inferry")
 
@@ -73,6 +75,7 @@ class Exchange:
         self.is_background: bool = scope.get(BACKGROUND, False)
         self.status: int | None = None  # once the response has begun
         self.body_bytes = 0  # once the body has been read
+        self._held = ExitStack()
         # What ends a stream that fails, if not a plain server-sent event.
         self.failure_event: Callable[[InferryError], bytes] | None = None
 
@@ -84,17 +87,22 @@ class Exchange:
     def query(self) -> dict[str, str]:
         return dict(parse_qsl(self._scope.get("query_string", b"").decode("latin-1")))
 
-    async def read_body(self, limit: int = limits.BODY_BYTES) -> bytes:
+    async def read_body(self, limit: int = limits.BODY_BYTES, growth: int = 1) -> bytes:
+        """The ledger counts `growth` times its size, until `close`."""
         try:
             body = await asyncio.wait_for(self._read_body(limit), limits.CLIENT_SECONDS)
         except asyncio.TimeoutError:
             raise TooSlowError(f"The body took over {limits.CLIENT_SECONDS} s to arrive.") from None
         self.body_bytes = len(body)
+        self._held.enter_context(ledger().holding(growth * len(body)))
         return body
 
     async def read_json(self) -> Any:
-        body = await self.read_body()
+        body = await self.read_body(growth=_JSON_GROWTH)
         return await by_size(len(body), decode_strictly, body)
+
+    def close(self) -> None:
+        self._held.close()
 
     async def respond(
         self, status: int, body: bytes, content_type: str, headers: Headers | None = None

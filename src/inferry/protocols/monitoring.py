@@ -12,10 +12,11 @@ from prometheus_client import (
     ProcessCollector,
     generate_latest,
 )
-from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from inferry.core.model import Control, Registry, State
+from inferry.core.manager import ModelManager
+from inferry.core.model import Control
 from inferry.core.statistics import PROCESS_COUNTS, Duration
 from inferry.protocols.http import Exchange, Route
 from inferry.protocols.kserve.metrics import TritonMetrics
@@ -48,7 +49,7 @@ class _Timings:
 
 
 class Monitoring(Collector):
-    def __init__(self, models: Registry, control: Control | None) -> None:
+    def __init__(self, models: ModelManager, control: Control | None) -> None:
         self._models = models
         self._triton = TritonMetrics(models, control)
         self._metrics = CollectorRegistry()
@@ -88,10 +89,29 @@ class Monitoring(Collector):
                         families[name] = Metric(name.removesuffix("_total"), meaning, kind)
                     families[name].add_sample(name, {"model": model.name}, value)
         yield from families.values()
+        yield from self._memory()
+
+    def _memory(self) -> Iterator[Metric]:
+        models, ledger = self._models, self._models.ledger
+        yield GaugeMetricFamily("inferry_memory_budget_bytes", "What all may take.", ledger.budget)
+        charged = GaugeMetricFamily(
+            "inferry_memory_bytes", "What is charged to the budget.", labels=["model", "use"]
+        )
+        for labels, count in models.charges().items():
+            charged.add_metric(labels, count)
+        yield charged
+        for event in ("loads", "evictions"):
+            family = CounterMetricFamily(
+                f"inferry_model_{event}", f"{event.capitalize()}.", labels=["model"]
+            )
+            for (own, name), count in models.events.items():
+                if own == event:
+                    family.add_metric([name], count)
+            yield family
 
     async def _answer_health(self, exchange: Exchange) -> None:
         states = {model.name: model.state for model in self._models}
-        ready = all(state is State.READY for state in states.values())
+        ready = all(state.takes_requests for state in states.values())
         await exchange.respond_json({"ready": ready, "models": states}, 200 if ready else 503)
 
     async def _answer_metrics(self, exchange: Exchange) -> None:

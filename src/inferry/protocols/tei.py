@@ -6,7 +6,7 @@ from importlib.metadata import version
 from inferry.core import limits
 from inferry.core.bodies import Json
 from inferry.core.errors import InferryError
-from inferry.core.model import Registry
+from inferry.core.registry import Registry
 from inferry.protocols.endpoints import Api, Endpoint, model_named
 from inferry.protocols.http import Exchange, Route
 from inferry.protocols.openai.encoders import rerank_at

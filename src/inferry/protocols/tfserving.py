@@ -43,7 +43,7 @@ _PATH = re.compile(
     re.DOTALL,
 )
 _SIGNATURE = "serving_default"
-_STATES = {State.LOADING: "LOADING", State.READY: "AVAILABLE"}
+_STATES = {State.LOADING: "LOADING", State.READY: "AVAILABLE", State.UNLOADED: "AVAILABLE"}
 _TYPES = {"FP16": "HALF", "FP32": "FLOAT", "FP64": "DOUBLE", "BF16": "BFLOAT16", "BYTES": "STRING"}
 
 
@@ -84,15 +84,20 @@ class TFServingProtocol:
         method = "POST" if action == ":predict" else "GET"
         if exchange.method.replace("HEAD", "GET") != method:
             raise WrongMethodError(exchange.path, method)
-        model = self._service.models.find(name, version)
+        models = self._service.models
+        model = models.find(name, version)
         if action == ":predict":
             body = await exchange.read_body(self._service.rules.max_body_bytes)
-            answer = await exchange.unless_left(_predict(model, body, self._service.item_requests))
+            async with models.lease(name, version, wait=exchange.unless_left) as model:
+                answer = await exchange.unless_left(
+                    _predict(model, body, self._service.item_requests)
+                )
             await exchange.respond(200, answer, "application/json")
         elif action:
-            await exchange.respond_json(_metadata(model))
+            async with models.lease(name, version) as model:
+                await exchange.respond_json(_metadata(model))
         else:
-            versions = [model] if version else self._service.models.versions(name)
+            versions = [model] if version else models.versions(name)
             statuses = [_status(each) for each in reversed(versions)]
             await exchange.respond_json({**model_card(model), "model_version_status": statuses})
 

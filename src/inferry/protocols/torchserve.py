@@ -70,11 +70,12 @@ class TorchServeProtocol:
         if exchange.method not in ("POST", "PUT"):
             raise WrongMethodError(exchange.path, "POST, PUT")
         name = found[1] or found[2] or exchange.query.get("model_name")
-        model = self._find(name) if name else model_named(self._service.models, None)
+        name, version = self._find(name or model_named(self._service.models, None).name)
         body = await exchange.read_body(self._service.rules.max_body_bytes)
         content_type = exchange.headers.get(b"content-type", b"").decode("latin-1")
         tally = self._service.item_requests
-        result = await exchange.unless_left(_answer(model, body, content_type, tally))
+        async with self._service.models.lease(name, version, wait=exchange.unless_left) as model:
+            result = await exchange.unless_left(_answer(model, body, content_type, tally))
         if isinstance(result, bytes):
             content, kind = result, "application/octet-stream"
         elif isinstance(result, str):
@@ -87,15 +88,16 @@ class TorchServeProtocol:
         ]
         await exchange.respond(200, content, kind, headers)
 
-    def _find(self, path: str) -> Model:
-        """A name may hold a slash too. TorchServe's version 1.0 is our 1."""
+    def _find(self, path: str) -> tuple[str, str]:
+        """Its name, which may hold a slash, and version. TorchServe's version 1.0 is our 1."""
         name, _, version = path.rpartition("/")
         try:
-            return self._service.models.find(path)
+            return self._service.models.find(path).name, ""
         except UnknownModelError:
             if not (name and version[:1].isdecimal()):
                 raise
-        return self._service.models.find(name, version.removesuffix(".0"))
+        version = version.removesuffix(".0")
+        return self._service.models.find(name, version).name, version
 
 
 def _refusal(error: InferryError) -> Reply:

@@ -11,7 +11,8 @@ from pathlib import Path
 from inferry.backends.runtime import Runtime, takes_turns
 from inferry.core.child import in_thread
 from inferry.core.errors import InferryError, LoadError, quote
-from inferry.core.model import Capability, Control, Model, Registry
+from inferry.core.manager import ModelManager
+from inferry.core.model import Capability, Control, Model
 from inferry.core.statistics import Statistics
 from inferry.engine.gguf.container import is_gguf
 from inferry.engine.loading import Settings
@@ -42,6 +43,9 @@ from inferry.repository.scheduling.sequences import Sequences
 from inferry.repository.text import text_capabilities
 from inferry.tasks.loading import load_task
 
+# Only whoever starts the server may let a checkpoint's code run.
+_NOT_PARAMETERS = ("trust_remote_code", "sampling")
+
 
 @dataclass(frozen=True)
 class Options:
@@ -58,7 +62,7 @@ class Options:
 class Surroundings:
     """What the models of one server share."""
 
-    def __init__(self, options: Options, models: Registry, control: Control) -> None:
+    def __init__(self, options: Options, models: ModelManager, control: Control) -> None:
         self.options, self.models, self.control = options, models, control
         self.cache = ResponseCache(options.cache_bytes) if options.cache_bytes else None
         self.metrics = CustomMetrics()
@@ -131,8 +135,7 @@ class Builder:
         return self._finish(Ensemble(self._config, self._around.models, self._statistics))
 
     async def _engine(self, file: Path) -> list[Capability]:
-        # Only whoever starts the server may let a checkpoint's code run.
-        names = [each.name for each in fields(Settings) if each.name != "trust_remote_code"]
+        names = [each.name for each in fields(Settings) if each.name not in _NOT_PARAMETERS]
         config = self._config
         note_ignored_parameters(config, names, self._report)
         given = {k: v for k, v in schema.parameters(config).items() if k in names}

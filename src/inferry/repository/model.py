@@ -1,6 +1,5 @@
 """One loaded version of a tensor model: it checks, counts, caches and splits its requests."""
 
-import asyncio
 import os
 import time
 from collections import deque
@@ -24,8 +23,8 @@ from inferry.core.errors import (
     quote,
 )
 from inferry.core.inference import Answer, Request, Response, Sink, TensorModel
-from inferry.core.machine import memory_budget
-from inferry.core.model import Reading, State
+from inferry.core.memory import ledger
+from inferry.core.model import Capability, Reading, State
 from inferry.core.statistics import Statistics
 from inferry.core.tensors import size_in_bytes
 from inferry.repository.cache import ResponseCache, cache_key
@@ -65,14 +64,21 @@ class ConfiguredModel(TensorModel):
         batching = config.dynamic_batching
         policies = (batching.default_queue_policy, *batching.priority_queue_policy.values())
         self._max_calls = limits.TENSOR_QUEUE + sum(each.max_queue_size for each in policies)
-        self._max_bytes = memory_budget() // 4
+        self._ledger = ledger()
         self._calls: set[Call] = set()
-        self._bytes = 0
         self._is_closed = False
 
     @property
     def state(self) -> State:
         return State.STOPPED if self._is_closed else self._executor.state
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._calls)
+
+    @property
+    def has_sessions(self) -> bool:
+        return not self._is_closed and bool(self._executor.sequences())
 
     def describe(self) -> dict[str, str | int]:
         if self.platform == "inferry":  # the engine describes itself
@@ -103,7 +109,7 @@ class ConfiguredModel(TensorModel):
             self._note_failure(error, 0)
             raise
         self._calls.add(call)
-        self._bytes += call.size
+        self._ledger.request_bytes += call.size
         call.on_end = self._account
         try:
             if self._cache is None or not self._answer_from_cache(call, self._cache):
@@ -117,14 +123,10 @@ class ConfiguredModel(TensorModel):
         for call in self._calls:
             call.abort(UnavailableError(f"The model {quote(self.name)} was stopped."))
 
-    def inherit_sequences(self, old: "ConfiguredModel") -> None:
-        """Passes their requests on to the model that began them."""
-        models = dict.fromkeys([old, *old._predecessors, *self._predecessors])
-        self._predecessors = [model for model in models if not model._is_closed]
-
-    async def drain(self, *, sequences: bool) -> None:
-        while not self._is_closed and (self._calls or (sequences and self._executor.sequences())):
-            await asyncio.sleep(0.02)
+    def succeed(self, old: Capability) -> None:
+        if isinstance(old, ConfiguredModel) and old.message.HasField("sequence_batching"):
+            models = dict.fromkeys([old, *old._predecessors, *self._predecessors])
+            self._predecessors = [model for model in models if not model._is_closed]
 
     async def stop(self) -> None:
         self.close()
@@ -147,10 +149,12 @@ class ConfiguredModel(TensorModel):
         layout = self._signature.layout(request.inputs)
         if self._has_strings:
             layout = layout._replace(size=size_in_bytes(request.inputs))
-        if len(self._calls) >= self._max_calls or self._bytes > self._max_bytes:
+        if len(self._calls) >= self._max_calls or (
+            self._calls and self._ledger.is_full_of_requests
+        ):
             raise QueueFullError(
                 f"The model {quote(self.name)} is full: it holds {len(self._calls)} requests, "
-                f"of {self._bytes} bytes."
+                f"of {sum(call.size for call in self._calls)} bytes."
             )
         return Call(request, self._signature, layout, sink)
 
@@ -219,7 +223,7 @@ class ConfiguredModel(TensorModel):
 
     def _account(self, call: Call) -> None:
         self._calls.remove(call)
-        self._bytes -= call.size
+        self._ledger.request_bytes -= call.size
         seconds = time.monotonic() - call.began
         if call.answer.cancelled():
             self._note_failure(None, seconds)

@@ -8,6 +8,7 @@ import asyncio
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -21,7 +22,8 @@ from inferry.core.errors import (
     UnsupportedError,
     quote,
 )
-from inferry.core.model import Listing, Model, Registry, State
+from inferry.core.manager import ModelManager
+from inferry.core.model import Listing, Model, State
 from inferry.core.statistics import Family, Statistics
 from inferry.repository.building import Builder, Options, Surroundings
 from inferry.repository.config.report import Finding, Report
@@ -35,7 +37,6 @@ from inferry.repository.layout import (
 )
 from inferry.repository.model import ConfiguredModel
 from inferry.repository.reading import read_folder
-from inferry.repository.retirement import Retirement
 
 log = logging.getLogger("inferry")
 
@@ -61,32 +62,38 @@ class Entry:
 
 
 class Repository:
-    """`mode` is none, poll or explicit. In explicit mode, it starts with the models `wanted`."""
+    """`mode` is none, poll or explicit. In explicit mode, it starts with the models `wanted`.
+
+    If the server loads on demand, those stay loaded, and the rest wait for a request.
+    """
 
     def __init__(
         self,
         roots: Sequence[Path],
-        models: Registry,
+        models: ModelManager,
         options: Options,
         mode: str = "none",
         wanted: Sequence[str] = (),
     ) -> None:
         self._roots, self._models, self._mode = roots, models, mode
         self._around = Surroundings(options, models, self)
-        self._retirement = Retirement()
         self._turns = asyncio.Semaphore(_LOADS_AT_ONCE)
         self._folders = model_folders(roots)
         for note in (note for root in roots for note in stray_files(root)):
             log.warning("%s", note)
         everything = mode != "explicit" or "*" in wanted
-        self.entries = {name: Entry(name) for name in (self._folders if everything else wanted)}
-        for entry in self.entries.values():
-            models.add(Model(entry.name))
-            entry.is_published = entry.was_asked_for = True
+        self.entries: dict[str, Entry] = {}
+        self._wanted = list(self._folders if everything else wanted)
+        if models.policy.on_demand:
+            self._wanted = [name for name in wanted if name != "*"]
+        for name in self._wanted:
+            models.add(Model(name))
+            self._entry(name).is_published = self._entry(name).was_asked_for = True
+        self._offer_new_folders()
 
     async def start(self) -> list[str]:
         """Returns the names of those that failed."""
-        await self._refresh(list(self.entries))
+        await self._refresh(self._wanted)
         return [entry.name for entry in self.entries.values() if entry.failure]
 
     async def poll(self) -> None:
@@ -97,16 +104,10 @@ class Repository:
             return
         for name in self.entries.keys() - self._folders.keys():
             await self._unload(self.entries.pop(name))
-        await self._refresh(self._folders)
-
-    def close(self) -> None:
-        """Fails the requests of the models that have been replaced or unloaded."""
-        self._retirement.close()
-
-    async def stop(self) -> None:
-        for entry in self.entries.values():
-            self._retirement.begin(entry.serving.values(), successors=[])
-        await self._retirement.finish_now()
+            if name in self._models.slots:
+                self._models.withdraw(name)
+        self._offer_new_folders()
+        await self._refresh(x for x in self._folders if not self._awaits_demand(x))
 
     async def index(self) -> list[Listing]:
         folders = await in_thread(partial(model_folders, self._roots))
@@ -120,8 +121,11 @@ class Repository:
             raise UnknownModelError(f"The repository has no folder {quote(name)}.")
         entry = self._entry(name)
         entry.was_asked_for = True
-        # Shielded, since a load that is cut short would leave its work half done.
-        if failure := await asyncio.shield(self._load(entry, config)):
+        self._offer_new_folders()
+        async with self._models.lease(name) if self._awaits_demand(name) else nullcontext():
+            # Shielded, since a load that is cut short would leave its work half done.
+            failure = await asyncio.shield(self._load(entry, config))
+        if failure:
             raise InvalidRequestError(f"The model {quote(name)} failed to load: {failure}")
 
     async def unload(self, name: str, *, dependents: bool = False) -> None:
@@ -147,6 +151,20 @@ class Repository:
 
     def _entry(self, name: str) -> Entry:
         return self.entries.get(name) or self.entries.setdefault(name, Entry(name))
+
+    def _offer_new_folders(self) -> None:
+        async def load(entry: Entry) -> None:
+            if failure := await self._load(entry):
+                raise LoadError(str(failure))
+
+        for name in self._folders if self._models.policy.on_demand else ():
+            if name not in self._models:
+                entry = self._entry(name)
+                entry.is_published = True
+                self._models.offer(Model(name), partial(load, entry), partial(self._unload, entry))
+
+    def _awaits_demand(self, name: str) -> bool:
+        return name in self._models.slots and not self._models.slots[name].versions
 
     async def _scan(self) -> None:
         self._folders = await in_thread(partial(model_folders, self._roots))
@@ -203,7 +221,10 @@ class Repository:
         if circle := entry.members.intersection(ensembles):
             report.error("ensemble_scheduling", f"{quote(min(circle))} is a step of itself.")
         report.raise_errors()
-        members = map(self._entry, entry.members & self._folders.keys())
+        for name in sorted(entry.members & self._models.slots.keys()):
+            async with self._models.lease(name, caller=entry.name):
+                pass  # it now stays for as long as its ensemble
+        members = map(self._entry, entry.members & self._folders.keys() - self._models.slots.keys())
         # One that was loaded on request stays as it was asked for.
         stale = [each for each in members if self._mode != "explicit" or not each.serving]
         await asyncio.gather(*(self._load(e, insists=False, ensembles=ensembles) for e in stale))
@@ -226,18 +247,16 @@ class Repository:
         try:
             for number in (number for number in numbers if number not in kept):
                 place, statistics = folder / str(number), entry.statistics[number]
-                built[number] = await Builder(
-                    config, place, report, statistics, self._around
-                ).build()
+                builder = Builder(config, place, report, statistics, self._around)
+                built[number] = await self._models.build(entry.name, str(number), builder.build)
         except BaseException:
-            self._retirement.begin(built.values(), successors=[])
+            self._models.retirement.begin(built.values(), successors=[])
             raise
         replaced = {number: model for number, model in entry.serving.items() if number not in kept}
         entry.serving, entry.loaded = dict(sorted((kept | built).items())), source
         entry.past_versions |= replaced.keys()
         entry.is_published = True
         self._models.replace(entry.name, list(entry.serving.values()))
-        self._retirement.begin(replaced.values(), successors=list(entry.serving.values()))
         for number in built:
             log.info("Loaded %r, version %d", entry.name, number)
 
@@ -246,18 +265,21 @@ class Repository:
         async with entry.lock:
             if entry.is_published:
                 self._models.replace(entry.name, [])
+            if entry.is_published and entry.name not in self._models.slots:
                 log.info("Unloaded %r", entry.name)
-            self._retirement.begin(entry.serving.values(), successors=[])
+                entry.is_published = False
             entry.past_versions |= entry.serving.keys()
             members, entry.members, entry.serving = entry.members, set(), {}
             entry.loaded = entry.tried = entry.failure = None
-            entry.is_published = entry.was_asked_for = False
+            entry.was_asked_for = False
             return members
 
     def _note_failure(self, entry: Entry, failure: InferryError, *, is_news: bool) -> None:
         # It is kept until the next try, and its frames hold whatever had been loaded.
         failure.__traceback__ = failure.__cause__ = failure.__context__ = None
         entry.failure = failure
+        if self._awaits_demand(entry.name):  # the manager tells of it
+            return
         if is_news:
             kept = ", and goes on as it was" * bool(entry.serving)
             log.error("%r failed to load%s. %s", entry.name, kept, failure)
@@ -277,8 +299,9 @@ class Repository:
         if (entry := self.entries.get(name)) is None:
             return []
         lines = list(map(_listing, entry.serving.values()))
+        leaving = {(model.name, model.version) for model in self._models.retirement.models}
         for number in entry.past_versions - entry.serving.keys():
-            is_leaving = self._retirement.holds(name, str(number))
+            is_leaving = (name, str(number)) in leaving
             state = ("UNLOADING", "") if is_leaving else ("UNAVAILABLE", "unloaded")
             lines.append(Listing(name, str(number), *state))
         lines.sort(key=lambda line: int(line.version))

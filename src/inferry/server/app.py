@@ -4,7 +4,8 @@ import time
 from collections.abc import Callable, Mapping
 
 from inferry.core.errors import InferryError, NotFoundError, WrongMethodError, quote
-from inferry.core.model import Control, Model, Registry
+from inferry.core.manager import ModelManager
+from inferry.core.model import Control, Model
 from inferry.core.statistics import Duration
 from inferry.protocols import tei, tokens
 from inferry.protocols.anthropic import routes as anthropic
@@ -44,7 +45,9 @@ class Server:
     """
 
     def __init__(self, models: Mapping[str, object]) -> None:
-        registry = Registry(Model(name, *capabilities_of(name, m)) for name, m in models.items())
+        registry = ModelManager(
+            Model(name, *capabilities_of(name, m)) for name, m in models.items()
+        )
         self.asgi = App(registry, owners=list(models.values()))
 
 
@@ -53,7 +56,7 @@ class App:
 
     def __init__(
         self,
-        models: Registry,
+        models: ModelManager,
         control: Control | None = None,
         rules: Rules | None = None,
         *,
@@ -140,6 +143,8 @@ class App:
                 status = await _refuse(exchange, route, as_refusal(error))
         except ClientLeftError:
             status = _CLIENT_LEFT
+        finally:
+            exchange.close()
         seconds = time.perf_counter() - started
         self._monitoring.note_request(route.path if route else "other", status, seconds)
 

@@ -5,7 +5,8 @@ import shlex
 import urllib.parse
 
 from inferry.core.errors import printable
-from inferry.core.model import Model, Registry
+from inferry.core.model import Model, State
+from inferry.core.registry import Registry
 from inferry.engine import _native
 from inferry.protocols.kserve.routes import KServeProtocol
 from inferry.protocols.openai import routes as openai
@@ -18,7 +19,7 @@ def banner(models: Registry, urls: dict[str, str], *, has_key: bool) -> str:
     lines += [f"{name} at {url}" for name, url in urls.items() if name != "HTTP"]
     if "HTTP" in urls:
         lines.append(f"Console at {urls['HTTP']}/")
-        loaded = (model for model in models if model.capabilities)
+        loaded = (model for model in models if model.capabilities or model.facts)
         lines += [f"Ready at {urls['HTTP']}. Try:", f"  {_curl(urls['HTTP'], next(loaded, None))}"]
         lines[-1] += ' -H "Authorization: Bearer $INFERRY_API_KEY"' * has_key
     else:
@@ -27,7 +28,9 @@ def banner(models: Registry, urls: dict[str, str], *, has_key: bool) -> str:
 
 
 def _summary(model: Model) -> str:
-    facts = model.describe()
+    if model.state is State.UNLOADED:
+        return "loads on demand"
+    facts = {name: value for name, value in model.describe().items() if name not in model.facts}
     if "slow_path" in facts:
         return (
             "SLOW PATH, in transformers: {precision} on {instruction_set}, context of "

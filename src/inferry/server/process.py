@@ -20,9 +20,9 @@ from inferry.protocols.kserve.service import Rules
 from inferry.protocols.spool.options import SpoolOptions
 from inferry.server.app import App
 from inferry.server.connection import Connection, connection_class
-from inferry.server.fleet import Fleet
 from inferry.server.gate import Gate
 from inferry.server.ports import Ports
+from inferry.server.startup import Startup
 
 # After the models have been closed, the time left for clients to read their errors.
 _PARTING_SECONDS = 2
@@ -39,7 +39,7 @@ class Process(uvicorn.Server):
 
     def __init__(
         self,
-        fleet: Fleet,
+        startup: Startup,
         ports: Ports,
         rules: Rules,
         access: Access,
@@ -47,11 +47,11 @@ class Process(uvicorn.Server):
         on_ready: Callable[[], None],
         spool: SpoolOptions | None = None,
     ) -> None:
-        self._fleet, self._ports = fleet, ports
+        self._startup, self._ports = startup, ports
         self._drain_seconds, self._on_ready = drain_seconds, on_ready
         self._failure: Exception | None = None
         metrics_port = ports.metrics.getsockname()[1] if ports.metrics else None
-        app = App(fleet.models, fleet.repository, rules, metrics_port=metrics_port)
+        app = App(startup.models, startup.repository, rules, metrics_port=metrics_port)
         gate = Gate(app, access)
         self._grpc = Endpoint(app.service, access)
         self._parted = asyncio.Event()
@@ -60,7 +60,7 @@ class Process(uvicorn.Server):
         if spool:
             from inferry.protocols.spool.protocol import SpoolProtocol
 
-            self._spool = SpoolProtocol(spool, fleet.models, app, self)
+            self._spool = SpoolProtocol(spool, startup.models, app, self)
         config = uvicorn.Config(
             gate,
             interface="asgi3",
@@ -116,7 +116,7 @@ class Process(uvicorn.Server):
         await asyncio.wait([loading])
         if self._spool:
             await self._spool.join()
-        await self._fleet.stop()
+        await self._startup.models.stop()
 
     def _drain(self) -> None:
         loop = asyncio.get_running_loop()
@@ -128,14 +128,14 @@ class Process(uvicorn.Server):
             self._spool.drain()
 
     def _cut_short(self) -> None:
-        self._fleet.close()
+        self._startup.models.close()
         for connection in list(self.server_state.connections):
             if isinstance(connection, Connection):
                 connection.cut_short()
 
     async def _load(self) -> None:
         try:
-            await self._fleet.load()
+            await self._startup.load()
         except Exception as error:
             self._failure = error
             self._drain()
@@ -144,4 +144,4 @@ class Process(uvicorn.Server):
             if self._spool:
                 self._spool.wake()
             self._on_ready()
-            await self._fleet.watch()
+            await self._startup.watch()

@@ -14,15 +14,19 @@ from inferry.core.model import Capability
 from inferry.engine.gguf.container import model_name
 from inferry.engine.loading import Settings
 from inferry.repository.standalone import serve_runtime, serve_task
+from inferry.tasks.downloads import Facts, fetch
 from inferry.tasks.loading import capability_of, load_task
 
 
-class Plan(NamedTuple):
+class Source(NamedTuple):
     """A model that is yet to be loaded."""
 
     name: str
     load: Callable[[], list[Capability]]
+    # Downloads it if need be, and tells what is known before it is loaded.
+    fetch: Callable[[], Facts] = dict
     takes_tensors: bool = False
+    can_unload: bool = True
 
 
 def capabilities_of(name: str, model: object) -> list[Capability]:
@@ -38,26 +42,42 @@ def capabilities_of(name: str, model: object) -> list[Capability]:
     )
 
 
-def plan(
-    argument: str, settings: Settings, open_file: Callable[[Path], Runtime], batch_size: int | None
-) -> Plan:
+def read_source(
+    argument: str,
+    settings: Callable[[], Settings],
+    open_file: Callable[[Path], Runtime],
+    batch_size: int | None,
+) -> Source:
     """`argument` is `[NAME=]MODEL`, as a user types it."""
-    name, source = _split(argument)
+    name, source, path = name_of(argument), _split(argument)[1], path_of(argument)
     file, _, function = source.rpartition(":")
-    if file.endswith(".py"):
-        return Plan(name or function, partial(_load_function, Path(file).expanduser(), function))
-    path = Path(source).expanduser()
+    if file.endswith(".py"):  # whose module keeps what it has loaded
+        return Source(name, partial(_load_function, path, function), can_unload=False)
     if path.suffix == ".py" and path.is_file():
         raise LoadError(f"Name the function to serve, as in {source}:predict.")
     if is_model_file(path):
-        name = name or (
-            path.resolve().name.removesuffix(".savedmodel") if path.is_dir() else path.stem
+        return Source(
+            name, lambda: [serve_runtime(name, open_file(path), batch_size)], takes_tensors=True
         )
-        return Plan(name, lambda: [serve_runtime(name, open_file(path), batch_size)], True)
     if path.is_dir() and not (path / "config.json").exists() and any(path.glob("*/[0-9]*/")):
         raise LoadError(f"{source} looks like a repository. Write --model-repository {source}.")
-    name = name or (path.resolve().name if path.is_dir() else model_name(path) or source)
-    return Plan(name, lambda: serve_task(name, load_task(source, settings)))
+    return checkpoint_source(name, source, settings())
+
+
+def checkpoint_source(name: str, source: str, settings: Settings) -> Source:
+    return Source(
+        name, lambda: serve_task(name, load_task(source, settings)), partial(fetch, source)
+    )
+
+
+def name_of(argument: str) -> str:
+    (name, source), path = _split(argument), path_of(argument)
+    file, _, function = source.rpartition(":")
+    if name or file.endswith(".py"):
+        return name or function
+    if is_model_file(path):
+        return path.resolve().name.removesuffix(".savedmodel") if path.is_dir() else path.stem
+    return path.resolve().name if path.is_dir() else model_name(path) or source
 
 
 def names_a_model_file(argument: str) -> bool:

@@ -59,6 +59,7 @@ class TextGeneration(TextTask):
         self._forms = Forms(self.tokenizer, self.vocabulary, self.prompter)
         start = graph.start_token if self.has_encoder else None
         self._suggested = read_suggestions(checkpoint, self.vocabulary, start)
+        self._suggested.options.update(settings.sampling)
         listed = (*self._suggested.end_tokens, self.tokenizer.id_of("eos_token"))
         ends = self._forms.end_tokens(t for t in listed if t is not None)
         self._end_tokens = frozenset(t for t in ends if 0 <= t < self.vocabulary)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from inferry.backends.runtime import Runtime, is_model_file
 from inferry.core.errors import InferryError, LoadError, quote
-from inferry.core.model import Registry
+from inferry.core.manager import ModelManager
 from inferry.repository import layout
 from inferry.repository.building import Options, is_backend, unknown_backend
 from inferry.repository.config import completion
@@ -65,12 +65,12 @@ def _check_file(file: Path) -> Verdict:
 
 
 async def _check_repository(root: Path, wanted: str, options: Options) -> list[Verdict]:
-    repository = Repository([root], Registry(), options, "explicit", [wanted])
+    repository = Repository([root], models := ModelManager(), options, "explicit", [wanted])
     try:
         await repository.start()
         return [_judge(entry) for _, entry in sorted(repository.entries.items())]
     finally:
-        await repository.stop()
+        await models.stop()
 
 
 def _judge(entry: Entry) -> Verdict:

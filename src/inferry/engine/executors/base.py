@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from inferry.core.memory import Account, current_account
 from inferry.engine import _native
 
 Floats = NDArray[np.float32]
@@ -71,9 +72,9 @@ class Executor(ABC):
     def describe(self) -> dict[str, str | int]:
         return {"precision": self.precision, "instruction_set": self.isa, "threads": self.threads}
 
-    @abstractmethod
-    def spare_bytes(self) -> int:
-        """The memory that the weights leave for a cache."""
+    def memory(self) -> Account:
+        """What its cache is charged to."""
+        return current_account()
 
     @abstractmethod
     def reserve_cache(self, pages: ByGroup) -> None:

@@ -53,6 +53,14 @@ class Formats:
         self._delicate = _delicate_weights(model) | _delicate_weights(model.encoder)
         # From left to right. Experts have two: their first layers, and their second.
         self.parts = {op: self._plan(op) for op in self._operations if isinstance(op, Layer)}
+        tables = dict.fromkeys(op.table for op in self._operations if isinstance(op, ops.Embed))
+        self._untied = [table for table in tables if not self.tied_head(table)]
+        self.tables = [part for table in self._untied if (part := self.table(table))]
+
+    @property
+    def needs_calibration(self) -> bool:
+        forms = (part.form for own in self.parts.values() for part in own)
+        return any(form in (Format.int4, Format.int6) for form in forms)
 
     def tied_head(self, table: Stored) -> ops.Linear | None:
         heads = (op for op in self.parts if isinstance(op, ops.Linear) and op.is_head)
@@ -70,9 +78,7 @@ class Formats:
         """About how much memory the weights will take."""
         parts = {part for own in self.parts.values() for part in own}
         plain = Format.fp32 if self._precision == "fp32" else Format.bf16
-        for op in self._operations:
-            if isinstance(op, ops.Embed) and not self.tied_head(op.table):
-                parts.add(self.table(op.table) or Part(plain, (Affine(op.table),)))
+        parts |= {self.table(table) or Part(plain, (Affine(table),)) for table in self._untied}
         return int(sum(part.num_bytes for part in parts))
 
     def _plan(self, op: Layer) -> list[Part]:

@@ -144,7 +144,9 @@ def run_once(
     model: Graph, isa: str, threads: int, precision: str, width: _native.Width, count: int
 ) -> Floats:
     """Builds a small graph, and gives its output for the tokens 0 to `count` - 1."""
-    built = NativePass(model, Packer(isa, threads, Formats(model, precision), {}), width, count)
+    packer = Packer(isa, threads, Formats(model, precision))
+    packer.pack({})
+    built = NativePass(model, packer, width, count)
     pages = math.ceil(count / _native.PAGE_TOKENS)
     caches = list(map(_native.Cache, ByGroup(pages, pages), built.program.page_bytes))
     built.program.finish(built.output, caches)

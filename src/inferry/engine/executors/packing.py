@@ -1,8 +1,10 @@
 """Packs a model's matrices for the C++ kernels."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from inferry.engine import _native
 from inferry.engine import operations as ops
@@ -24,47 +26,78 @@ _BLOCK_FORMATS = {
 }
 
 
-class Packer:
-    """Packs the matrices of one model, each once."""
+class _Role(NamedTuple):
+    is_head: bool
+    balanced_for: Layer | None  # whose inputs are measured
 
-    def __init__(
-        self, isa: str, threads: int, formats: Formats, inputs: Mapping[Layer, Floats]
-    ) -> None:
-        """`inputs` has the mean square of each input of the layers that are to be balanced."""
-        self.isa, self.threads = isa, threads
+
+class Packer:
+    """The packed matrices of one model. `pack` or `allocate` makes them."""
+
+    def __init__(self, isa: str, threads: int, formats: Formats) -> None:
+        self.isa, self.threads, self._formats = isa, threads, formats
         self.memory = _native.Arena()
-        self._formats, self._inputs = formats, inputs
         self._packed: dict[Part, PackedMatrix] = {}
+        self._roles: dict[Part, _Role] = {}
+        is_calibrated = formats.needs_calibration
+        for op, parts in formats.parts.items():
+            is_linear = isinstance(op, ops.Linear)
+            for part in parts:
+                is_balanced = (
+                    is_calibrated
+                    and (is_linear or part is parts[0])
+                    and part.form is not Format.bf16
+                )
+                role = _Role(isinstance(op, ops.Linear) and op.is_head, op if is_balanced else None)
+                self._roles.setdefault(part, role)
+        self._roles |= {
+            part: _Role(False, None) for part in formats.tables if part not in self._roles
+        }
 
     def matrices(self, op: Layer) -> list[tuple[int, PackedMatrix]]:
         """One for each of the layer's parts, with its width."""
-        parts, is_linear = self._formats.parts[op], isinstance(op, ops.Linear)
-        is_head = isinstance(op, ops.Linear) and op.is_head
-        for part in parts:
-            if part not in self._packed:
-                takes_x = is_linear or part is parts[0]
-                inputs = self._inputs.get(op) if takes_x and part.form is not Format.bf16 else None
-                self._packed[part] = self._pack(part, is_head, inputs)
-        return [(part.width, self._packed[part]) for part in parts]
+        return [(part.width, self._packed[part]) for part in self._formats.parts[op]]
 
     def embedding(self, table: Stored) -> PackedMatrix | None:
         """The matrix to look tokens up in, unless a plain table of floats is best."""
         if head := self._formats.tied_head(table):
             return self.matrices(head)[0][1]
         part = self._formats.table(table)
-        return self._pack(part, is_head=False, inputs=None) if part else None
+        return self._packed[part] if part else None
 
-    def _pack(self, part: Part, is_head: bool, inputs: Floats | None) -> PackedMatrix:
-        shape = part.width, part.layers[0].weight.shape[1], part.is_gated, part.experts
-        if isinstance(part.form, Kept):
-            coding, order = part.form
-            format_ = Format.table4 if coding.levels else _BLOCK_FORMATS[coding.bits, coding.block]
-            matrix = PackedMatrix(
-                self.isa, self.memory, format_, *shape, order=order, coding=_native_coding(coding)
+    def contents(self) -> list[NDArray[np.uint8]]:
+        return [array for matrix in self._packed.values() for array in matrix.contents()]
+
+    def allocate(self) -> None:
+        """Makes blank matrices, whose `contents` are to be filled in."""
+        for part, (is_head, layer) in self._roles.items():
+            is_adjusted = isinstance(part.form, Format) and part.form is not Format.fp32
+            ones = np.ones(part.layers[0].weight.shape[1], np.float32)
+            center = ones if is_adjusted and is_head else None
+            self._packed[part] = self._new(
+                part, center, ones if is_adjusted and (is_head or layer) else None
             )
-        else:
-            adjustments = _adjustments(part, is_head, inputs)
-            matrix = PackedMatrix(self.isa, self.memory, part.form, *shape, *adjustments)
+
+    def pack(self, inputs: Mapping[Layer, Floats]) -> None:
+        """`inputs` has the mean square of each input of the layers that are to be balanced."""
+        self.memory = _native.Arena()
+        self._packed.clear()
+        for part, (is_head, layer) in self._roles.items():
+            adjustments = _adjustments(part, is_head, inputs.get(layer) if layer else None)
+            self._packed[part] = matrix = self._new(part, *adjustments)
+            self._fill(matrix, part)
+
+    def _new(self, part: Part, center: Floats | None, spread: Floats | None) -> PackedMatrix:
+        shape = part.width, part.layers[0].weight.shape[1], part.is_gated, part.experts
+        if not isinstance(part.form, Kept):
+            return PackedMatrix(self.isa, self.memory, part.form, *shape, center, spread)
+        coding, order = part.form
+        format_ = Format.table4 if coding.levels else _BLOCK_FORMATS[coding.bits, coding.block]
+        return PackedMatrix(
+            self.isa, self.memory, format_, *shape, order=order, coding=_native_coding(coding)
+        )
+
+    def _fill(self, matrix: PackedMatrix, part: Part) -> None:
         first = 0
         for layer in part.layers:
             weight = layer.weight
@@ -78,7 +111,6 @@ class Packer:
             if layer.bias:
                 matrix.set_bias(first, widen(layer.bias.read()))
             first += weight.shape[0]
-        return matrix
 
 
 def _native_coding(coding: Coding) -> _native.Coding:
@@ -93,7 +125,7 @@ def _adjustments(
 
     Any values give the same product but for rounding, so a sample of the weights will do.
     """
-    if part.form is Format.fp32 or (not is_head and inputs is None):
+    if isinstance(part.form, Kept) or part.form is Format.fp32 or (not is_head and inputs is None):
         return None, None
     sample = np.concatenate([_sample(layer.weight) for layer in part.layers[:_SAMPLED_LAYERS]])
     sample = np.nan_to_num(sample, copy=False, posinf=0, neginf=0)

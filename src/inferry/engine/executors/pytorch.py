@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from inferry.core.errors import LoadError
-from inferry.core.machine import memory_budget
+from inferry.core.memory import Account, DeviceAccount
 from inferry.engine._native import PAGE_TOKENS
 from inferry.engine.executors.base import ByGroup, Executor, Feed, Floats, Step
 from inferry.engine.executors.instruction_sets import instruction_set
@@ -48,10 +48,10 @@ class TorchExecutor(Executor):
     def describe(self) -> dict[str, str | int]:
         return {**super().describe(), "instruction_set": self.device}
 
-    def spare_bytes(self) -> int:
+    def memory(self) -> Account:
         if self._device.type == "cuda":
-            return torch.cuda.mem_get_info(self._device)[0]
-        return memory_budget() - self.weight_bytes
+            return DeviceAccount(torch.cuda.mem_get_info(self._device)[0])
+        return super().memory()
 
     def reserve_cache(self, pages: ByGroup) -> None:
         widths, empty = self._main.cache_widths, partial(torch.empty, device=self._device)

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from inferry.core.errors import NotFoundError, quote
-from inferry.core.model import Control, Registry
+from inferry.core.manager import ModelManager
+from inferry.core.model import Control
 from inferry.core.statistics import Duration
 from inferry.protocols.console.state import snapshot
 from inferry.protocols.http import Exchange, Route
@@ -23,7 +24,7 @@ _HEADERS = [
 
 class ConsoleProtocol:
     def __init__(
-        self, models: Registry, control: Control | None, text_requests: Callable[[], Duration]
+        self, models: ModelManager, control: Control | None, text_requests: Callable[[], Duration]
     ) -> None:
         self._models, self._control, self._text_requests = models, control, text_requests
         self.routes = [

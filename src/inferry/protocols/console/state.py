@@ -1,12 +1,13 @@
 """What the console shows. Only its own page reads this, so any release may change its shape."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from time import monotonic
 from typing import Any
 
 from inferry.batching.capability import ItemBatching
 from inferry.core.inference import TensorModel
-from inferry.core.model import Capability, Listing, Model, Registry, State
+from inferry.core.manager import ModelManager
+from inferry.core.model import Capability, Listing, Model, State
 from inferry.core.statistics import Duration
 from inferry.tasks.classification import Classification
 from inferry.tasks.embedding import Embedding
@@ -39,7 +40,7 @@ _TOTALS = {
 }
 
 
-def snapshot(models: Registry, listings: list[Listing], text_requests: Duration) -> Json:
+def snapshot(models: ModelManager, listings: list[Listing], text_requests: Duration) -> Json:
     """The page makes rates of the differences between two snapshots' totals."""
     totals: defaultdict[str, float] = defaultdict(float)
     totals.update(requests=text_requests.count, seconds=text_requests.seconds)
@@ -61,7 +62,14 @@ def snapshot(models: Registry, listings: list[Listing], text_requests: Duration)
     for name, version, state, reason in listings:
         if not version and (reason or state == State.LOADING.name):
             cards.setdefault(name, _card(Model(name, failure=reason), []))["error"] = reason
-    return {"clock": monotonic(), "totals": totals, "models": list(cards.values())}
+    memory = Counter[str]()
+    for (name, use), count in models.charges().items():
+        memory[use] += count
+        if name in cards:
+            facts = cards[name]["facts"]
+            facts["memory_bytes"] = facts.get("memory_bytes", 0) + count
+    ledger = {"budget": models.ledger.budget, "uses": memory}
+    return {"clock": monotonic(), "totals": totals, "models": [*cards.values()], "memory": ledger}
 
 
 def _card(model: Model, versions: list[Model]) -> Json:

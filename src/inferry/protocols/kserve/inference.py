@@ -6,8 +6,9 @@ from functools import partial
 
 from inferry.core.errors import InferryError, InvalidRequestError, quote
 from inferry.core.inference import Answer, Response, TensorModel
+from inferry.core.memory import ledger
 from inferry.protocols.compression import accepted_encoding, compress
-from inferry.protocols.http import INLINE_BYTES, Cancel, Reply, as_refusal
+from inferry.protocols.http import INLINE_BYTES, Cancel, Reply, as_refusal, by_size
 from inferry.protocols.kserve import bodies
 from inferry.protocols.kserve.service import Service
 
@@ -28,20 +29,28 @@ class Inference:
     """Answers the requests that have this path and these headers."""
 
     def __init__(
-        self, service: Service, name: str, version: str, headers: Mapping[bytes, bytes]
+        self,
+        service: Service,
+        name: str,
+        version: str,
+        headers: Mapping[bytes, bytes],
+        *,
+        is_counted: bool = False,
     ) -> None:
+        """`is_counted` says that the ledger has their bodies already."""
+        self._is_counted = is_counted
         self._service, self._name, self._version = service, name, version
         self._length = headers.get(_LENGTH_HEADER)
         self._encoding = accepted_encoding(headers.get(b"accept-encoding", b""))
 
     def __call__(self, body: bytes, on_reply: OnReply) -> Cancel | None:
         try:
-            model = self._service.model(self._name, self._version)
-            json_bytes = self._json_bytes()
-            if (len(body) if json_bytes is None else json_bytes) > INLINE_BYTES:
-                work = asyncio.create_task(self._answer_large(model, body, json_bytes))
+            is_at_hand, json_bytes = self._service.models.is_at_hand(self._name), self._json_bytes()
+            if not is_at_hand or (len(body) if json_bytes is None else json_bytes) > INLINE_BYTES:
+                work = asyncio.create_task(self._answer_slowly(body, json_bytes))
                 work.add_done_callback(partial(_pass_on, on_reply))
                 return work.cancel
+            model = self._service.model(self._name, self._version)
             asked = bodies.parse(model, body, json_bytes, self._service.memory)
             answer = model.submit(asked.request)
         except Exception as error:
@@ -59,11 +68,13 @@ class Inference:
             )
         return int(self._length)
 
-    async def _answer_large(self, model: TensorModel, body: bytes, json_bytes: int | None) -> Reply:
-        asked = await asyncio.to_thread(bodies.parse, model, body, json_bytes, self._service.memory)
-        model = self._service.model(self._name, self._version)  # it may have been reloaded since
-        asked.model = model
-        response = await model.submit(asked.request)
+    async def _answer_slowly(self, body: bytes, json_bytes: int | None) -> Reply:
+        """For a large body, or a model that has to be loaded."""
+        with ledger().holding(0 if self._is_counted else len(body)):
+            async with self._service.models.lease(self._name, self._version) as leased:
+                model, memory = leased.require(TensorModel), self._service.memory
+                asked = await by_size(len(body), bodies.parse, model, body, json_bytes, memory)
+                response = await model.submit(asked.request)
         return await asyncio.to_thread(self._finished, asked, response)
 
     def _reply(self, asked: bodies.Asked, on_reply: OnReply, answer: Answer) -> None:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from inferry.core.inference import TensorModel
-from inferry.core.model import Control, Registry
+from inferry.core.model import Control
+from inferry.core.registry import Registry
 from inferry.core.statistics import PHASES, Family, Sample, Statistics
 
 _Figure = Callable[[Statistics], float]

@@ -51,10 +51,10 @@ class KServeProtocol:
             ("GET", "/health/live", _check(lambda: True)),
             ("GET", "/health/ready", _check(service.is_ready)),
             ("GET", f"{_MODEL}/ready", _check(service.is_model_ready)),
-            ("GET", f"{_MODEL}/config", _show(lambda *name: service.model(*name).config())),
+            ("GET", f"{_MODEL}/config", _fetch(service.model_config)),
             ("GET", f"(?:{_MODEL}|/models)/stats", _show(service.statistics)),
             ("*", "/logging|(?:/models/.+)?/trace/setting", _refuse_settings),
-            ("GET", _MODEL, _show(service.model_metadata)),
+            ("GET", _MODEL, _fetch(service.model_metadata)),
             ("GET", "/?", _show(service.server_metadata)),
             ("POST", "/repository/index", self._index),
             ("POST", "/repository/models/(.+)/load", partial(self._manage, service.load)),
@@ -103,14 +103,15 @@ class KServeProtocol:
         return await asyncio.to_thread(inflate, body, encoding, limit)
 
     async def _infer(self, exchange: Exchange, name: str, version: str) -> None:
-        inference = Inference(self._service, name, version, exchange.headers)
+        inference = Inference(self._service, name, version, exchange.headers, is_counted=True)
         await exchange.respond_through(inference, await self._read_body(exchange))
 
     async def _generate(
         self, answer: Generate, exchange: Exchange, name: str, version: str
     ) -> None:
         body = await self._read_body(exchange)
-        await answer(exchange, self._service.model(name, version), body)
+        async with self._service.models.lease(name, version, wait=exchange.unless_left) as model:
+            await answer(exchange, model.require(TensorModel), body)
 
     async def _read_options(self, exchange: Exchange) -> _Options:
         body = await self._read_body(exchange) or b"{}"
@@ -149,6 +150,13 @@ def _check(ask: Callable[..., bool]) -> Callable[..., Awaitable[None]]:
 
 def _show(describe: Callable[..., object]) -> Callable[..., Awaitable[None]]:
     return lambda exchange, *names: exchange.respond_json(describe(*names))
+
+
+def _fetch(describe: Callable[..., Awaitable[object]]) -> Callable[..., Awaitable[None]]:
+    async def handle(exchange: Exchange, *names: str) -> None:
+        await exchange.respond_json(await describe(*names))
+
+    return handle
 
 
 async def _refuse_settings(_: Exchange) -> None:

@@ -1,6 +1,7 @@
 """All of the protocol but inference, as the JSON that HTTP sends and gRPC converts."""
 
-from collections.abc import Mapping
+import asyncio
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +12,9 @@ from inferry.core.errors import (
     UnknownModelError,
     quote,
 )
-from inferry.core.inference import TensorModel
-from inferry.core.model import Control, Listing, Registry, State
+from inferry.core.inference import Answer, Response, TensorModel
+from inferry.core.manager import ModelManager
+from inferry.core.model import Control, Listing, State
 from inferry.core.statistics import PHASES, Duration
 from inferry.protocols.kserve.shared_memory import SharedMemory
 
@@ -43,7 +45,7 @@ class Rules:
 
 
 class Service:
-    def __init__(self, models: Registry, control: Control | None, rules: Rules) -> None:
+    def __init__(self, models: ModelManager, control: Control | None, rules: Rules) -> None:
         self.models, self.control, self.rules = models, control, rules
         self.memory = SharedMemory(is_allowed=rules.allows_shared_memory)
         # Those that TF Serving's and TorchServe's routes take to a model that counts none itself.
@@ -52,15 +54,25 @@ class Service:
     def model(self, name: str, version: str) -> TensorModel:
         return self.models.find(name, version).require(TensorModel)
 
+    def when_loaded(self, name: str, size: int, submit: Callable[[], Answer]) -> Answer:
+        """Submits a request of that size: at once if it can, with no task in between."""
+
+        async def later() -> Response:
+            with self.models.ledger.holding(size):
+                async with self.models.lease(name):
+                    return await submit()
+
+        return submit() if self.models.is_at_hand(name) else asyncio.create_task(later())
+
     def is_ready(self) -> bool:
         states = {model.state for model in self.models.every_version()}
         if self.rules.is_readiness_strict:
-            return states <= {State.READY}
-        return State.READY in states or State.LOADING not in states
+            return all(state.takes_requests for state in states)
+        return any(state.takes_requests for state in states) or State.LOADING not in states
 
     def is_model_ready(self, name: str, version: str) -> bool:
         try:
-            return self.models.find(name, version).state is State.READY
+            return self.models.find(name, version).state.takes_requests
         except UnknownModelError:
             return False
 
@@ -70,8 +82,13 @@ class Service:
         extensions = _EXTENSIONS + ["system_shared_memory"] * self.rules.allows_shared_memory
         return {"name": "inferry", "version": version("inferry"), "extensions": extensions}
 
-    def model_metadata(self, name: str, version: str) -> Json:
-        model = self.model(name, version)
+    async def model_config(self, name: str, version: str) -> Json:
+        async with self.models.lease(name, version):
+            return self.model(name, version).config()
+
+    async def model_metadata(self, name: str, version: str) -> Json:
+        async with self.models.lease(name, version):
+            model = self.model(name, version)
         versions = [version] if version else [each.version for each in self.models.versions(name)]
         tensors = {
             role: [

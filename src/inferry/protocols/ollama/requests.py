@@ -37,7 +37,6 @@ class ModelOptions(Sampling, kw_only=True):
 
 
 class OllamaRequest(ModelRequest, kw_only=True):
-    hints = ("keep_alive",)
     unsupported = {
         **dict.fromkeys(["suffix", "template"], ("",)),
         **dict.fromkeys(["truncate", "shift"], (False,)),
@@ -45,6 +44,7 @@ class OllamaRequest(ModelRequest, kw_only=True):
     }
 
     options: Json = {}
+    keep_alive: float | str | None = None
 
 
 class GeneratingRequest(OllamaRequest, kw_only=True):

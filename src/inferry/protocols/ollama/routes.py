@@ -1,11 +1,17 @@
 """Ollama's routes, and what they tell of the models."""
 
 import hashlib
+import math
 import time
+from collections.abc import Iterator
 from functools import partial
 
 from inferry.core.bodies import Json
-from inferry.core.model import Model, Registry
+from inferry.core.errors import InvalidRequestError
+from inferry.core.manager import ModelManager
+from inferry.core.model import Model
+from inferry.core.registry import Registry
+from inferry.core.units import read_duration
 from inferry.protocols.endpoints import Api, Endpoint
 from inferry.protocols.http import Exchange, Route
 from inferry.protocols.ollama.requests import (
@@ -24,10 +30,12 @@ from inferry.tasks.text_task import TextTask
 
 # Clients turn features on by Ollama's version. These routes follow this one.
 _VERSION = "0.12.11"
+_ACTIONS = (TextGeneration.action, Embedding.action)
+_LONGEST_SECONDS = 1e10
 _NEVER = "9999-12-31T00:00:00Z"
 
 
-def api(models: Registry) -> Api:
+def api(models: ModelManager) -> Api:
     return Api(
         "Ollama",
         [
@@ -41,12 +49,20 @@ def api(models: Registry) -> Api:
         ],
         error_json,
         [
-            Route("GET", "/api/tags", partial(_list, models, {})),
-            Route("GET", "/api/ps", partial(_list, models, {"expires_at": _NEVER, "size_vram": 0})),
+            Route("GET", "/api/tags", partial(_list, models)),
+            Route("GET", "/api/ps", partial(_list_loaded, models)),
             Route("GET", "/api/version", lambda x: x.respond_json({"version": _VERSION})),
         ],
         lambda models, name: models.find(name if name in models else name.removesuffix(":latest")),
+        _keep_alive,
     )
+
+
+def _keep_alive(body: Json) -> float | None:
+    try:
+        return None if body.get("keep_alive") in (None, "") else read_duration(body["keep_alive"])
+    except ValueError as error:
+        raise InvalidRequestError(f"keep_alive: {error}", param="keep_alive") from None
 
 
 def _embed(request: OllamaEmbed, task: Embedding, name: str) -> Work[Json] | Json:
@@ -88,36 +104,54 @@ def _show(models: Registry, _: OllamaShow, task: TextTask, name: str) -> Json:
     return {
         "modified_at": timestamp(model.created),
         "template": template,
-        "details": _details(model, task),
+        "details": _details(model, task.family),
         "model_info": facts,
         "capabilities": abilities,
     }
 
 
-async def _list(models: Registry, extras: Json, exchange: Exchange) -> None:
+async def _list(models: ModelManager, exchange: Exchange) -> None:
     """Only those that these routes can run."""
+    unloaded = [x for x in models if not x.capabilities and x.facts.get("action") in _ACTIONS]
     listed = [
-        {
-            "name": model.name,
-            "model": model.name,
-            "modified_at": timestamp(model.created),
-            "size": model.describe().get("weight_bytes", 0),
-            "digest": hashlib.sha256(model.name.encode(errors="replace")).hexdigest(),
-            "details": _details(model, task),
-            "context_length": task.context,
-            **extras,
-        }
-        for model in models
-        if (task := model.offer(TextGeneration) or model.offer(Embedding))
+        _entry(model, str(model.facts["family"]), model.facts["file_bytes"]) for model in unloaded
     ]
+    await exchange.respond_json({"models": [*dict(_loaded(models)).values(), *listed]})
+
+
+async def _list_loaded(models: ModelManager, exchange: Exchange) -> None:
+    def expiry(model: Model) -> str:
+        slot = models.slots.get(model.name)
+        left = slot.expiry - time.monotonic() if slot and slot.unload else math.inf
+        return timestamp(time.time() + left) if left < _LONGEST_SECONDS else _NEVER
+
+    listed = [{**entry, "expires_at": expiry(x), "size_vram": 0} for x, entry in _loaded(models)]
     await exchange.respond_json({"models": listed})
 
 
-def _details(model: Model, task: TextTask) -> Json:
+def _loaded(models: Registry) -> Iterator[tuple[Model, Json]]:
+    for model in models:
+        if task := model.offer(TextGeneration) or model.offer(Embedding):
+            entry = _entry(model, task.family, model.describe().get("weight_bytes", 0))
+            yield model, {**entry, "context_length": task.context}
+
+
+def _entry(model: Model, family: str, size: object) -> Json:
+    return {
+        "name": model.name,
+        "model": model.name,
+        "modified_at": timestamp(model.created),
+        "size": size,
+        "digest": hashlib.sha256(model.name.encode(errors="replace")).hexdigest(),
+        "details": _details(model, family),
+    }
+
+
+def _details(model: Model, family: str) -> Json:
     facts = model.describe()
     return {
-        "family": task.family,
-        "families": [task.family],
+        "family": family,
+        "families": [family],
         "quantization_level": facts.get("quantization", facts.get("precision", "")),
         **dict.fromkeys(["parent_model", "format", "parameter_size"], ""),
     }

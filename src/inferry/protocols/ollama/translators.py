@@ -112,7 +112,7 @@ class _GenerateTranslator(_OllamaTranslator):
 
 def chat(request: OllamaChat, model: TextGeneration, name: str) -> Translator | Json:
     if not request.messages:
-        return _loaded(name, message={"role": "assistant", "content": ""})
+        return _loaded(request, name, message={"role": "assistant", "content": ""})
     encoded = model.encode_chat(
         request.conversation(), request.sampling_options(), fits_max_tokens=True
     )
@@ -121,7 +121,7 @@ def chat(request: OllamaChat, model: TextGeneration, name: str) -> Translator | 
 
 def generate(request: OllamaGenerate, model: TextGeneration, name: str) -> Translator | Json:
     if not request.prompt:
-        return _loaded(name, response="")
+        return _loaded(request, name, response="")
     options, wanted = request.sampling_options(), request.output_format()
     if model.can_chat and not request.raw:
         conversation, earlier = request.conversation(), request.context
@@ -141,12 +141,12 @@ def generate(request: OllamaGenerate, model: TextGeneration, name: str) -> Trans
     )
 
 
-def _loaded(name: str, **content: object) -> Json:
-    """An empty request asks Ollama to load its model."""
+def _loaded(request: GeneratingRequest, name: str, **content: object) -> Json:
+    """An empty request asks Ollama to load its model, or with no `keep_alive` to unload it."""
     return {
         "model": name,
         "created_at": timestamp(),
         **content,
         "done": True,
-        "done_reason": "load",
+        "done_reason": "unload" if request.keep_alive in (0, "0", "0s") else "load",
     }

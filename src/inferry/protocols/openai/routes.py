@@ -3,7 +3,8 @@
 from functools import partial
 
 from inferry.core.bodies import Json
-from inferry.core.model import Model, Registry
+from inferry.core.model import Model
+from inferry.core.registry import Registry
 from inferry.protocols.endpoints import Api
 from inferry.protocols.http import Exchange, Route
 from inferry.protocols.openai.chat import CHAT
@@ -26,10 +27,10 @@ def api(models: Registry) -> Api:
 
 def example(model: Model) -> tuple[str, Json] | None:
     """A route that the model answers, and what to send there."""
-    task = model.capabilities[0]
-    generating = CHAT if isinstance(task, TextGeneration) and task.can_chat else COMPLETIONS
-    for endpoint in (*ENDPOINTS, generating):
-        if isinstance(task, endpoint.task):
+    task = model.offer(TextGeneration)
+    for endpoint in (*ENDPOINTS, CHAT if task and task.can_chat else COMPLETIONS):
+        is_foreseen = not model.capabilities and model.facts.get("action") == endpoint.task.action
+        if is_foreseen or model.offer(endpoint.task):
             return endpoint.path, {"model": model.name, **(endpoint.example or {})}
     return None
 

@@ -8,7 +8,7 @@ import msgspec
 
 from inferry.core.errors import InferryError, InvalidRequestError, quote
 from inferry.core.generation import Sampling
-from inferry.core.model import Registry
+from inferry.core.manager import ModelManager
 from inferry.core.text import decode, with_line_feeds
 from inferry.protocols.endpoints import model_named
 from inferry.protocols.http import BACKGROUND, Event, Receive, Send, by_size
@@ -24,7 +24,7 @@ _RETRY_SECONDS = 0.05
 
 
 class Answerer:
-    def __init__(self, options: SpoolOptions, models: Registry, app: Application) -> None:
+    def __init__(self, options: SpoolOptions, models: ModelManager, app: Application) -> None:
         self._options, self._models, self._app = options, models, app
 
     async def answer(self, name: str, content: bytes) -> bytes:
@@ -42,14 +42,20 @@ class Answerer:
             return msgspec.json.encode({"debug-echo": body})
         if body.get("stream"):
             raise InvalidRequestError("An answer in a file comes whole. Leave out stream.")
-        return await self._post(self._route(body), body)
+        return await self._post(await self._route(body), body)
 
     async def _continue(self, prompt: str) -> str:
-        model = next((each for each in self._models if each.offer(TextGeneration)), None)
-        if model is None:
-            raise InvalidRequestError("No model here generates text. Send a NAME.request.json.")
-        generation = model.require(TextGeneration)
-        tokens, _ = await asyncio.to_thread(generation.encode, with_line_feeds(prompt), Sampling())
+        for model in self._models:
+            if model.offer(TextGeneration) or model.facts.get("action") == TextGeneration.action:
+                return await self._continue_with(model.name, prompt)
+        raise InvalidRequestError("No model here generates text. Send a NAME.request.json.")
+
+    async def _continue_with(self, name: str, prompt: str) -> str:
+        async with self._models.lease(name) as model:
+            generation = model.require(TextGeneration)
+            tokens, _ = await asyncio.to_thread(
+                generation.encode, with_line_feeds(prompt), Sampling()
+            )
         used = 1 if generation.has_encoder else len(tokens)
         wanted = self._options.tokens - used if used < self._options.tokens else _LATE_TOKENS
         body = {"model": model.name, "prompt": tokens, "temperature": self._options.temperature}
@@ -58,7 +64,7 @@ class Answerer:
         gap = "\n" * (generation.has_encoder and not prompt.endswith("\n"))
         return f"{prompt}{gap}{reply['choices'][0]['text']}"
 
-    def _route(self, body: dict[str, Any]) -> str:
+    async def _route(self, body: dict[str, Any]) -> str:
         """Its fields and its model say which it is."""
         if "messages" in body:
             return "/v1/chat/completions"
@@ -68,7 +74,8 @@ class Answerer:
             return f"/v2/models/{model_named(self._models, body.pop('model', None)).name}/infer"
         if fitting := [each for each in ENDPOINTS if body.keys() >= each.request.required()]:
             model = model_named(self._models, body.get("model"))
-            return next((each for each in fitting if model.offer(each.task)), fitting[0]).path
+            async with self._models.lease(model.name) as model:
+                return next((each for each in fitting if model.offer(each.task)), fitting[0]).path
         raise InvalidRequestError(
             "A request needs messages, prompt, input, inputs, or query and documents. This has "
             f"{quote(list(body))}."

@@ -13,7 +13,8 @@ from time import monotonic
 
 from inferry.core.child import in_thread
 from inferry.core.errors import InferryError, LoadError, WorkerError
-from inferry.core.model import Lifecycle, Registry
+from inferry.core.manager import ModelManager
+from inferry.core.model import Lifecycle
 from inferry.core.throttle import Throttle
 from inferry.protocols.http import as_refusal
 from inferry.protocols.spool.answering import Answerer, Application
@@ -34,7 +35,7 @@ _complaints = Throttle()
 
 class SpoolProtocol:
     def __init__(
-        self, options: SpoolOptions, models: Registry, app: Application, lifecycle: Lifecycle
+        self, options: SpoolOptions, models: ModelManager, app: Application, lifecycle: Lifecycle
     ) -> None:
         self._flags, self._lifecycle = options.flags, lifecycle
         self._in_flight: dict[str, Future[bytes]] = {}

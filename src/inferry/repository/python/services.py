@@ -6,7 +6,8 @@ from typing import Any
 from inferry.core.errors import InvalidRequestError, UnknownModelError, kind_of, quote
 from inferry.core.frames import Link
 from inferry.core.inference import NO_MORE, Request, Response, TensorModel
-from inferry.core.model import Control, Registry, State
+from inferry.core.manager import ModelManager
+from inferry.core.model import Control
 from inferry.repository.python import wire
 from inferry.repository.python.metrics import CustomMetrics
 from inferry.repository.scheduling.call import as_answer
@@ -16,7 +17,7 @@ log = logging.getLogger("inferry")
 
 class Services:
     def __init__(
-        self, name: str, models: Registry, control: Control, metrics: CustomMetrics
+        self, name: str, models: ModelManager, control: Control, metrics: CustomMetrics
     ) -> None:
         self._name, self._models, self._control, self._metrics = name, models, control, metrics
         self.sole_version: str | None = None  # its own, if it has only the one instance to call
@@ -24,30 +25,34 @@ class Services:
     async def infer(self, call: wire.Infer, link: Link) -> None:
         sent = call.request
         try:
-            model = self._models.find(call.model, call.version).require(TensorModel)
-            if (model.name, model.version) == (self._name, self.sole_version):
-                raise InvalidRequestError(
-                    f"The model {quote(model.name)} calls itself, and its only instance is the one "
-                    "that waits for the answer. Give it an instance_group with a higher count."
-                )
-            request = Request(
-                wire.unpack(sent.inputs),
-                sent.outputs,
-                sent.id,
-                sent.parameters,
-                timeout_us=sent.timeout_us,
-                sequence_id=sent.sequence_id,
-                sequence_start=bool(sent.flags & wire.SEQUENCE_START),
-                sequence_end=bool(sent.flags & wire.SEQUENCE_END),
-            )
-            if call.streams:
-                with model.stream(request) as responses:
-                    async for response in responses:
-                        link.send(_reply(sent.number, response))
-            else:
-                link.send(_reply(sent.number, await model.submit(request)))
+            async with self._models.lease(call.model, call.version, caller=self._name) as found:
+                await self._infer(found.require(TensorModel), call, link)
         except Exception as error:
             link.send(_reply(sent.number, Response({}, error=as_answer(error, call.model))))
+
+    async def _infer(self, model: TensorModel, call: wire.Infer, link: Link) -> None:
+        sent = call.request
+        if (model.name, model.version) == (self._name, self.sole_version):
+            raise InvalidRequestError(
+                f"The model {quote(model.name)} calls itself, and its only instance is the one "
+                "that waits for the answer. Give it an instance_group with a higher count."
+            )
+        request = Request(
+            wire.unpack(sent.inputs),
+            sent.outputs,
+            sent.id,
+            sent.parameters,
+            timeout_us=sent.timeout_us,
+            sequence_id=sent.sequence_id,
+            sequence_start=bool(sent.flags & wire.SEQUENCE_START),
+            sequence_end=bool(sent.flags & wire.SEQUENCE_END),
+        )
+        if call.streams:
+            with model.stream(request) as responses:
+                async for response in responses:
+                    link.send(_reply(sent.number, response))
+        else:
+            link.send(_reply(sent.number, await model.submit(request)))
 
     def do(self, ask: wire.Ask) -> None:
         """What needs no answer."""
@@ -72,7 +77,7 @@ class Services:
                 await self._control.unload(arguments[0], dependents=arguments[1])
             case "is_ready":
                 try:
-                    return self._models.find(*arguments).state is State.READY
+                    return self._models.find(*arguments).state.takes_requests
                 except UnknownModelError:
                     return False
             case "family":

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from inferry.core.errors import InferryError, InvalidRequestError, quote
 from inferry.core.inference import NO_MORE, Answer, Request, Response, TensorModel
-from inferry.core.model import Registry, State
+from inferry.core.model import State
+from inferry.core.registry import Registry
 from inferry.core.statistics import Statistics
 from inferry.core.tensors import Array, Tensors, TensorSpec
 from inferry.repository.config import schema

@@ -4,7 +4,8 @@ import re
 from collections.abc import Awaitable, Callable, Mapping
 
 from inferry.core.errors import InferryError, UnavailableError, UnsupportedError
-from inferry.core.model import Control, Registry
+from inferry.core.manager import ModelManager
+from inferry.core.model import Control
 from inferry.protocols.http import Event, Exchange, Receive, Reply, Send
 from inferry.protocols.kserve.inference import refusal
 from inferry.protocols.kserve.service import Rules
@@ -20,7 +21,7 @@ class ReplicaApp(App):
 
     def __init__(
         self,
-        models: Registry,
+        models: ModelManager,
         control: Control | None,
         rules: Rules,
         ask_all: Callable[[str], Awaitable[Mapping[str, Reply]]],

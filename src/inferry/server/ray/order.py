@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from inferry.core.errors import LoadError, quote
 from inferry.protocols.access import Access
-from inferry.server.fleet import Recipe
 from inferry.server.sources import path_of
+from inferry.server.startup import ServerConfig
 
 _MOST_REPLICAS = 4096
 
@@ -35,7 +35,7 @@ def read_replicas(text: str) -> Replicas:
 
 @dataclass(frozen=True)
 class Order:
-    recipe: Recipe
+    config: ServerConfig
     access: Access
     start_logging: Callable[[], None]
     replicas: Replicas
@@ -47,7 +47,7 @@ class Order:
 
     def from_here(self) -> "Order":
         """Makes its paths mean on every node what they mean in this process."""
-        named = [*map(path_of, self.recipe.models), *self.recipe.repositories.roots]
+        named = [*map(path_of, self.config.models), *self.config.repositories.roots]
         paths = [path.absolute() for path in named if os.path.lexists(path)]
         return replace(self, folder=Path.cwd(), paths=paths)
 

@@ -17,6 +17,7 @@ from inferry.server.banner import banner
 from inferry.server.gate import Gate
 from inferry.server.ray.app import ReplicaApp
 from inferry.server.ray.order import Order
+from inferry.server.startup import Startup
 
 DEPLOYMENT = "Inferry"
 # Serve would log each request twice, which takes time, and tell of each replica that starts.
@@ -27,7 +28,7 @@ _REPORT_SECONDS = 10
 
 def application(order: Order, **options: Any) -> serve.Application:
     """A config file's `deployments` may override any of these settings."""
-    settings, (least, most) = order.recipe.settings, order.replicas
+    settings, (least, most) = order.config.settings, order.replicas
     if least == most:
         options["num_replicas"] = most
     else:
@@ -66,26 +67,26 @@ class Replica:
         order.start_logging()
 
     async def __serve_build_asgi_app__(self) -> Gate:
-        recipe = self._order.recipe
+        config = self._order.config
         try:
             self._order.settle_in()
             self._access = _with_keys_of_node(self._order.access)
-            self._fleet = fleet = recipe.fleet()
-            await fleet.load()
+            self._startup = startup = Startup(config)
+            await startup.load()
         except InferryError as error:
             raise LoadError(str(error)) from None  # the one kind that the driver looks for
-        self._watching = asyncio.create_task(fleet.watch())
-        self._app = ReplicaApp(fleet.models, fleet.repository, recipe.rules, _ask_all)
+        self._watching = asyncio.create_task(startup.watch())
+        self._app = ReplicaApp(startup.models, startup.repository, config.rules, _ask_all)
         return Gate(self._app, self._access, tells_id=False)  # the proxy does
 
     async def check_health(self) -> None:
         """Serve replaces a replica for which this raises."""
-        for model in self._fleet.models:
+        for model in self._startup.models:
             if model.state is State.STOPPED:
                 raise UnavailableError(f"The model {quote(model.name)} has stopped.")
 
     async def banner(self, url: str) -> str:
-        return banner(self._fleet.models, {"HTTP": url}, has_key=bool(self._access.key))
+        return banner(self._startup.models, {"HTTP": url}, has_key=bool(self._access.key))
 
     async def own_reply(self, path: str) -> tuple[str, Reply]:
         return serve.get_replica_context().replica_id.unique_id, await self._app.own_reply(path)
@@ -94,7 +95,7 @@ class Replica:
         """Serve awaits this, once the requests in flight have finished."""
         if self._watching:
             self._watching.cancel()
-            await self._fleet.stop()
+            await self._startup.models.stop()
 
 
 async def _ask_all(path: str) -> dict[str, Reply]:

@@ -2,7 +2,7 @@
 
 import { element, figure, fill } from "./dom.js";
 import { Plots } from "./plots.js";
-import { TASKS } from "./tasks.js";
+import { inPath, TASKS } from "./tasks.js";
 import { Trial } from "./trial.js";
 
 const POLL_MS = 1000;
@@ -32,14 +32,40 @@ function render() {
     card.hidden = !model;
     fill(card, model && details(model));
   });
-  whenChanged("try", [model?.name, model?.task, model?.inputs, model?.error], (card) => {
+  whenChanged("try", [model?.name, model?.task, model?.inputs, model?.error, model?.state === "unloaded"], (card) => {
     trial?.stop();
     trial = model?.task ? new Trial(model) : undefined;
     const error = model?.error && element("pre.error", {}, `The last load failed. ${model.error}`);
     const hint = model ? "It is still loading." : "Load one, and try it here.";
-    const body = trial?.parts ?? (!error && element("p.note", {}, hint));
+    const note = !error && element("p.note", {}, hint);
+    const body = trial?.parts ?? (model?.state === "unloaded" ? loader(model) : note);
     fill(card, element("h2", {}, model?.name ?? "No model"), error, body);
   });
+}
+
+/** Asking for a model's config loads it. */
+function loader(model) {
+  const button = element("button", {}, "Load it");
+  button.onclick = async () => {
+    button.disabled = true;
+    await fetch(`v2/models/${inPath(model)}/config`).finally(() => (button.disabled = false));
+  };
+  return [element("p.note", {}, "It loads when a request asks for it."), button];
+}
+
+function showMemory({ budget, uses }) {
+  const size = (bytes) => `${figure(bytes / 2 ** 20)} MiB`;
+  const total = Object.values(uses).reduce((sum, bytes) => sum + bytes);
+  const rows = Object.entries(uses).flatMap(([use, bytes]) => [element("dt", {}, use), element("dd", {}, size(bytes))]);
+  whenChanged("memory", [budget, uses], (card) =>
+    fill(
+      card,
+      element("h2", {}, "Memory"),
+      element("progress", { value: total, max: budget, ariaLabel: "The share of the budget that is charged" }),
+      element("p.note", {}, `${size(total)} of ${size(budget)}`),
+      element("dl", {}, rows),
+    ),
+  );
 }
 
 function link(model, isChosen) {
@@ -59,7 +85,7 @@ function details(model) {
   if (takes) Object.assign(facts, { input: takes, output: gives });
   const rows = Object.entries(facts).flatMap(([name, value]) => {
     const isSize = name.endsWith("_bytes");
-    const label = name.replace("_bytes", "s").replaceAll("_", " ");
+    const label = name.replace("weight_bytes", "weights").replace("_bytes", "").replaceAll("_", " ");
     const text = isSize ? `${figure(value / 2 ** 20)} MiB` : value.toLocaleString("en");
     return [element("dt", {}, label), element("dd", {}, text)];
   });
@@ -91,9 +117,10 @@ async function poll() {
   setTimeout(poll, POLL_MS);
   if (!state) return showHealth("failed", "Not answering");
   models = state.models;
-  const ready = models.filter((each) => each.state === "ready").length;
+  const ready = models.filter((each) => ["ready", "unloaded"].includes(each.state)).length;
   showHealth(ready === models.length ? "ready" : "loading", `${ready} of ${models.length} ready`);
   plots.add(state);
+  showMemory(state.memory);
   render();
 }
 

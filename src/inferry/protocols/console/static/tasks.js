@@ -11,7 +11,7 @@ const number = (label, value, step) => ({ label, value, step });
 const sampling = { max_tokens: number("Max tokens", 128, 1), temperature: number("Temperature", 0, 0.1) };
 const lines = (value) => value.split("\n").map((line) => line.trim()).filter(Boolean);
 const named = (path, model, fields) => [path, JSON.stringify({ model: model.name, ...fields })];
-const inPath = (model) => model.name.split("/").map(encodeURIComponent).join("/");
+export const inPath = (model) => model.name.split("/").map(encodeURIComponent).join("/");
 const labelBars = ({ data }) => bars(data[0].labels.map(({ label, score }) => [label, score]));
 
 export const TASKS = {

@@ -4,7 +4,7 @@ import asyncio
 import re
 import struct
 import urllib.parse
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from inferry.core.errors import (
     UnavailableError,
     kind_of,
 )
+from inferry.core.inference import Answer
 from inferry.core.tensors import Buffer
 from inferry.protocols.access import Access, Fields, Need
 from inferry.protocols.compression import inflate
@@ -28,8 +29,6 @@ from inferry.protocols.kserve.grpc import messages, methods
 from inferry.protocols.kserve.grpc.streams import InferenceStream
 from inferry.protocols.kserve.service import Service
 from inferry.protocols.request_log import RequestLog, is_logging_requests
-
-_Encode = Callable[[Any], list[Buffer]]
 
 _INFER, _STREAM = (
     f"{methods.SERVICE}{name}".encode() for name in ("ModelInfer", "ModelStreamInfer")
@@ -222,6 +221,7 @@ class OtherRequest(Call):
 
 class UnaryCall(Call):
     _outcome: "asyncio.Future[Any] | None" = None
+    _asked: messages.Asked | None = None
 
     def on_end(self) -> None:
         super().on_end()
@@ -236,24 +236,25 @@ class UnaryCall(Call):
     def _on_message(self, content: Buffer) -> None:
         if self._outcome:
             raise InvalidRequestError("This method takes one message.")
-        encode: _Encode = _whole
         if self._path == _INFER:
-            asked = messages.parse(*messages.decode_request(content, self._service), self._service)
-            self._outcome, encode = (
-                asked.model.submit(asked.request),
-                partial(messages.encode, asked),
+            message, raw = messages.decode_request(content, self._service)
+            self._outcome = self._service.when_loaded(
+                message.model_name, len(content), partial(self._submit, message, raw)
             )
         else:
-            work = methods.answer(
-                self._service, self._path.decode(errors="replace"), bytes(content)
-            )
-            self._outcome = asyncio.create_task(work)
-        self._outcome.add_done_callback(partial(self._finish, encode))
+            path = self._path.decode(errors="replace")
+            self._outcome = asyncio.create_task(methods.answer(self._service, path, bytes(content)))
+        self._outcome.add_done_callback(self._finish)
 
-    def _finish(self, encode: _Encode, outcome: "asyncio.Future[Any]") -> None:
+    def _submit(self, message: Any, raw: Sequence[Buffer]) -> Answer:
+        self._asked = asked = messages.parse(message, raw, self._service)
+        return asked.model.submit(asked.request)
+
+    def _finish(self, outcome: "asyncio.Future[Any]") -> None:
         if not outcome.cancelled():
             try:
-                self._write(encode(outcome.result()))
+                result = outcome.result()
+                self._write(messages.encode(self._asked, result) if self._asked else [result])
             except Exception as error:
                 self._end(error)
             self._end(None)
@@ -282,10 +283,6 @@ class StreamingCall(Call):
         if stream.unsent + 256 * len(stream.backlog) > limits.UNREAD_BYTES:
             stream.connection.reset(stream, Code.ENHANCE_YOUR_CALM)
         super()._write(parts)
-
-
-def _whole(answer: bytes) -> list[Buffer]:
-    return [answer]
 
 
 def _failure(status: int, refusal: InferryError) -> bytes:

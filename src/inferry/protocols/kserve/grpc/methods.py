@@ -39,9 +39,9 @@ async def _fields(service: Service, method: str, request: Any) -> Json | None:
         case "ModelReady":
             return {"ready": service.is_model_ready(request.name, request.version)}
         case "ModelMetadata":
-            return service.model_metadata(request.name, request.version)
+            return await service.model_metadata(request.name, request.version)
         case "ModelConfig":
-            return {"config": service.model(request.name, request.version).config()}
+            return {"config": await service.model_config(request.name, request.version)}
         case "ModelStatistics":
             return service.statistics(request.name, request.version)
         case "RepositoryIndex":

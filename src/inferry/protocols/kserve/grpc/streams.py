@@ -1,8 +1,9 @@
 """`ModelStreamInfer`: many requests, to any models, over one stream."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from inferry.core import limits
 from inferry.core.errors import InferryError, QueueFullError
@@ -55,14 +56,19 @@ class InferenceStream:
         try:
             message, raw = messages.decode_request(content, self._service)
             turn.id = message.id
-            turn.asked = asked = messages.parse(message, raw, self._service)
-            turn.answer = asked.model.submit(asked.request, partial(self._on_part, turn))
+            submit = partial(self._submit, turn, message, raw)
+            turn.answer = self._service.when_loaded(message.model_name, len(content), submit)
         except Exception as error:
             self._finish(turn, Response({}, error=as_refusal(error)))
             return
+        turn.answer.add_done_callback(partial(self._on_answer, turn))
+
+    def _submit(self, turn: _Turn, message: Any, raw: Sequence[Buffer]) -> Answer:
+        turn.asked = asked = messages.parse(message, raw, self._service)
+        answer = asked.model.submit(asked.request, partial(self._on_part, turn))
         if asked.model.is_decoupled:
             self._leave_line(turn)
-        turn.answer.add_done_callback(partial(self._on_answer, turn))
+        return answer
 
     def half_close(self) -> None:
         self._expects_more = False

@@ -1,7 +1,9 @@
 """From the flags of `inferry serve` to the models that they ask for."""
 
 import logging
+from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 import click
 
@@ -9,17 +11,30 @@ from inferry.backends.runtime import Runtime
 from inferry.cli import triton_flags
 from inferry.cli.model_flags import read_inputs
 from inferry.cli.serve_flags import ServeFlags
+from inferry.core.machine import resident_bytes
+from inferry.core.slots import LoadPolicy
+from inferry.core.units import show_size
 from inferry.engine.loading import Settings
 from inferry.protocols.kserve.service import Rules
 from inferry.repository.building import Options
-from inferry.server.fleet import Recipe, Repositories
 from inferry.server.sources import names_a_model_file
+from inferry.server.startup import Overrides, Repositories, ServerConfig
 
 
-def read_recipe(flags: ServeFlags, *, is_replica: bool = False) -> Recipe:
+def read_server_config(flags: ServeFlags, *, is_replica: bool = False) -> ServerConfig:
     models, roots = flags.models, flags.model_repository
-    if not (models or roots or flags.echo):
+    if not (models or roots or flags.echo or flags.on_demand):
         raise click.UsageError("Name a model, or a --model-repository.")
+    loads_later = flags.on_demand or any(
+        own.get("on_demand") for own in flags.config.models.values()
+    )
+    for name in ("keep_alive", "max_loaded_models"):
+        if flags.source_of(name) != "DEFAULT" and not loads_later:
+            raise click.UsageError(f"--{name.replace('_', '-')} needs --on-demand.")
+    if flags.memory_budget is not None and flags.memory_budget < (least := 2 * resident_bytes()):
+        raise click.UsageError(
+            f"--memory-budget must be at least {show_size(least)}. Does it lack its unit?"
+        )
     if flags.load_model and flags.model_control_mode != "explicit":
         raise click.UsageError("--load-model needs --model-control-mode=explicit.")
     if roots and (flags.device != Settings.device or flags.backend) and not models:
@@ -34,7 +49,9 @@ def read_recipe(flags: ServeFlags, *, is_replica: bool = False) -> Recipe:
     )
     are_files = list(map(names_a_model_file, models))
     is_asked = flags.source_of("precision") != "DEFAULT"
-    if all(are_files) and not roots:  # so the engine's defaults and limits don't apply
+    if (
+        are_files and all(are_files) and not roots
+    ):  # so the engine's defaults and limits don't apply
         open_file = partial(open_file, precision=precision if is_asked else None)
         precision, device = Settings.precision, Settings.device
     elif any(are_files) and is_asked:
@@ -72,4 +89,25 @@ def read_recipe(flags: ServeFlags, *, is_replica: bool = False) -> Recipe:
     )
     rules = Rules(flags.http_max_input_size, flags.allow_client_shm, flags.strict_readiness)
     batch_size = None if flags.source_of("max_batch_size") == "DEFAULT" else flags.max_batch_size
-    return Recipe(models, settings, open_file, batch_size, repositories, rules)
+    policy = LoadPolicy(flags.on_demand, flags.max_loaded_models, flags.keep_alive)
+    overrides = {name: _overrides(flags, own) for name, own in flags.config.models.items()}
+    return ServerConfig(
+        models,
+        settings,
+        open_file,
+        batch_size,
+        repositories,
+        rules,
+        policy,
+        flags.memory_budget,
+        overrides,
+    )
+
+
+def _overrides(flags: ServeFlags, given: Mapping[str, Any]) -> Overrides:
+    """A flag or a variable beats the file."""
+    own = {
+        k: v for k, v in given.items() if flags.source_of(k) not in ("COMMANDLINE", "ENVIRONMENT")
+    }
+    on_demand, keep_alive = own.pop("on_demand", None), own.pop("keep_alive", None)
+    return Overrides(own, on_demand, keep_alive)
