@@ -1,4 +1,4 @@
-"""Eight clients over six models with room for two, with kills and cancellations, in a memory cap."""
+"""Eight clients over six models with room for two, kills, cancellations and a memory cap."""
 
 import itertools
 import os

@@ -266,6 +266,7 @@ def test_statistics_and_metrics(same):
                 (sample.name, sample.labels.get("reason")): sample.value
                 for sample in server.metrics()
                 if sample.labels.get("model") == "whole" and "duration" not in sample.name
+                if sample.name.startswith("nv_")
             }
             names = {s.name for s in server.metrics() if s.name.startswith("nv_inference")}
             figures = {**counts, **metrics, "rows": found["inference_count"]}

@@ -23,6 +23,11 @@ from inferry.repository.scheduling.sequences import Sequences
 RAISES, CRASHES = -1, -2
 
 
+async def drain(model):
+    while model.is_busy or model.has_sessions:
+        await asyncio.sleep(0.02)
+
+
 class Negator(Instance):
     def __init__(self, rng):
         super().__init__()
@@ -95,7 +100,7 @@ def test_each_request_gets_its_own_answer_or_its_own_failure(seed):
 
     async def main():
         await asyncio.wait_for(asyncio.gather(*map(ask, range(100))), 20)
-        await model.drain(sequences=False)
+        await drain(model)
 
     asyncio.run(main())
     for batch in (batch for instance in instances for batch in instance.batches):
@@ -132,7 +137,7 @@ def test_a_sequence_runs_in_order_on_one_instance_and_frees_its_seat(seed):
         for first, troubled in ((1, True), (100, False)):
             talks = (converse(first + i, troubled) for i in range(20))
             await asyncio.wait_for(asyncio.gather(*talks), 20)
-            await asyncio.wait_for(model.drain(sequences=True), 20)
+            await asyncio.wait_for(drain(model), 20)
 
     asyncio.run(main())
     seen = defaultdict(list)

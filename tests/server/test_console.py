@@ -30,6 +30,7 @@ def server(tmp_path_factory, llama):
         "rerank": tiny.model("bert", head, num_labels=1),
         "classify": tiny.model("distilbert", head, id2label={0: MARKUP, 1: "plain"}),
         "nli": tiny.model("bert", head, id2label={0: "contradiction", 1: "entailment"}),
+        "tag": tiny.model("bert", "ForTokenClassification"),
     }
     folders = [tiny.save(model, root / name) for name, model in models.items()]
     (root / "same.py").write_text("def same(items):\n    return items")
@@ -200,6 +201,7 @@ def test_real_answers_fit_their_descriptions(server, description):
         "rerank": {"model": "rerank", "query": "a", "documents": ["b"]},
         "zero-shot": {"model": "nli", "input": "a", "labels": ["b"]},
         "classify": {"model": "classify", "input": "a"},
+        "tag": {"model": "tag", "input": "a"},
         "infer": {"inputs": [tensor]},
         "generate": {"x": [1, 2, 3, 4]},
         "generate_stream": {"x": [1, 2, 3, 4]},

@@ -89,9 +89,10 @@ def test_every_protocol_loads_its_model(server):
 
 
 def test_an_ensemble_and_a_caller_bring_the_models_that_they_need(server):
-    answer = server.http.post("/v2/models/chain/generate", json={"x": [[1]]})
-    assert answer.status_code == 200, answer.text
-    assert loaded(server) - {"same"} >= {"chain", "scale"}
+    server.http.post("/v2/models/diamond/generate", json={"x": [[1]]}).raise_for_status()
+    assert loaded(server) - {"same"} == {"diamond", "scale", "echo"}
+    called = server.http.post("/v2/models/call/generate", json={"model": "double", "x": [[4]]})
+    assert (called.json()["y"], loaded(server) - {"same"}) == (8, {"call", "double"})
     server.client.chat.completions.create(model="one", **HI)
     assert loaded(server) - {"same"} == {"one"}
 

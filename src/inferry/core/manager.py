@@ -231,10 +231,9 @@ class ModelManager(Registry):
 
     async def _load_in_turn(self, slot: Slot) -> None:
         def has_place() -> bool:
+            is_counted = slot.unload and slot.promised and not slot.is_urgent
             count = len(evictable(self.slots.values())) + self.retirement.is_stopping
-            return (
-                slot.is_urgent or not slot.promised or count < (self.policy.max_loaded or math.inf)
-            )
+            return not is_counted or count < (self.policy.max_loaded or math.inf)
 
         name, slot.placeholder.failure = slot.placeholder.name, ""
         try:

@@ -12,7 +12,10 @@ from inferry.core.memory import ledger
 from inferry.core.statistics import PROCESS_COUNTS
 from inferry.core.throttle import Throttle
 
-CROWDED = "Unfinished requests and unread responses fill the memory that the server has for them."
+CROWDED = (
+    "Unfinished requests and unread responses fill a quarter of the server's memory, or all that "
+    "its models leave."
+)
 
 log = logging.getLogger("inferry")
 
