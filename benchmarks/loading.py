@@ -34,7 +34,7 @@ def compare(model: str, precision: str, rounds: int) -> None:
         times = [[(prepare(), way())[1] for way in (load, read)] for _ in range(rounds)]
         loading, reading = map(statistics.median, zip(*times, strict=True))
         print(
-            f"  From {place}: {loading:.2f} s, and reading {reading:.2f} s: {loading / reading:.2f}x"
+            f"  From {place}: {loading:.2f} s, to {reading:.2f} s reading: {loading / reading:.2f}x"
         )
 
 

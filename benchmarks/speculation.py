@@ -17,7 +17,7 @@ import speculation_prompts as prompts
 from workloads import SMOLLM
 
 import inferry
-from inferry.tasks.calls import Call
+from inferry.tasks.calls import GenerationCall
 from inferry.tasks.loading import capability_of
 
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -42,7 +42,7 @@ class Timing(NamedTuple):
         return count / self.seconds, later
 
 
-Contender = Callable[[list[Call]], Timing]
+Contender = Callable[[list[GenerationCall]], Timing]
 
 
 def one_by_one(questions: list[str], **options: object) -> Workload:
@@ -66,7 +66,7 @@ WORKLOADS = {
 
 
 def in_process(generator: inferry.Generator) -> Contender:
-    def run(calls: list[Call]) -> Timing:
+    def run(calls: list[GenerationCall]) -> Timing:
         began = time.monotonic()
         with capability_of(generator).start(
             [x.prompts[0] for x in calls], calls[0].sampling
@@ -130,7 +130,9 @@ def compare(stack: ExitStack, precision: str, args: argparse.Namespace) -> None:
         (rounds, options), rates = WORKLOADS[name], defaultdict(list)
         for questions in rounds:
             chats = [[{"role": "user", "content": each}] for each in questions]
-            calls = [Call.of_chat(capability_of(generator), chat, options) for chat in chats]
+            calls = [
+                GenerationCall.of_chat(capability_of(generator), chat, options) for chat in chats
+            ]
             timings = {("inferry", mode): run(calls) for mode, run in ours.items()}
             assert all(x.tokens == timings["inferry", "off"].tokens for x in timings.values())
             if (

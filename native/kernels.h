@@ -207,8 +207,8 @@ struct CacheKernels {
   Index attention_rows;  // how many query heads, over all its tokens, suit one call of `attend`
   Index (*cached_head_bytes)(Index head_width);
   Index (*attention_scratch_bytes)(Index head_width, Index context);
-  void (*remember)(const Attention&, const Span&, Index token);
-  void (*remember_all)(const Attention&, const Span&, Index kv_head);  // from position 0
+  void (*write_kv)(const Attention&, const Span&, Index token);
+  void (*write_all_kv)(const Attention&, const Span&, Index kv_head);  // from position 0
   void (*attend)(const Attention&, const Span&, Index kv_head, Byte* scratch);
 };
 

@@ -269,7 +269,7 @@ NB_MODULE(_native, m) {
       .def("add_shared_attention", &Program::add_shared_attention)
       .def("add_full_attention", &Program::add_full_attention, "out"_a, "queries"_a, "keys"_a,
            "values"_a, "scoring"_a, "window"_a = 0, "ahead"_a = 0, "relative"_a = nb::none())
-      .def("add_remember", &Program::add_remember)
+      .def("add_write_kv", &Program::add_write_kv)
       .def("add_cross_attention", &Program::add_cross_attention)
       .def("add_pool", &Program::add_pool)
       .def("add_select", &Program::add_select)

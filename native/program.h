@@ -62,7 +62,7 @@ struct Feed {
   std::vector<std::int32_t> pages;
   Index wanted;                          // for how many of its last tokens the output is wanted
   std::vector<std::int32_t> types = {};  // one for each token, or none if all are 0
-  // What an encoder remembered of the sequence's source.
+  // What an encoder cached of the sequence's source.
   std::vector<std::int32_t> source_pages = {};
   Index source_tokens = 0;
   std::vector<std::int32_t> window_pages = {};  // those that have slid out may be anything
@@ -129,13 +129,13 @@ class Program {
                           const std::optional<RelativeScores>& relative = {});
   // An encoder caches keys and values with the one, and its decoder attends to them with the other.
   // The two programs share a cache, and add these in the same order.
-  void add_remember(View keys, View values, Index head_width);
+  void add_write_kv(View keys, View values, Index head_width);
   void add_cross_attention(View out, View queries, Index head_width, float scale);
   // Copies the wanted rows. Later operations run on those alone.
   void add_select(View out, View in);
   // The same, with a row for each sequence.
   void add_pool(View out, View in, Pooling pooling);
-  // Ends the building. A program that only remembers has no output.
+  // Ends the building. A program that only caches has no output.
   void finish(std::optional<View> output, const Caches& caches);
 
   Index page_bytes(Group group) const {

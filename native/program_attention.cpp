@@ -54,7 +54,7 @@ Index Program::add_causal_attention(View out, View queries, View keys, View valu
   const std::vector<Span>* spans = group == Group::window ? &window_spans_ : &spans_;
   add_by_row([=](Index row) {
     const Span& span = (*spans)[tokens_[row].span];
-    caching_.remember(*layer, span, row - span.row);
+    caching_.write_kv(*layer, span, row - span.row);
   });
   add_together([=](Team& team) { attend(*layer, *spans, team); });
   return places_.size() - 1;
@@ -98,7 +98,7 @@ void Program::add_full_attention(View out, View queries, View keys, View values,
   needs_whole_sequences_ = true;
 }
 
-void Program::add_remember(View keys, View values, Index head_width) {
+void Program::add_write_kv(View keys, View values, Index head_width) {
   const Rows k = rows_of(keys), v = rows_of(values);
   require(k.width == v.width, "attention's widths differ");
   Attention* layer = &new_attention(k.width, k.width, {head_width, 1});
@@ -106,7 +106,7 @@ void Program::add_remember(View keys, View values, Index head_width) {
   place_in_page(*layer, Group::full, own_bytes_[Group::full]);
   add_together([=](Team& team) {
     team.for_each(spans_.size() * layer->heads, [&](Index task, Index) {
-      caching_.remember_all(*layer, spans_[task / layer->heads], task % layer->heads);
+      caching_.write_all_kv(*layer, spans_[task / layer->heads], task % layer->heads);
     });
   });
   needs_whole_sequences_ = true;
@@ -176,7 +176,7 @@ void Program::attend_fully(const Attention& layer, Team& team) const {
     own.cache = scratch + scores_bytes_;
     Span span = spans_[task / shares / layer.kv_heads];
     span.pages = consecutive_pages_.data();
-    uncached_.remember_all(own, span, head);
+    uncached_.write_all_kv(own, span, head);
     for (Index i = 0, turn = 0; i < span.tokens; ++turn) {
       const Span piece = piece_of(layer, span, i);
       if (turn % shares == share) uncached_.attend(own, piece, head, scratch);

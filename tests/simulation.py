@@ -3,7 +3,7 @@
 from inferry.engine.executors.base import ByGroup
 from inferry.engine.paging import CacheLayout
 from inferry.engine.scheduler import Scheduler
-from inferry.engine.sequence import Request, Sequence
+from inferry.engine.sequence import Sequence, SequenceGroup
 from inferry.engine.timing import Load, StepTimer
 
 PAGE = 4
@@ -27,11 +27,11 @@ class Simulation:
         for beam in beams:
             self.limits[beam], self.outputs[beam] = len(prompt) + new_tokens, []
             self.beams[beam], self.times[beam] = beams, [self.now]
-        self.scheduler.add(request or Request(), beams)
+        self.scheduler.add(request or SequenceGroup(), beams)
         return beams[0]
 
     def add_request(self, prompts, new_tokens, priority=0):
-        request = Request(priority)
+        request = SequenceGroup(priority)
         return [self.add(prompt, new_tokens, request) for prompt in prompts]
 
     def remove(self, sequence):

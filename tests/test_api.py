@@ -16,11 +16,11 @@ import pytest
 
 import inferry
 import inferry.compat
-from inferry.batching.options import Options as BatchingOptions
+from inferry.batching.options import SamplingOptions as BatchingOptions
 from inferry.batching.stats import Stats
 from inferry.cli import app
 from inferry.compat import fastdeploy, service_streamer
-from inferry.core.generation import ChatOptions, Options, TokenLogprob
+from inferry.core.generation import ChatOptions, SamplingOptions, TokenLogprob
 from inferry.tasks import encoders
 from inferry.tasks.scores import Ranked
 
@@ -99,7 +99,7 @@ def keywords():
     """What the signatures take as `**options` and `**settings`."""
     yield from (f"batched takes {each.name}" for each in fields(BatchingOptions))
     for owner, known in (
-        ("a generating call", Options),
+        ("a generating call", SamplingOptions),
         ("a chat", ChatOptions),
         ("an encoder", encoders._Keywords),
         ("ZeroShot.classify", encoders._Choosing),

@@ -18,7 +18,7 @@ from support import INFERRY, serving, wait_until
 import inferry
 from inferry.backends import store
 from inferry.backends.base import Options
-from inferry.backends.formats import identify
+from inferry.backends.identification import identify
 from inferry.cli import app
 
 STORED = Path(__file__).parent / "data/stored-0.1.0"

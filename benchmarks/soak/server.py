@@ -11,7 +11,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 from support import Served, serving
 
-from inferry.tools.bench.client import Address, Connection
+from inferry.tools.bench.client import Address, ClientConnection
 from soak import functions, models
 
 PATIENCE = 20  # seconds, after which a request has hung
@@ -28,7 +28,7 @@ class Server:
         self._calm = {c for c in self.process.children() if "batching" not in c.cmdline()[2]}
 
     async def ask(self, path: str, body: bytes | None = None) -> bytes:
-        with closing(Connection(self.http, PATIENCE)) as connection:
+        with closing(ClientConnection(self.http, PATIENCE)) as connection:
             return (await connection.send(self.http.request(path, body))).body
 
     async def load(self, name: str) -> None:

@@ -10,7 +10,7 @@ import grpc
 import numpy as np
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from inferry.tools.bench.client import Address, Connection, RefusedError
+from inferry.tools.bench.client import Address, ClientConnection, RefusedError
 from soak.models import BATCH, SAMPLING, Answers
 from soak.server import PATIENCE, Server
 
@@ -70,7 +70,7 @@ class Client:
     def __init__(
         self, server: Server, channel: Any, answers: Answers, rng: Random, *, heavy: bool = False
     ) -> None:
-        self._connection = Connection(server.http, 2 * PATIENCE)
+        self._connection = ClientConnection(server.http, 2 * PATIENCE)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
         self._answers, self._rng, self._is_heavy = answers, rng, heavy
         self.close = self._connection.close

@@ -114,7 +114,7 @@ struct Pages {
     else return __builtin_convertvector(to_bfloat16(x), Bits);
   }
 
-  static void remember_bytes(const Attention& layer, const Span& span, Index token, Index kv_head) {
+  static void write_kv_bytes(const Attention& layer, const Span& span, Index token, Index kv_head) {
     const Index width = layer.head_width, slot = (span.position + token) % kPageTokens;
     const Head to(layer, span, (span.position + token) / kPageTokens, kv_head);
     const auto head_of = [&](const Rows& array) {
@@ -141,9 +141,9 @@ struct Pages {
   }
 
   // Writes one token's keys and values into its page.
-  static void remember(const Attention& layer, const Span& span, Index token) {
+  static void write_kv(const Attention& layer, const Span& span, Index token) {
     if constexpr (kInBytes) {
-      for (Index head = 0; head < layer.kv_heads; ++head) remember_bytes(layer, span, token, head);
+      for (Index head = 0; head < layer.kv_heads; ++head) write_kv_bytes(layer, span, token, head);
       return;
     }
     const Index width = layer.head_width;
@@ -175,9 +175,9 @@ struct Pages {
   }
 
   // The same for one head of a whole sequence, a vector of tokens at a time.
-  static void remember_all(const Attention& layer, const Span& span, Index kv_head) {
+  static void write_all_kv(const Attention& layer, const Span& span, Index kv_head) {
     if constexpr (kInBytes) {
-      for (Index i = 0; i < span.tokens; ++i) remember_bytes(layer, span, i, kv_head);
+      for (Index i = 0; i < span.tokens; ++i) write_kv_bytes(layer, span, i, kv_head);
       return;
     }
     const Index width = layer.head_width;

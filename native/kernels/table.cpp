@@ -64,7 +64,7 @@ constexpr CacheKernels cache_kernels() {
   using P = Pages<Dot>;
   using A = std::conditional_t<kOnAmx<Dot>, AmxAttention<Dot>, VectorAttention<Dot>>;
   return {A::kRowsPerCall, P::head_bytes,   A::scratch_bytes,
-          P::remember,     P::remember_all, A::attend};
+          P::write_kv,     P::write_all_kv, A::attend};
 }
 
 }  // namespace

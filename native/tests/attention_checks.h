@@ -134,7 +134,7 @@ void check_attention_range(Target target) {
   check_one_head(target, "attention with a sink", x, target.by_precision(1e-4, 7e-3, 7e-3));
 }
 
-// An encoder remembers the first `length` rows in pages full of NaNs. All rows attend to them.
+// An encoder caches the first `length` rows in pages full of NaNs. All rows attend to them.
 void check_cross_attention(Target target, Index length, Index width) {
   constexpr Index kRows = 64, kHeads = 3;
   Table x = random_table(kRows, 3 * kHeads * width);
@@ -145,7 +145,7 @@ void check_cross_attention(Target target, Index length, Index width) {
   const View source = fresh(encoder, x.columns), in = fresh(decoder, x.columns);
   const View out = fresh(decoder, h.keys());
   encoder.add_embed(source, x.source(), Lookup::token, std::nullopt);
-  encoder.add_remember({source.buffer, h.keys(), h.keys()}, {source.buffer, h.values(), h.keys()},
+  encoder.add_write_kv({source.buffer, h.keys(), h.keys()}, {source.buffer, h.values(), h.keys()},
                        width);
   decoder.add_embed(in, x.source(), Lookup::token, std::nullopt);
   decoder.add_cross_attention(out, {in.buffer, 0, h.keys()}, width, h.scale());

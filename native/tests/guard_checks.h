@@ -113,7 +113,7 @@ class RandomProgram {
         program_.add_causal_attention(out(), in, shared, shared, scoring, near(below(40)));
         return program_.add_shared_attention(out(), in, scoring, near(0));
       case 5: return program_.add_full_attention(out(), in, shared, shared, scoring);
-      case 6: return program_.add_remember(in, in, near(part));
+      case 6: return program_.add_write_kv(in, in, near(part));
       case 7: return program_.add_cross_attention(out(), in, near(part), 1);
       case 8:
         return below(2) ? program_.add_select(out(), in)

@@ -17,7 +17,7 @@ import inferry
 from inferry.backends import catalog
 from inferry.backends import torch as torch_backend
 from inferry.backends.base import Options
-from inferry.backends.formats import identify
+from inferry.backends.identification import identify
 from inferry.backends.onnx import provider_options
 from inferry.core.errors import InvalidRequestError
 from inferry.core.inference import Request

@@ -6,7 +6,7 @@ from formats import FOLDER, MLP, assert_right, sample
 
 import inferry
 import inferry.compat.fastdeploy as fd
-from inferry.backends.formats import identify
+from inferry.backends.identification import identify
 from inferry.compat._fastdeploy_arguments import arguments_for
 
 

@@ -13,7 +13,7 @@ from formats import FOLDER, MLP, sample
 import inferry
 import inferry.compat.fastdeploy as fd
 from inferry.backends.base import Options
-from inferry.backends.formats import identify
+from inferry.backends.identification import identify
 from inferry.backends.paddle_lite import configure
 
 HERE = Path(__file__).parent

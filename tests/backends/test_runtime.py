@@ -24,7 +24,7 @@ from support import wait_until
 import inferry
 from inferry.backends import catalog, store
 from inferry.backends.base import Options, ShapeRange
-from inferry.backends.formats import identify
+from inferry.backends.identification import identify
 from inferry.backends.isolation import in_worker
 from inferry.backends.naming import bind
 from inferry.backends.onnx import provider_options

@@ -18,7 +18,7 @@ from support import INFERRY
 import inferry
 from inferry.backends import store
 from inferry.backends.base import Options
-from inferry.backends.formats import identify
+from inferry.backends.identification import identify
 from inferry.backends.openvino import OpenVino
 from inferry.core.tensors import DTYPES, TensorSpec
 from inferry.repository.building import Options as RepositoryOptions
@@ -50,7 +50,7 @@ def test_torchscript_to_a_repository_entry(tmp_path):
 def test_each_frameworks_exporter(name, tmp_path):
     if name == "model.json":
         need_wheels("paddle2onnx")
-    outcome = convert.convert(convert.Order(FOLDER / name, tmp_path / "m.onnx"))
+    outcome = convert.convert(convert.ConversionJob(FOLDER / name, tmp_path / "m.onnx"))
     assert [each.name for each in tmp_path.iterdir()] == ["m.onnx"]
     assert_converted(outcome.file)
 
@@ -58,7 +58,7 @@ def test_each_frameworks_exporter(name, tmp_path):
 @pytest.mark.parametrize("calibrates", [False, True])
 def test_int8(calibrates, tmp_path):
     np.savez(real := tmp_path / "real.npz", **sample(64))
-    order = convert.Order(
+    order = convert.ConversionJob(
         FOLDER / "model.onnx", tmp_path / "m.onnx", sample=real if calibrates else None, int8=True
     )
     assert 0 < convert.convert(order).distance < 0.1
@@ -70,7 +70,7 @@ def test_int8(calibrates, tmp_path):
 def test_int8_from_paddle(tmp_path):
     need_wheels("paddle2onnx")
     source = FOLDER.with_name("paddle-mlp")
-    order = convert.Order(source, tmp_path / "m.onnx", int8=True)
+    order = convert.ConversionJob(source, tmp_path / "m.onnx", int8=True)
     assert 0 < convert.convert(order).distance < 0.05
     assert order.target.stat().st_size < (source / "model.pdiparams").stat().st_size / 2
 
@@ -78,13 +78,16 @@ def test_int8_from_paddle(tmp_path):
 def test_a_conversion_that_fails_leaves_nothing(tmp_path):
     source, target = FOLDER / "model.onnx", tmp_path / "out/m.onnx"
     for order, words in (
-        (convert.Order(source, target, int8=True, tolerance=1e-6), "outputs differ by"),
-        (convert.Order(source, target, opset=999), "Can't convert"),
-        (convert.Order(source, source), "is there already"),
-        (convert.Order(FOLDER / "model.pt", target), "--input x:FP32"),
-        (convert.Order(FOLDER / "model.xml", target), "is OpenVINO IR. Give one of"),
-        (convert.Order(source, target, inputs=[parse_spec("x:INT8:1")]), r"is FP32 \[-1, 64\]"),
-        (convert.Order(source, target, sample=source), "from numpy.savez"),
+        (convert.ConversionJob(source, target, int8=True, tolerance=1e-6), "outputs differ by"),
+        (convert.ConversionJob(source, target, opset=999), "Can't convert"),
+        (convert.ConversionJob(source, source), "is there already"),
+        (convert.ConversionJob(FOLDER / "model.pt", target), "--input x:FP32"),
+        (convert.ConversionJob(FOLDER / "model.xml", target), "is OpenVINO IR. Give one of"),
+        (
+            convert.ConversionJob(source, target, inputs=[parse_spec("x:INT8:1")]),
+            r"is FP32 \[-1, 64\]",
+        ),
+        (convert.ConversionJob(source, target, sample=source), "from numpy.savez"),
     ):
         with pytest.raises(inferry.LoadError, match=words):
             convert.convert(order)
@@ -138,7 +141,7 @@ def test_a_fast_backend_that_is_wrong_is_rejected(tmp_path, monkeypatch):
     monkeypatch.setenv("INFERRY_CACHE", str(tmp_path))
     monkeypatch.setattr(OpenVino, "run", lambda _, inputs, __: {"y": inputs["x"]})
     model = zoo.graph(tmp_path / "m.onnx", zoo.times(1.01))
-    outcome = tune.tune(tune.Order(model, threads=[1], seconds=0))
+    outcome = tune.tune(tune.TuningJob(model, threads=[1], seconds=0))
     assert [(x.backend, x.fault) for x in outcome.candidates] == [
         ("onnxruntime", ""),
         ("openvino", "Its outputs differ by 0.0099."),

@@ -6,7 +6,7 @@ from simulation import CheckedSimulation
 
 from inferry.engine.executors.base import ByGroup
 from inferry.engine.paging import CacheLayout
-from inferry.engine.sequence import Request
+from inferry.engine.sequence import SequenceGroup
 from inferry.engine.timing import Prices
 
 PROMPTS = st.builds(
@@ -36,7 +36,7 @@ def events(sequences):
 
 
 def play(world, events):
-    requests = [Request(priority) for priority in (0, 0, 0, 0, 1, -1)]
+    requests = [SequenceGroup(priority) for priority in (0, 0, 0, 0, 1, -1)]
     for event in events:
         if isinstance(event, tuple):
             world.add(request=requests[event[0]], **event[1])

@@ -19,7 +19,7 @@ from inferry.core.generation import Sampling, TokenLogprob
 from inferry.engine.checkpoint import FolderCheckpoint
 from inferry.engine.hub import locate
 from inferry.protocols.openai.completions import CompletionRequest, CompletionTranslator
-from inferry.tasks.answers import Answer
+from inferry.tasks.answers import AnswerReader
 from inferry.tasks.chat.forms import Form
 from inferry.tasks.chat.template import ChatTemplate
 from inferry.tasks.generation import Prompt
@@ -57,7 +57,7 @@ def test_an_answer_holds_back_no_more_than_it_must():
     tokenizer = SimpleNamespace(
         piece=pieces.__getitem__, is_special=lambda _: False, closes_gaps=False
     )
-    answer = Answer(tokenizer, Form(), ["END"], ())
+    answer = AnswerReader(tokenizer, Form(), ["END"], ())
     expected = [[Text("an ")], [], [Text("ENT ")], [Text("船\ufffd")]]
     assert [answer.read([token]) for token in range(4)] == expected
 

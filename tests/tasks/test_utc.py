@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import inferry
 from inferry.tasks.inputs import Inputs
-from inferry.tasks.utc_format import Format
+from inferry.tasks.utc_format import UtcFormat
 
 FOLDER = Path(__file__).parents[1] / "data/utc"
 GOLDEN = json.loads((FOLDER / "cases.json").read_bytes())
@@ -108,8 +108,8 @@ def test_too_long_is_an_error_unless_a_length_is_given(utc):
 )
 def test_texts_share_the_room(sizes, a, b, room):
     labels = [[9] * size for size in sizes]
-    ids, types, positions, _ = Format(1, 2, 0, 3, 512).prompt(
-        labels, [7] * a, [8] * b, Format.overhead(labels) + room
+    ids, types, positions, _ = UtcFormat(1, 2, 0, 3, 512).prompt(
+        labels, [7] * a, [8] * b, UtcFormat.overhead(labels) + room
     )
     assert len(ids) == len(types) == len(positions)
     kept = ids.count(7), ids.count(8)

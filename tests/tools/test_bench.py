@@ -18,7 +18,7 @@ from support import serving
 
 from inferry.cli import app
 from inferry.core.errors import InferryError
-from inferry.tools.bench.client import Address, Connection, Response
+from inferry.tools.bench.client import Address, ClientConnection, ResponseReader
 from inferry.tools.bench.load import read_stream
 
 ROLE = b'data: {"choices": [{"delta": {"role": "assistant"}}]}\r\n\r\n'
@@ -125,12 +125,12 @@ def test_a_server_that_tells_little(bench):
 def test_a_connection_that_never_opens_is_said_to_time_out(monkeypatch):
     monkeypatch.setattr(asyncio, "open_connection", lambda *_, **__: asyncio.sleep(9))
     with pytest.raises(InferryError, match=": timed out"):
-        asyncio.run(Connection(Address.parse("127.0.0.1:1", None), 0.01).send(b""))
+        asyncio.run(ClientConnection(Address.parse("127.0.0.1:1", None), 0.01).send(b""))
 
 
 @given(st.sets(st.integers(1, len(ROLE + TEXT + END) - 1)))
 def test_a_stream_may_be_cut_anywhere(cuts):
-    stream, response = ROLE + TEXT + END, Response()
+    stream, response = ROLE + TEXT + END, ResponseReader()
     ends = sorted({*cuts, len(stream)})
     response.pieces = [(end, stream[at:end]) for at, end in zip([0, *ends], ends, strict=False)]
     assert read_stream(response) == (min(e for e in ends if e >= len(ROLE + TEXT) - 1), 7)

@@ -23,7 +23,7 @@ from inferry.cli import app
 from inferry.core import limits
 from inferry.core.errors import InvalidRequestError
 from inferry.tools.files.job import answered
-from inferry.tools.files.row import Layout, Quoting, Row
+from inferry.tools.files.row import FileLayout, Quoting, Row
 from inferry.tools.files.rows import Rows
 from inferry.tools.files.tasks import Task
 from inferry.tools.files.writing import writer_for
@@ -35,7 +35,9 @@ SEMICOLONS = 'id;review\n1;"the ferry, late; again"\n2;"a ""boat""\nof 渡船"\n
 
 def read(content, name="in.csv", column="review", **layout):
     content = content.encode() if isinstance(content, str) else content
-    return list(Rows(io.BufferedReader(io.BytesIO(content)), name, Layout(None, column, **layout)))
+    return list(
+        Rows(io.BufferedReader(io.BytesIO(content)), name, FileLayout(None, column, **layout))
+    )
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ from importlib import import_module
 from importlib.util import find_spec
 
 from inferry.backends.base import Backend, Options
-from inferry.backends.formats import PADDLES, Format, ModelFile, unknown
+from inferry.backends.formats import PADDLES, Format, ModelFile
+from inferry.backends.identification import unknown
 from inferry.core.errors import LoadError, quote
 from inferry.core.machine import gpu_count
 

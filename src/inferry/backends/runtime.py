@@ -13,8 +13,9 @@ import numpy.typing as npt
 
 from inferry.backends import catalog, store
 from inferry.backends.base import UNSTATED, Backend, Options, ShapeRange, gist
-from inferry.backends.formats import ModelFile, identify, parts
-from inferry.backends.formats import is_model_file as is_model_file
+from inferry.backends.formats import ModelFile, parts
+from inferry.backends.identification import identify
+from inferry.backends.identification import is_model_file as is_model_file
 from inferry.backends.naming import by_index
 from inferry.core.errors import InferryError, InvalidRequestError, LoadError, ModelError, quote
 from inferry.core.files import first_changed, stamps

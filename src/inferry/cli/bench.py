@@ -54,7 +54,7 @@ def bench(
     import msgspec
     import uvloop
 
-    from inferry.tools.bench.client import Address, Connection
+    from inferry.tools.bench.client import Address, ClientConnection
     from inferry.tools.bench.load import measure
     from inferry.tools.bench.plot import draw
     from inferry.tools.bench.workloads import Wishes, Workload, discover
@@ -72,7 +72,7 @@ def bench(
     wishes = Wishes(model, protocol, shapes, prompt_words, max_tokens)
 
     async def find() -> Workload:
-        with closing(Connection(address, timeout)) as server:
+        with closing(ClientConnection(address, timeout)) as server:
             return await discover(server, wishes)
 
     workload = uvloop.run(find())

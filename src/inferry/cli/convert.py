@@ -29,8 +29,10 @@ def convert(
     """Convert a model to ONNX, and check that its outputs are the same."""
     from inferry.tools import convert as converting
 
-    order = converting.Order(source, target, opset, read_inputs(inputs), sample, int8, tolerance)
-    made = converting.convert(order)
+    job = converting.ConversionJob(
+        source, target, opset, read_inputs(inputs), sample, int8, tolerance
+    )
+    made = converting.convert(job)
     lines = [f"Wrote {made.file}, in opset {made.opset}{', as int8' * int8}."]
     for role, specs in (("input", made.inputs), ("output", made.outputs)):
         lines += [f"  {role:6} {spec.name}: {spec.datatype} {list(spec.shape)}" for spec in specs]

@@ -19,8 +19,8 @@ from inferry.core.text import EncodingError, check_encoding, decode, with_line_f
 from inferry.engine.loading import Settings
 from inferry.tasks.loading import load_task
 from inferry.tasks.tokenizer import check_unicode
-from inferry.tools.files.row import Layout
-from inferry.tools.files.tasks import Question
+from inferry.tools.files.row import FileLayout
+from inferry.tools.files.tasks import TaskOptions
 
 T = TypeVar("T")
 
@@ -34,13 +34,13 @@ def run(flags: RunFlags) -> None:
     prompt, target = flags.prompt, flags.target
     source, column = _one("--input", flags.sources), _one("--column", flags.columns)
     column = column and check_unicode(column, "--column")
-    layout = Layout(flags.input_format, column, flags.encoding, flags.quoting)
+    layout = FileLayout(flags.input_format, column, flags.encoding, flags.quoting)
     read = partial(_read, check_encoding(flags.encoding))
     if prompt is not None and flags.is_for_rows:
         raise click.UsageError("Give a prompt, or --input and its flags, but not both.")
     if prompt is None and not source and sys.stdin.isatty():
         raise click.UsageError("Give a prompt, or --input FILE.")
-    question = Question(
+    question = TaskOptions(
         flags.sampling(),
         flags.raw,
         flags.system,

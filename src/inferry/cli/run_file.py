@@ -12,10 +12,10 @@ from tqdm import tqdm
 from inferry.core.errors import InvalidRequestError, printable
 from inferry.core.model import Capability
 from inferry.tools.files.job import answered
-from inferry.tools.files.output import Output, open_output
-from inferry.tools.files.row import Layout
+from inferry.tools.files.output import OutputFile, open_output
+from inferry.tools.files.row import FileLayout
 from inferry.tools.files.rows import Rows
-from inferry.tools.files.tasks import Question, Task, task_for
+from inferry.tools.files.tasks import Task, TaskOptions, task_for
 from inferry.tools.files.writing import Writer, writer_for
 
 _FAILURES_SHOWN = 5
@@ -28,11 +28,11 @@ tqdm.set_lock(threading.RLock())
 
 def run_file(
     load: Callable[[], Capability],
-    question: Question,
+    question: TaskOptions,
     job: dict[str, object],
     source: Path,
     target: Path | None,
-    layout: Layout,
+    layout: FileLayout,
     *,
     overwrites: bool,
 ) -> None:
@@ -67,7 +67,9 @@ def run_file(
         raise InvalidRequestError("No row was answered." if done.rows else f"{name} has no rows.")
 
 
-def _work(rows: Rows, task: Task, writer: Writer, output: Output, *, is_on_screen: bool) -> None:
+def _work(
+    rows: Rows, task: Task, writer: Writer, output: OutputFile, *, is_on_screen: bool
+) -> None:
     is_shown = sys.stderr.isatty() and not is_on_screen
     lines = rows.count_lines() if is_shown else None
     with tqdm(

@@ -8,7 +8,7 @@ from typing import Annotated
 import click
 
 from inferry.cli.flags import PATH, EngineFlags, HeadedOption
-from inferry.tools.files.row import Format, Quoting
+from inferry.tools.files.row import FileFormat, Quoting
 
 _files = partial(click.option, cls=HeadedOption, heading="Whole files")
 _encoders = partial(click.option, cls=HeadedOption, heading="Classifiers, rerankers and embedders")
@@ -97,9 +97,9 @@ class FileFlags:
         _files("--column", "columns", multiple=True, help="The column or key with the text."),
     ]
     input_format: Annotated[
-        Format | None,
+        FileFormat | None,
         _files(
-            "--input-format", type=click.Choice(Format), help="If the file's name doesn't tell."
+            "--input-format", type=click.Choice(FileFormat), help="If the file's name doesn't tell."
         ),
     ]
     quoting: Annotated[

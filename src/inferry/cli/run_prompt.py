@@ -10,10 +10,10 @@ from inferry.core.model import Capability
 from inferry.tasks.generation import TextGeneration
 from inferry.tools.files.job import answered
 from inferry.tools.files.row import Row
-from inferry.tools.files.tasks import Question, task_for
+from inferry.tools.files.tasks import TaskOptions, task_for
 
 
-def run_prompt(model: Capability, question: Question, prompt: str) -> None:
+def run_prompt(model: Capability, question: TaskOptions, prompt: str) -> None:
     """Streams a generated answer. Any other is a line of JSON, with the fields of a row's."""
     if isinstance(model, TextGeneration):
         _stream(model, question, prompt)
@@ -24,7 +24,7 @@ def run_prompt(model: Capability, question: Question, prompt: str) -> None:
     _show(msgspec.json.encode(answer).decode() + "\n")
 
 
-def _stream(model: TextGeneration, question: Question, prompt: str) -> None:
+def _stream(model: TextGeneration, question: TaskOptions, prompt: str) -> None:
     encoded, sampling = question.encode(model, prompt)
     with model.start([encoded], sampling, streams=True) as job:
         for event in (event for deltas in job for delta in deltas for event in delta.events):

@@ -11,7 +11,7 @@ from inferry.cli.model_flags import input_option, read_inputs, sample_option, to
 from inferry.core.errors import printable
 
 if TYPE_CHECKING:
-    from inferry.tools.tune import Outcome
+    from inferry.tools.tune import TuningResult
 
 _candidates = partial(click.option, multiple=True, help="One to try. Repeatable.")
 
@@ -43,14 +43,14 @@ def tune(
     from inferry.tools import tune as tuning
 
     choices = backends, threads, batch_sizes
-    order = tuning.Order(
+    job = tuning.TuningJob(
         model, device, precision, *choices, read_inputs(inputs), sample, seconds, tolerance
     )
-    outcome = tuning.tune(order, partial(print, flush=True))
+    outcome = tuning.tune(job, partial(print, flush=True))
     print(printable("\n".join(_describe(outcome))))
 
 
-def _describe(outcome: "Outcome") -> list[str]:
+def _describe(outcome: "TuningResult") -> list[str]:
     heads = "".join(f"{f'batch of {rows}':>15}" for rows in outcome.batch_sizes)
     lines = ["", f"{'backend':13}threads{heads}  difference"]
     for each in outcome.candidates:

@@ -11,7 +11,7 @@ from inferry.core.errors import InvalidRequestError, quote
 from inferry.engine.executors.base import Floats
 
 
-class Rows:
+class TokenRows:
     """A [batch, tokens] tensor of ids, and which of them are real."""
 
     def __init__(self, ids: object, name: str, vocabulary: int) -> None:

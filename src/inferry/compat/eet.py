@@ -19,7 +19,7 @@ except ModuleNotFoundError as error:
         str(missing_extra("EET's interface", "torch")), name="torch"
     ) from error
 
-from inferry.compat._eet_rows import Rows
+from inferry.compat._eet_rows import TokenRows
 from inferry.core.checks import check_number
 from inferry.core.errors import ContextLengthError, InvalidRequestError, LoadError, quote
 from inferry.engine.checkpoint import Checkpoint
@@ -81,8 +81,10 @@ class _Model:
         if (kind := checkpoint.config.get("model_type", str)) != self._model_type:
             raise LoadError(f"{type(self).__name__} runs {self._model_type}, not {quote(kind)}.")
 
-    def _rows(self, ids: object, name: str, limit: int, limit_name: str = "full_seq_len") -> Rows:
-        rows = Rows(ids, name, self._graph.table_size("token"))
+    def _rows(
+        self, ids: object, name: str, limit: int, limit_name: str = "full_seq_len"
+    ) -> TokenRows:
+        rows = TokenRows(ids, name, self._graph.table_size("token"))
         if rows.batch > self._max_batch:
             raise InvalidRequestError(
                 f"{name} has a batch of {rows.batch}, and the model was loaded with max_batch = "
@@ -95,7 +97,7 @@ class _Model:
             )
         return rows
 
-    def _tensor(self, rows: Rows, states: list[Floats]) -> Tensor:
+    def _tensor(self, rows: TokenRows, states: list[Floats]) -> Tensor:
         return rows.scatter(states).to(rows.device, self._data_type)
 
 
@@ -173,7 +175,7 @@ class _Decoder(_Model):
         self._stepper = Stepper(self._checkpoint.path, self._graph, self._settings)
         self._num_columns = 0  # fed since the first pass began, padding included
 
-    def _start(self, rows: Rows, sources: Rows | None, past_length: int) -> Tensor:
+    def _start(self, rows: TokenRows, sources: TokenRows | None, past_length: int) -> Tensor:
         if past_length:
             raise InvalidRequestError(
                 f"self_past_key_values_length is {past_length}, but a first pass has no past."
@@ -187,7 +189,11 @@ class _Decoder(_Model):
         return self._tensor(rows, states)
 
     def _extend(
-        self, rows: Rows, order: Tensor | None, past_length: int, positions: Tensor | None = None
+        self,
+        rows: TokenRows,
+        order: Tensor | None,
+        past_length: int,
+        positions: Tensor | None = None,
     ) -> Tensor:
         held, columns = self._stepper.rows, self._num_columns
         if not held:

@@ -12,7 +12,8 @@ import numpy as np
 import numpy.typing as npt
 
 from inferry.backends import runtime
-from inferry.backends.formats import PADDLES, Format, identify
+from inferry.backends.formats import PADDLES, Format
+from inferry.backends.identification import identify
 from inferry.compat._fastdeploy_arguments import arguments_for
 from inferry.compat._fastdeploy_options import (
     Choices,

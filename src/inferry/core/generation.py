@@ -24,7 +24,7 @@ _Stop = Annotated[str, Meta(min_length=1, max_length=limits.STOP_CHARACTERS)]
 Stops = Annotated[tuple[_Stop, ...], Meta(max_length=limits.STOP_STRINGS)]
 
 
-class Options(TypedDict, total=False):
+class SamplingOptions(TypedDict, total=False):
     """The keyword arguments of a generating call. `None` takes the default."""
 
     max_tokens: int | None
@@ -52,7 +52,7 @@ class Options(TypedDict, total=False):
     structured_outputs: Mapping[str, Any] | None
 
 
-class ChatOptions(Options, total=False):
+class ChatOptions(SamplingOptions, total=False):
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None

@@ -12,7 +12,7 @@ from inferry.core.errors import (
     quote,
 )
 from inferry.core.memory import Account
-from inferry.core.statistics import Family
+from inferry.core.statistics import MetricFamily
 
 
 class Reading(NamedTuple):
@@ -147,7 +147,7 @@ class Control(Protocol):
 
     async def unload(self, name: str, *, dependents: bool = False) -> None: ...
 
-    def families(self) -> list[Family]:
+    def families(self) -> list[MetricFamily]:
         """The metrics that its models have defined."""
 
 

@@ -53,7 +53,7 @@ class Sample(NamedTuple):
     suffix: str = ""
 
 
-class Family(NamedTuple):
+class MetricFamily(NamedTuple):
     """A metric, to be published under exactly this name."""
 
     name: str

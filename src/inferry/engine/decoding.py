@@ -90,7 +90,7 @@ class SampledSequence(EngineSequence):
         """A token has been added to `tokens`. Returns whether to go on."""
 
 
-class Sampling(Strategy):
+class SamplingStrategy(Strategy):
     """Draws a token for each sequence. Where that was its draft, the next row is good too.
 
     A draw depends on the logits and the position alone, so drafts never change a token.
@@ -161,7 +161,7 @@ class Sampling(Strategy):
         return token if token >= 0 and constraint.accept(token) else -1
 
 
-SAMPLING = Sampling()  # one for all, so that a step's draws are made together
+SAMPLING = SamplingStrategy()  # one for all, so that a step's draws are made together
 
 
 class Searching(Strategy):

@@ -13,8 +13,8 @@ from inferry.engine.graph import Graph
 from inferry.engine.loading import Settings, loading, new_executor
 from inferry.engine.paging import CacheLayout
 from inferry.engine.scheduler import Scheduler
-from inferry.engine.sequence import Request
 from inferry.engine.sequence import Sequence as Row
+from inferry.engine.sequence import SequenceGroup
 from inferry.engine.states import PAGES_PER_SEQUENCE
 from inferry.engine.turns import Turn
 
@@ -109,7 +109,7 @@ class Stepper:
             Row(prompt, source=sources[i] if sources else None, wants_prompt_logits=True)
             for i, prompt in enumerate(prompts)
         ]
-        request = Request[Row]()
+        request = SequenceGroup[Row]()
         for row in self.rows:
             self._scheduler.add(request, [row])
         return self._run()

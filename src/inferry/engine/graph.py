@@ -213,7 +213,7 @@ class Graph:
     ) -> Value:
         """Attends to the whole source. `keys` and `values` are results of the encoder."""
         assert self.encoder
-        self.encoder._add(ops.Remember(self.encoder._new(0), keys, values, head_width))
+        self.encoder._add(ops.WriteKV(self.encoder._new(0), keys, values, head_width))
         scale = head_width**-0.5 if scale is None else scale
         return self._add(ops.CrossAttention(self._new(queries.width), queries, head_width, scale))
 

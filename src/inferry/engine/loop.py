@@ -13,13 +13,13 @@ from inferry.engine.decoding import Context, Counts, Due, EngineSequence, Strate
 from inferry.engine.executors.base import Executor, Floats
 from inferry.engine.plan import Plan
 from inferry.engine.scheduler import Scheduler
-from inferry.engine.sequence import Request
+from inferry.engine.sequence import SequenceGroup
 from inferry.engine.speculation.speculator import Speculator
 from inferry.engine.turns import Turn
 
 log = logging.getLogger("inferry")
 
-EngineRequest = Request[EngineSequence]
+EngineRequest = SequenceGroup[EngineSequence]
 Beams = Sequence[EngineSequence]  # one sequence, or those of a search
 
 

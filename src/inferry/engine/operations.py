@@ -198,7 +198,7 @@ class Attention(Operation):
 
 
 @dataclass(frozen=True)
-class Remember(Operation):
+class WriteKV(Operation):
     """An encoder caches keys and values, for the `CrossAttention` of the same rank. No result."""
 
     keys: Value

@@ -9,7 +9,7 @@ from typing import Generic
 from inferry.engine.cache import PagePool
 from inferry.engine.paging import CacheLayout, Pager
 from inferry.engine.plan import Plan
-from inferry.engine.sequence import Request, S
+from inferry.engine.sequence import S, SequenceGroup
 from inferry.engine.sharing import share_step
 from inferry.engine.states import PAGES_PER_SEQUENCE
 from inferry.engine.timing import StepTimer
@@ -40,10 +40,10 @@ class Scheduler(Generic[S]):
         self.max_running = min(max_running, step_tokens, with_states)
         self.step_tokens = step_tokens
         self.timer = timer
-        self.requests: dict[Request[S], None] = {}  # oldest first
-        self.running: dict[S, Request[S]] = {}
+        self.requests: dict[SequenceGroup[S], None] = {}  # oldest first
+        self.running: dict[S, SequenceGroup[S]] = {}
         self.num_steps = self.num_preemptions = 0
-        self._waiting: dict[S, Request[S]] = {}
+        self._waiting: dict[S, SequenceGroup[S]] = {}
         self._beams: dict[S, abc.Sequence[S]] = {}
         self._arrivals = count()
         # The best claim that found too few pages, and the sequences that were running then.
@@ -62,7 +62,7 @@ class Scheduler(Generic[S]):
     def num_waiting(self) -> int:
         return len(self._waiting)
 
-    def add(self, request: Request[S], beams: abc.Sequence[S]) -> None:
+    def add(self, request: SequenceGroup[S], beams: abc.Sequence[S]) -> None:
         """One sequence, or the beams of a search. All but the first of those start empty."""
         if request not in self.requests:
             self.requests[request] = None
@@ -126,9 +126,9 @@ class Scheduler(Generic[S]):
 
         A sequence whose prefix another is computing waits to share it, and its place is kept.
         """
-        kept = Counter[Request[S]]()
+        kept = Counter[SequenceGroup[S]]()
 
-        def rank(request: Request[S]) -> tuple[int, int, int]:
+        def rank(request: SequenceGroup[S]) -> tuple[int, int, int]:
             return request.priority, len(request.running) + kept[request], request.arrival
 
         line = nsmallest(self.max_running, (x for x in self.requests if x.waiting), key=rank)
@@ -146,14 +146,14 @@ class Scheduler(Generic[S]):
             elif not self._start(request, beams, claim, lacking):
                 line.remove(request)
 
-    def _awaits_prefix(self, request: Request[S], index: int) -> bool:
+    def _awaits_prefix(self, request: SequenceGroup[S], index: int) -> bool:
         """Of a waiting sequence. Those before it in its request do."""
         sequence, before = request.waiting[index], request.waiting[index - 1]
         if index and (before.source_key, before.tokens) == (sequence.source_key, sequence.tokens):
             return True
         is_long = sequence.num_input_tokens > self.step_tokens
 
-        def is_worth_waiting_for(other: Request[S]) -> bool:
+        def is_worth_waiting_for(other: SequenceGroup[S]) -> bool:
             is_advancing = other.last_step == self.num_steps
             return other is request or (
                 other.priority <= request.priority and (is_long or is_advancing)
@@ -163,7 +163,7 @@ class Scheduler(Generic[S]):
         return self.pager.is_being_computed(sequence, by=others)
 
     def _start(
-        self, request: Request[S], beams: abc.Sequence[S], claim: _Claim, lacking_places: int
+        self, request: SequenceGroup[S], beams: abc.Sequence[S], claim: _Claim, lacking_places: int
     ) -> bool:
         """Returns whether they got the places and pages. No one gives way unless that is enough."""
         if not self._may_overtake(request, beams):
@@ -186,7 +186,7 @@ class Scheduler(Generic[S]):
             self._blocked, self._before_blocked = None, set()
         return True
 
-    def _may_overtake(self, request: Request[S], beams: abc.Sequence[S]) -> bool:
+    def _may_overtake(self, request: SequenceGroup[S], beams: abc.Sequence[S]) -> bool:
         """Those that go ahead of the blocked sequence may use only the pages that it won't need.
 
         So it fits once the sequences from before it have ended.
@@ -220,7 +220,7 @@ class Scheduler(Generic[S]):
         """The running sequences that would give way to the claim, in order."""
         places = Counter(self.running.values())
 
-        def rank(request: Request[S]) -> tuple[int, int, int]:
+        def rank(request: SequenceGroup[S]) -> tuple[int, int, int]:
             extra_places = places[request] - len(self._beams[request.running[0]])
             return request.priority, extra_places, request.arrival
 

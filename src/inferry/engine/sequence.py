@@ -9,7 +9,7 @@ from inferry.engine.executors.base import Feed
 S = TypeVar("S", bound="Sequence")
 
 
-class Request(Generic[S]):
+class SequenceGroup(Generic[S]):
     """One caller's sequences. Time and room are shared out between requests, whatever their sizes.
 
     The lowest `priority` is served first. All else is the scheduler's to set.

@@ -5,14 +5,14 @@ from itertools import groupby
 from operator import attrgetter
 
 from inferry.engine.plan import Plan
-from inferry.engine.sequence import Request, S
+from inferry.engine.sequence import S, SequenceGroup
 
 # Of the steps that large requests compete for, one in this many goes to the one that has waited
 # longest. The others go to the smallest, which keeps the mean wait low.
 _STEPS_PER_LONGEST_WAIT = 4
 
 
-def share_step(plan: Plan[S], requests: Iterable[Request[S]], number: int) -> None:
+def share_step(plan: Plan[S], requests: Iterable[SequenceGroup[S]], number: int) -> None:
     """`number` counts the steps before it."""
     priority = attrgetter("priority")
     for rank, (_, equals) in enumerate(groupby(sorted(requests, key=priority), priority)):
@@ -39,7 +39,7 @@ def _add_streams(plan: Plan[S], requests: Iterable[list[S]]) -> None:
     plan.allow_double()  # or very many streams would keep all prompts out
 
 
-def _add_small(plan: Plan[S], due: dict[Request[S], list[S]]) -> list[Request[S]]:
+def _add_small(plan: Plan[S], due: dict[SequenceGroup[S], list[S]]) -> list[SequenceGroup[S]]:
     """The requests that fit whole, in half of the step. Returns the others, smallest first."""
     sizes = {each: plan.seconds(plan.load_with(own)) for each, own in due.items() if own}
     large, has_newcomer = [], False

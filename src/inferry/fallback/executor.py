@@ -16,7 +16,7 @@ from inferry.engine.executors.base import ByGroup, Executor, Feed, Floats, Step
 from inferry.engine.executors.instruction_sets import instruction_set
 from inferry.engine.models.outputs import Output
 from inferry.engine.operations import Operation
-from inferry.fallback.order import Continuation, Order, Sizes
+from inferry.fallback.messages import Continuation, LoadRequest, ModelSizes
 
 _BROKEN_PROMISES = (
     "texts run one at a time, nothing is reused or guessed ahead, one failure ends all that are "
@@ -27,14 +27,14 @@ _BROKEN_PROMISES = (
 class Session:
     """A worker that has read a checkpoint's config. After a crash, the next call starts another."""
 
-    def __init__(self, order: Order, lack: str) -> None:
+    def __init__(self, request: LoadRequest, lack: str) -> None:
         """`lack` says why the engine can't run it."""
-        self.order, self.lack = order, lack
-        self._stamps = stamps(list(order.folder.iterdir()))
+        self.request, self.lack = request, lack
+        self._stamps = stamps(list(request.folder.iterdir()))
         self._turn = threading.Lock()
         self._preparations: list[tuple[Any, ...]] = []
         self._worker = Worker()
-        self.sizes: Sizes = self.prepare("open", order)
+        self.sizes: ModelSizes = self.prepare("open", request)
 
     def prepare(self, *call: Any) -> Any:
         """A call that a new worker must be sent too."""
@@ -109,7 +109,7 @@ class TransformersExecutor(Executor):
         self._pages = np.empty((pages.full, PAGE_TOKENS), np.int32)
 
     def run(self, step: Step) -> Floats:
-        if self._session.order.output is not Output.TOKENS:
+        if self._session.request.output is not Output.TOKENS:
             return self._session.run("encode", step.feeds)
         for _, source, target in step.copies:
             self._pages[target] = self._pages[source]

@@ -12,7 +12,7 @@ from inferry.engine.loading import ForeignGraph, Settings
 from inferry.engine.models.outputs import Output
 from inferry.engine.operations import Lookup
 from inferry.fallback.executor import Session, TransformersExecutor
-from inferry.fallback.order import Order, WholeModel
+from inferry.fallback.messages import LoadRequest, WholeModel
 
 log = logging.getLogger("inferry")
 
@@ -24,8 +24,8 @@ def record(
         return recording.record(checkpoint, output, tokens)
     except UnimplementedError as lack:
         recording.check_fallback(checkpoint, lack)
-        order = Order(checkpoint.path, output, tokens, settings.trust_remote_code)
-        return TransformersGraph(Session(order, first_sentence(lack)))
+        request = LoadRequest(checkpoint.path, output, tokens, settings.trust_remote_code)
+        return TransformersGraph(Session(request, first_sentence(lack)))
 
 
 def first_sentence(lack: UnimplementedError) -> str:
@@ -56,6 +56,6 @@ class TransformersGraph(ForeignGraph):
         )
         log.warning(
             "%s So %s runs on transformers: %s.",
-            *(session.lack, session.order.folder, executor.describe()["slow_path"]),
+            *(session.lack, session.request.folder, executor.describe()["slow_path"]),
         )
         return executor

@@ -11,7 +11,7 @@ import torch
 from inferry.core.errors import LoadError, quote
 from inferry.engine.config import read_json
 from inferry.engine.models.outputs import Output
-from inferry.fallback.order import Order, Sizes
+from inferry.fallback.messages import LoadRequest, ModelSizes
 
 _CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _USUAL_CONTEXT = 2048  # for a model whose weights set no limit
@@ -21,18 +21,18 @@ _TRUST = "Read that code, and then give --trust-remote-code, or trust_remote_cod
 
 
 class Pretrained:
-    def __init__(self, order: Order) -> None:
-        self._order, self._trust = order, {"trust_remote_code": order.trust_remote_code}
+    def __init__(self, request: LoadRequest) -> None:
+        self._request, self._trust = request, {"trust_remote_code": request.trust_remote_code}
         os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-        if not order.trust_remote_code:
+        if not request.trust_remote_code:
             os.environ["HF_HUB_OFFLINE"] = "1"
-            if _HUB_KERNEL.search(json.dumps(read_json(order.folder / "config.json"))):
+            if _HUB_KERNEL.search(json.dumps(read_json(request.folder / "config.json"))):
                 raise LoadError(f"its config names a kernel on the hub. {_TRUST}")
         self._library: Any = import_module("transformers")  # which reads those variables
-        self._config = self._trusting(self._library.AutoConfig.from_pretrained, order.folder)
+        self._config = self._trusting(self._library.AutoConfig.from_pretrained, request.folder)
 
-    def sizes(self) -> Sizes:
-        config, output = self._config, self._order.output
+    def sizes(self) -> ModelSizes:
+        config, output = self._config, self._request.output
         text = config.get_text_config(decoder=output is Output.TOKENS)
 
         def first(*names: str, default: int | None = None) -> Any:
@@ -49,11 +49,11 @@ class Pretrained:
         )
         widths = {Output.TOKENS: vocabulary, Output.STATES: hidden}
         has_encoder = output is Output.TOKENS and config.is_encoder_decoder
-        return Sizes(
+        return ModelSizes(
             vocabulary,
             first("type_vocab_size", default=0),
             min(context, 2**24) if context > 0 else _USUAL_CONTEXT,
-            len(self._order.tokens) or widths.get(output, config.num_labels),
+            len(self._request.tokens) or widths.get(output, config.num_labels),
             2 * shared * first("num_hidden_layers", default=1),
             getattr(config, "decoder_start_token_id", None) or 0 if has_encoder else None,
         )
@@ -66,13 +66,13 @@ class Pretrained:
     def load(self, dtype: torch.dtype) -> Any:
         model, report = self._trusting(
             self._auto_class().from_pretrained,
-            self._order.folder,
+            self._request.folder,
             dtype=dtype,
             weights_only=True,
             output_loading_info=True,
         )
         # It would fill the missing with random numbers. Hidden states don't go through a pooler.
-        is_headless = self._order.output is Output.STATES
+        is_headless = self._request.output is Output.STATES
         missing = [
             name for name in report["missing_keys"] if not (is_headless and "pooler" in name)
         ]
@@ -80,7 +80,7 @@ class Pretrained:
         unused = [name for name in report["unexpected_keys"] if _IN_A_LAYER.match(name)]
         for names, fault in ((missing, "the checkpoint lacks"), (unused, "it has no use for")):
             if names:
-                has_code = hasattr(self._config, "auto_map") and not self._order.trust_remote_code
+                has_code = hasattr(self._config, "auto_map") and not self._request.trust_remote_code
                 advice = f" The checkpoint has code of its own. {_TRUST}" if has_code else ""
                 raise LoadError(
                     f"{fault} {len(names)} tensor(s), such as {quote(min(names))}.{advice}"
@@ -88,7 +88,10 @@ class Pretrained:
         return model.eval()
 
     def _auto_class(self) -> Any:
-        config, output = self._config, Output.TOKENS if self._order.tokens else self._order.output
+        config, output = (
+            self._config,
+            Output.TOKENS if self._request.tokens else self._request.output,
+        )
         head = {Output.CLASSES: "ForSequenceClassification", Output.TAGS: "ForTokenClassification"}
         if any(name.endswith("EncoderModel") for name in config.architectures or ()):
             head[Output.STATES] = "ForTextEncoding"

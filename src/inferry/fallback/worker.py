@@ -11,13 +11,13 @@ from torch import Tensor
 
 from inferry.engine.executors.base import Feed, Floats
 from inferry.engine.executors.pytorch import DTYPES, open_device
-from inferry.engine.executors.torch_layout import Layout
+from inferry.engine.executors.torch_layout import StepLayout
 from inferry.engine.executors.torch_pass import Pass
 from inferry.engine.executors.torch_run import Caches, Run
 from inferry.engine.graph import Graph
 from inferry.engine.models.outputs import Output
 from inferry.engine.operations import Operation
-from inferry.fallback.order import Continuation, Order, Sizes, WholeModel
+from inferry.fallback.messages import Continuation, LoadRequest, ModelSizes, WholeModel
 from inferry.fallback.pretrained import Pretrained
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -26,9 +26,9 @@ _MOST_CACHES = 256
 _Prefix = tuple[tuple[int, ...], tuple[int, ...]]  # a source, and tokens
 
 
-class Model:
-    def open(self, order: Order) -> Sizes:
-        self._order, self._pretrained = order, Pretrained(order)
+class ModelWorker:
+    def open(self, request: LoadRequest) -> ModelSizes:
+        self._request, self._pretrained = request, Pretrained(request)
         self._sizes = self._pretrained.sizes()
         return self._sizes
 
@@ -53,7 +53,7 @@ class Model:
 
     def encode(self, feeds: Sequence[Feed]) -> Floats:
         self._feeds = feeds
-        output = self._pass.run(Layout.of(feeds).to(self._device), Caches(*torch.empty(3, 0)))
+        output = self._pass.run(StepLayout.of(feeds).to(self._device), Caches(*torch.empty(3, 0)))
         return output.cpu().numpy()
 
     def decode(self, continuations: Sequence[Continuation], most_tokens: int) -> Floats:
@@ -92,11 +92,11 @@ class Model:
         types = {"token_type_ids": self._tensor(feed.types)} if feed.types else {}
         output = self._call(input_ids=ids, attention_mask=torch.ones_like(ids), **types)
         rows: Tensor = output[
-            "last_hidden_state" if self._order.output is Output.STATES else "logits"
+            "last_hidden_state" if self._request.output is Output.STATES else "logits"
         ]
-        if self._order.tokens:
-            return rows[:, -1, list(self._order.tokens)]
-        return rows if self._order.output is Output.CLASSES else rows[0]
+        if self._request.tokens:
+            return rows[:, -1, list(self._request.tokens)]
+        return rows if self._request.output is Output.CLASSES else rows[0]
 
     def _call(self, **arguments: Any) -> Any:
         if "logits_to_keep" not in self._arguments:
@@ -118,4 +118,4 @@ class _PassAround(Pass):
         return self._whole if isinstance(op, WholeModel) else super()._compile(op)
 
 
-model = Model()
+model = ModelWorker()

@@ -15,7 +15,7 @@ from inferry.tasks.tokenizer import Tokenizer
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
-class Answer:
+class AnswerReader:
     """Stop strings end only free text. They would break a call or a typed answer."""
 
     def __init__(

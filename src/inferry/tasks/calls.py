@@ -17,7 +17,7 @@ Message = Mapping[str, Any]
 _Parse = Callable[[str], Any]
 
 
-class Call(NamedTuple):
+class GenerationCall(NamedTuple):
     prompts: list[Prompt]
     sampling: Sampling
     parse: _Parse | None  # for an answer that is JSON
@@ -25,7 +25,7 @@ class Call(NamedTuple):
     @classmethod
     def of_prompts(
         cls, model: TextGeneration, prompts: Mapping[str, object], options: Mapping[str, Any]
-    ) -> "Call":
+    ) -> "GenerationCall":
         options, parse = _with_schema(options)
         request = Generate.from_arguments(options)
         wanted = request.format()
@@ -36,7 +36,7 @@ class Call(NamedTuple):
     @classmethod
     def of_chat(
         cls, model: TextGeneration, messages: Sequence[Message], options: Mapping[str, Any]
-    ) -> "Call":
+    ) -> "GenerationCall":
         options, parse = _with_schema(options)
         request = Chat.from_arguments({**options, "messages": messages})
         conversation = request.conversation()
@@ -46,7 +46,7 @@ class Call(NamedTuple):
     @classmethod
     def _compiled(
         cls, prompts: list[Prompt], sampling: Sampling, wanted: OutputFormat | None, parse: _Parse
-    ) -> "Call":
+    ) -> "GenerationCall":
         if prompts and (grammar := prompts[0].form.grammar):
             grammar.compile()
         return cls(prompts, sampling, parse if wanted and wanted.kind == "json" else None)

@@ -20,7 +20,7 @@ from inferry.engine.recording import output_of_checkpoint, output_of_class, wron
 from inferry.tasks.classification import Classification
 from inferry.tasks.embedding import Embedding
 from inferry.tasks.encoding import QueuedTask, Work
-from inferry.tasks.front import Front
+from inferry.tasks.handle import ModelHandle
 from inferry.tasks.inputs import Input, Inputs, Text
 from inferry.tasks.reranking import Reranking
 from inferry.tasks.scores import Label, Ranked
@@ -63,7 +63,7 @@ def classifier_kind(checkpoint: Checkpoint) -> type[Classification]:
     return Entailment if Entailment.fits(labels) else Classification
 
 
-class _Encoder(Front[Task], ABC):
+class _Encoder(ModelHandle[Task], ABC):
     """A loaded model. Any number of threads may call it at once, and their texts are batched.
 
     Args:

@@ -22,7 +22,7 @@ from inferry.engine.loop import Beams, EngineRequest
 from inferry.engine.models.outputs import Output
 from inferry.engine.sampling import Bounds
 from inferry.fallback.graph import record
-from inferry.tasks.answers import Answer
+from inferry.tasks.answers import AnswerReader
 from inferry.tasks.chat.forms import Form, Forms
 from inferry.tasks.chat.prompting import Prompter
 from inferry.tasks.chat.template import ChatTemplate
@@ -30,7 +30,7 @@ from inferry.tasks.draft_checkpoint import record_draft
 from inferry.tasks.generation_config import read_suggestions
 from inferry.tasks.job import Job
 from inferry.tasks.quota import Quota
-from inferry.tasks.requests import Beam, Choice, Logits
+from inferry.tasks.requests import AnswerSequence, Beam, Logits
 from inferry.tasks.text_task import TextTask
 from inferry.tasks.tokenizer import check_ids
 from inferry.tasks.tokenizer_files import read_tokenizer
@@ -211,7 +211,7 @@ class TextGeneration(TextTask):
             )
         self.check_size(len(prompts) * sampling.width)
         stop, ends = sampling.stop_strings, self._ends(sampling)
-        answer = partial(Answer, self.tokenizer, stop=stop, end_tokens=ends)
+        answer = partial(AnswerReader, self.tokenizer, stop=stop, end_tokens=ends)
         answers = [answer(form) for _, form in prompts for _ in range(sampling.n)]
         job, sequences = self._new_job(answers, streams=streams)
         parts: list[Beams] = []
@@ -219,7 +219,7 @@ class TextGeneration(TextTask):
         for number, (tokens, form) in enumerate(prompts):
             bounds = self._bounds(tokens, sampling)
             choices = [
-                Choice(
+                AnswerSequence(
                     job,
                     number * sampling.n + index,
                     tokens if start is None else [start],
@@ -305,7 +305,9 @@ class TextGeneration(TextTask):
             () if sampling.ignore_eos else self._end_tokens
         )
 
-    def _new_job(self, answers: list[Answer], *, streams: bool) -> tuple[Job, list[EngineSequence]]:
+    def _new_job(
+        self, answers: list[AnswerReader], *, streams: bool
+    ) -> tuple[Job, list[EngineSequence]]:
         """A job, and the list of the sequences that cancelling it ends."""
         sequences: list[EngineSequence] = []
 

@@ -14,16 +14,16 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 
 from inferry.core.errors import InvalidRequestError, QueueFullError, quote
-from inferry.core.generation import ChatOptions, Completion, Options, Sampling
+from inferry.core.generation import ChatOptions, Completion, Sampling, SamplingOptions
 from inferry.engine.executors.base import Floats
 from inferry.engine.hub import find_checkpoint
 from inferry.engine.loading import Settings
 from inferry.engine.loop import EngineRequest
 from inferry.engine.models.outputs import Output
-from inferry.tasks.calls import Call, Message
-from inferry.tasks.front import Front
+from inferry.tasks.calls import GenerationCall, Message
 from inferry.tasks.generation import Prompt as Encoded
 from inferry.tasks.generation import TextGeneration
+from inferry.tasks.handle import ModelHandle
 from inferry.tasks.job import Job
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ Prompts = list[str] | list[list[int]] | list[Prompt]
 _ROOM_SECONDS = 0.02  # how often a list that is part-way through asks a full queue for room
 
 
-class Generator(Front[TextGeneration]):
+class Generator(ModelHandle[TextGeneration]):
     """A language model, or an encoder-decoder such as BART or T5.
 
     Any number of threads and event loops may call it at once, and their requests are batched.
@@ -92,15 +92,15 @@ class Generator(Front[TextGeneration]):
 
     @overload
     def generate(
-        self, prompts: Prompt, *, n: None = None, **options: Unpack[Options]
+        self, prompts: Prompt, *, n: None = None, **options: Unpack[SamplingOptions]
     ) -> Completion: ...
     @overload
     def generate(
-        self, prompts: Prompt, *, n: int, **options: Unpack[Options]
+        self, prompts: Prompt, *, n: int, **options: Unpack[SamplingOptions]
     ) -> list[Completion]: ...
     @overload
     def generate(
-        self, prompts: Prompts, *, n: int | None = None, **options: Unpack[Options]
+        self, prompts: Prompts, *, n: int | None = None, **options: Unpack[SamplingOptions]
     ) -> list[Completion]: ...
     def generate(self, prompts: Any, *, n: int | None = None, **options: Any) -> Any:
         """Continues a prompt, or each of a list. A prompt is text, or token ids used as given.
@@ -108,7 +108,7 @@ class Generator(Front[TextGeneration]):
         One prompt gives one `Completion`. A list of prompts, or any `n`, gives a list: the `n`
         choices of the first prompt, then those of the second, and so on.
         """
-        call = Call.of_prompts(self._model, _named(prompts), {**options, "n": n})
+        call = GenerationCall.of_prompts(self._model, _named(prompts), {**options, "n": n})
         completions = []
         with closing(self._jobs(call.prompts, call.sampling)) as jobs:
             for job in jobs:
@@ -120,20 +120,20 @@ class Generator(Front[TextGeneration]):
 
     @overload
     async def agenerate(
-        self, prompts: Prompt, *, n: None = None, **options: Unpack[Options]
+        self, prompts: Prompt, *, n: None = None, **options: Unpack[SamplingOptions]
     ) -> Completion: ...
     @overload
     async def agenerate(
-        self, prompts: Prompt, *, n: int, **options: Unpack[Options]
+        self, prompts: Prompt, *, n: int, **options: Unpack[SamplingOptions]
     ) -> list[Completion]: ...
     @overload
     async def agenerate(
-        self, prompts: Prompts, *, n: int | None = None, **options: Unpack[Options]
+        self, prompts: Prompts, *, n: int | None = None, **options: Unpack[SamplingOptions]
     ) -> list[Completion]: ...
     async def agenerate(self, prompts: Any, *, n: int | None = None, **options: Any) -> Any:
         """`generate`, for asyncio. Cancelling the task ends its requests."""
         call = await asyncio.to_thread(
-            Call.of_prompts, self._model, _named(prompts), {**options, "n": n}
+            GenerationCall.of_prompts, self._model, _named(prompts), {**options, "n": n}
         )
         completions = []
         with closing(self._jobs(call.prompts, call.sampling)) as jobs:
@@ -158,7 +158,7 @@ class Generator(Front[TextGeneration]):
         The messages, `tools`, `tool_choice` and `response_format` have OpenAI's shapes. The last
         may also be a class, of which the answer's `parsed` is then an instance.
         """
-        call = Call.of_chat(self._model, messages, {**options, "n": n})
+        call = GenerationCall.of_chat(self._model, messages, {**options, "n": n})
         with self._model.start(call.prompts, call.sampling) as job:
             return call.result(job.result(), is_lone=n is None)
 
@@ -174,7 +174,9 @@ class Generator(Front[TextGeneration]):
         self, messages: Sequence[Message], *, n: int | None = None, **options: Any
     ) -> Any:
         """`chat`, for asyncio."""
-        call = await asyncio.to_thread(Call.of_chat, self._model, messages, {**options, "n": n})
+        call = await asyncio.to_thread(
+            GenerationCall.of_chat, self._model, messages, {**options, "n": n}
+        )
         with self._model.start(call.prompts, call.sampling) as job:
             return call.result(await job.aresult(), is_lone=n is None)
 
@@ -233,7 +235,7 @@ class Generator(Front[TextGeneration]):
                         raise
                 yield started.popleft() if started else None
 
-    def _prepare_stream(self, prompt: Any, options: Mapping[str, Any]) -> Call:
+    def _prepare_stream(self, prompt: Any, options: Mapping[str, Any]) -> GenerationCall:
         if (
             options.get("n") not in (None, 1)
             or options.get("logprobs") is not None
@@ -243,8 +245,8 @@ class Generator(Front[TextGeneration]):
                 "A stream is plain text: n, logprobs and tools need `generate` or `chat`."
             )
         if _is_chat(prompt):
-            return Call.of_chat(self._model, prompt, options)
-        return Call.of_prompts(self._model, {"prompt": prompt}, options)
+            return GenerationCall.of_chat(self._model, prompt, options)
+        return GenerationCall.of_prompts(self._model, {"prompt": prompt}, options)
 
 
 def _named(prompts: Any) -> dict[str, object]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from inferry.core.conversation import Event, Text
 from inferry.core.generation import Completion, FinishReason, TokenLogprob
-from inferry.tasks.answers import Answer
+from inferry.tasks.answers import AnswerReader
 
 _INLINE_TOKENS = 2048  # reading more would hold up an event loop
 
@@ -45,7 +45,7 @@ class Job:
     """
 
     def __init__(
-        self, answers: list[Answer], *, streams: bool, on_cancel: Callable[[], None]
+        self, answers: list[AnswerReader], *, streams: bool, on_cancel: Callable[[], None]
     ) -> None:
         self.completions = [each.completion for each in answers]
         self.streams = streams

@@ -11,8 +11,8 @@ from inferry.engine.recording import output_of_checkpoint
 from inferry.tasks.classification import Classification
 from inferry.tasks.embedding import Embedding
 from inferry.tasks.encoders import classifier_kind
-from inferry.tasks.front import Front
 from inferry.tasks.generation import TextGeneration
+from inferry.tasks.handle import ModelHandle
 from inferry.tasks.tagging import Tagging
 from inferry.tasks.utc import Utc, find_export
 
@@ -39,4 +39,4 @@ def task_kind(
 
 
 def capability_of(task: object) -> Capability | None:
-    return task._model if isinstance(task, Front) else None
+    return task._model if isinstance(task, ModelHandle) else None

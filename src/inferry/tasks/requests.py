@@ -12,11 +12,11 @@ from inferry.engine.constraints import Constraint
 from inferry.engine.decoding import SAMPLING, Counts, EngineSequence, SampledSequence, Searching
 from inferry.engine.executors.base import Floats
 from inferry.engine.sampling import Bounds, Sampler, logprob_of
-from inferry.tasks.answers import Answer
+from inferry.tasks.answers import AnswerReader
 from inferry.tasks.job import Job, Progress
 
 
-class Choice(SampledSequence):
+class AnswerSequence(SampledSequence):
     """One answer to a prompt, posted to a job as it grows.
 
     A stop string must end it at once, so with any it reads a `copy` of the answer itself.
@@ -32,7 +32,7 @@ class Choice(SampledSequence):
         source: list[int] | None,
         bounds: Bounds,
         constraint: Constraint | None,
-        copy: Answer | None,
+        copy: AnswerReader | None,
         scores_prompt: bool,
     ) -> None:
         super().__init__(prompt, source=source, wants_prompt_logits=scores_prompt)
@@ -114,7 +114,7 @@ class Beam(EngineSequence):
 
     strategy: Searching
 
-    def __init__(self, searching: Searching, choices: list[Choice]) -> None:
+    def __init__(self, searching: Searching, choices: list[AnswerSequence]) -> None:
         if choices:
             super().__init__(choices[0].tokens, source=choices[0].source)
         else:
@@ -123,7 +123,7 @@ class Beam(EngineSequence):
 
     @classmethod
     def search_for(
-        cls, choices: list[Choice], options: Sampling, bounds: Bounds
+        cls, choices: list[AnswerSequence], options: Sampling, bounds: Bounds
     ) -> list[EngineSequence]:
         searching = Searching(BeamSearch(options, bounds), Sampler(options, 0, bounds))
         return [cls(searching, [] if i else choices) for i in range(options.num_beams)]

@@ -31,7 +31,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 
 @dataclass(frozen=True)
-class Recipe:
+class SentenceConfig:
     """What is left to do around the graph."""
 
     normalizes: bool
@@ -55,7 +55,7 @@ class Recipe:
         return lambda text: (prefix + text).lower() if self.lowers_case else prefix + text
 
 
-def add_modules(checkpoint: Checkpoint, graph: Graph) -> Recipe:
+def add_modules(checkpoint: Checkpoint, graph: Graph) -> SentenceConfig:
     """Ends the graph with a row for each sequence. With no modules, that is the plain mean."""
     if isinstance(checkpoint, GgufCheckpoint):
         return _add_gguf_modules(checkpoint, graph)
@@ -86,17 +86,17 @@ def add_modules(checkpoint: Checkpoint, graph: Graph) -> Recipe:
     # Leaving a prompt's tokens out of the pooling isn't implemented.
     named = settings.get("prompts", dict, {}) if pooling.get("include_prompt", bool, True) else {}
     prompts = {name: text for name, text in named.items() if isinstance(text, str)}
-    return Recipe(
+    return SentenceConfig(
         normalizes, file.exists(), max_tokens, prefix, prompts, lowers_case, dimensions, poolings[0]
     )
 
 
-def _add_gguf_modules(checkpoint: GgufCheckpoint, graph: Graph) -> Recipe:
+def _add_gguf_modules(checkpoint: GgufCheckpoint, graph: Graph) -> SentenceConfig:
     """A file doesn't say whether to normalise. llama.cpp's server does."""
     graph.pool(pooling := checkpoint.pooling or "mean")
     for weight in checkpoint.dense_weights():
         graph.linear(graph.output, Affine(weight))
-    return Recipe(
+    return SentenceConfig(
         normalizes=True,
         truncates=False,
         max_tokens=None,

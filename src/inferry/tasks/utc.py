@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from inferry.backends.formats import visible_files
+from inferry.backends.identification import visible_files
 from inferry.backends.runtime import Runtime
 from inferry.core import limits
 from inferry.core.errors import ContextLengthError, InvalidRequestError, LoadError, UnavailableError
@@ -16,7 +16,7 @@ from inferry.tasks.inputs import Inputs, Reader
 from inferry.tasks.scores import Scores, sigmoid, softmax
 from inferry.tasks.tokenizer import Tokenizer
 from inferry.tasks.tokenizer_files import read_word_pieces, word_piece_tokenizer
-from inferry.tasks.utc_format import INPUTS, Format, Prompt
+from inferry.tasks.utc_format import INPUTS, UtcFormat, UtcPrompt
 from inferry.tasks.zero_shot import Question, ZeroShotTask
 
 log = logging.getLogger("inferry")
@@ -32,7 +32,7 @@ def find_export(folder: Path) -> Path | None:
     return next((file for pattern in _GRAPHS for file in visible_files(folder, pattern)), None)
 
 
-def _read_vocabulary(folder: Path) -> tuple[Reader, Format]:
+def _read_vocabulary(folder: Path) -> tuple[Reader, UtcFormat]:
     """The tokenizer knows no special token, so one that a caller spells out stays plain text."""
     pieces = read_word_pieces(folder / "vocab.txt")
     settings = read_json(folder / "tokenizer_config.json", optional=True)
@@ -46,7 +46,7 @@ def _read_vocabulary(folder: Path) -> tuple[Reader, Format]:
     reader = Reader(
         Tokenizer(word_piece_tokenizer(pieces, settings), {}), size, 2, limits.UTC_TOKENS
     )
-    return reader, Format(cls, sep, pad, omask, stated_length(folder) or Utc.usual_length)
+    return reader, UtcFormat(cls, sep, pad, omask, stated_length(folder) or Utc.usual_length)
 
 
 class Utc(ZeroShotTask):
@@ -84,7 +84,7 @@ class Utc(ZeroShotTask):
         super().close()
         self._runtime = None  # which frees its memory, or ends its process
 
-    def _run(self, prompts: list[Prompt]) -> list[Floats]:
+    def _run(self, prompts: list[UtcPrompt]) -> list[Floats]:
         if (runtime := self._runtime) is None:
             raise UnavailableError("The model has been closed.")
         logits = runtime.infer(self._format.batch(prompts))[runtime.outputs[0].name]

@@ -22,14 +22,14 @@ INPUTS = (
 _BLOCKED = -10000
 
 
-class Prompt(NamedTuple):
+class UtcPrompt(NamedTuple):
     ids: list[int]
     types: list[int]
     positions: list[int]
     edges: list[int]  # where each label's block starts, and then the first [SEP]
 
 
-class Format(NamedTuple):
+class UtcFormat(NamedTuple):
     cls: int
     sep: int
     pad: int
@@ -41,7 +41,7 @@ class Format(NamedTuple):
         """The tokens of a prompt that are not its texts'."""
         return 4 + sum(1 + len(label) for label in labels)
 
-    def prompt(self, labels: list[list[int]], a: list[int], b: list[int], limit: int) -> Prompt:
+    def prompt(self, labels: list[list[int]], a: list[int], b: list[int], limit: int) -> UtcPrompt:
         """The texts are cut to fit `limit`, which must be at least the overhead."""
         room = limit - self.overhead(labels)
         if len(a) + len(b) > room:
@@ -53,9 +53,9 @@ class Format(NamedTuple):
         ids = [self.cls, *chain(*blocks), self.sep, *a, self.sep, *b, self.sep]
         types = [0] + [1] * (edges[-1] - 1) + [0] * (1 + len(a)) + [1] * (1 + len(b)) + [0]
         counts = chain([0], *(range(len(each)) for each in blocks), range(len(a) + len(b) + 2), [0])
-        return Prompt(ids, types, [min(each, self.num_positions - 1) for each in counts], edges)
+        return UtcPrompt(ids, types, [min(each, self.num_positions - 1) for each in counts], edges)
 
-    def batch(self, prompts: list[Prompt]) -> dict[str, NDArray[Any]]:
+    def batch(self, prompts: list[UtcPrompt]) -> dict[str, NDArray[Any]]:
         length = max(len(prompt.ids) for prompt in prompts)
         mask = np.full((len(prompts), 1, length, length), _BLOCKED, np.float32)
         for [own], prompt in zip(mask, prompts, strict=True):

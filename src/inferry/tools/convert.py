@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from google.protobuf.text_format import MessageToString
 
 from inferry.backends import exporters
-from inferry.backends.formats import PADDLES, Format, ModelFile, identify
+from inferry.backends.formats import PADDLES, Format, ModelFile
+from inferry.backends.identification import identify
 from inferry.backends.isolation import LibraryError, in_worker
 from inferry.backends.runtime import Runtime
 from inferry.core.errors import InferryError, LoadError, WorkerError
@@ -35,7 +36,7 @@ _CALIBRATION_ROWS = 256
 
 
 @dataclass(frozen=True)
-class Order:
+class ConversionJob:
     """The command's help documents the fields."""
 
     source: Path
@@ -47,7 +48,7 @@ class Order:
     tolerance: float | None = None
 
 
-class Outcome(NamedTuple):
+class ConversionResult(NamedTuple):
     file: Path
     opset: int
     inputs: list[TensorSpec]
@@ -55,37 +56,37 @@ class Outcome(NamedTuple):
     distance: float
 
 
-def convert(order: Order) -> Outcome:
+def convert(job: ConversionJob) -> ConversionResult:
     """A target that doesn't end in .onnx is a model's folder in a repository."""
-    file, is_entry = identify(order.source), order.target.suffix != ".onnx"
-    _check(order, file)
-    with Runtime(order.source, inputs=order.inputs) as original:
-        samples = Samples(original.inputs, order.inputs, order.sample)
+    file, is_entry = identify(job.source), job.target.suffix != ".onnx"
+    _check(job, file)
+    with Runtime(job.source, inputs=job.inputs) as original:
+        samples = Samples(original.inputs, job.inputs, job.sample)
         # Sizes other than the export's own show up any that it has frozen.
         trials = [samples.make(1), samples.make(3, 64)]
         references = list(map(original.infer, trials))
     try:
-        order.target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=order.target.parent, prefix=".") as drafts:
-            made = Path(drafts, order.target.name)
+        job.target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=job.target.parent, prefix=".") as drafts:
+            made = Path(drafts, job.target.name)
             draft = made / "1" / "model.onnx" if is_entry else made
             draft.parent.mkdir(parents=True, exist_ok=True)
-            opset = _export(order, file, original, samples, draft)
+            opset = _export(job, file, original, samples, draft)
             converted = Runtime(draft)
-            gap = _compare(order, converted, trials, references)
+            gap = _compare(job, converted, trials, references)
             if is_entry:
                 (made / "config.pbtxt").write_text(_config(converted), "utf-8")
             for part in Path(drafts).iterdir():
-                part.rename(order.target.with_name(part.name))
+                part.rename(job.target.with_name(part.name))
     except OSError as error:
-        raise LoadError(f"Can't write {order.target}: {error.strerror}.") from None
-    written = order.target.parent / draft.relative_to(drafts)
-    return Outcome(written, opset, converted.inputs, converted.outputs, gap)
+        raise LoadError(f"Can't write {job.target}: {error.strerror}.") from None
+    written = job.target.parent / draft.relative_to(drafts)
+    return ConversionResult(written, opset, converted.inputs, converted.outputs, gap)
 
 
-def _check(order: Order, file: ModelFile) -> None:
-    if order.target.exists():
-        raise LoadError(f"{order.target} is there already. Remove it, or name another.")
+def _check(job: ConversionJob, file: ModelFile) -> None:
+    if job.target.exists():
+        raise LoadError(f"{job.target} is there already. Remove it, or name another.")
     if file.format not in _NEEDS:
         formats = ", ".join(each.value for each in _NEEDS)
         raise LoadError(f"The format of {file.path} is {file.format.value}. Give one of {formats}.")
@@ -94,14 +95,16 @@ def _check(order: Order, file: ModelFile) -> None:
         raise LoadError(f"Converting this needs more packages. Run: pip install 'inferry[{extra}]'")
 
 
-def _export(order: Order, file: ModelFile, original: Runtime, samples: Samples, draft: Path) -> int:
+def _export(
+    job: ConversionJob, file: ModelFile, original: Runtime, samples: Samples, draft: Path
+) -> int:
     """Returns the opset."""
-    opset = order.opset or exporters.OPSET
+    opset = job.opset or exporters.OPSET
     try:
         with tempfile.TemporaryDirectory(dir=draft.parent) as scratch:
-            plain = Path(scratch, draft.name) if order.int8 else draft
+            plain = Path(scratch, draft.name) if job.int8 else draft
             if file.format is Format.ONNX:
-                in_worker(_rewrite, file.path, order.opset, plain)
+                in_worker(_rewrite, file.path, job.opset, plain)
             elif file.format is Format.SAVED_MODEL:
                 in_worker(exporters.from_saved_model, file, opset, plain)
             elif file.format in PADDLES:
@@ -109,18 +112,20 @@ def _export(order: Order, file: ModelFile, original: Runtime, samples: Samples, 
             else:
                 tensors = samples.specs, original.outputs, samples.make(2)
                 in_worker(exporters.from_torch, file, opset, plain, *tensors)
-            if order.int8:
+            if job.int8:
                 in_worker(_quantise, plain, draft, _calibration(samples))
     except (LibraryError, WorkerError) as error:
         raise LoadError(f"Can't convert {file.path}: {error}") from error
-    if (actual := _opset_of(draft)) != (order.opset or actual):
+    if (actual := _opset_of(draft)) != (job.opset or actual):
         raise LoadError(
-            f"The exporter can't write opset {order.opset}. It gave {actual}: ask for that."
+            f"The exporter can't write opset {job.opset}. It gave {actual}: ask for that."
         )
     return actual
 
 
-def _compare(order: Order, model: Runtime, trials: list[Tensors], wanted: list[Tensors]) -> float:
+def _compare(
+    job: ConversionJob, model: Runtime, trials: list[Tensors], wanted: list[Tensors]
+) -> float:
     taken = {spec.name for spec in model.inputs}  # an exporter drops the inputs that nothing reads
     try:
         given = [model.infer({x: each[x] for x in each.keys() & taken}) for each in trials]
@@ -129,8 +134,8 @@ def _compare(order: Order, model: Runtime, trials: list[Tensors], wanted: list[T
             f"The converted model can't run, so nothing was written. {error}"
         ) from error
     gap = max(map(distance, given, wanted))
-    usual = _INT8_TOLERANCE if order.int8 else _TOLERANCE
-    if gap > (tolerance := usual if order.tolerance is None else order.tolerance):
+    usual = _INT8_TOLERANCE if job.int8 else _TOLERANCE
+    if gap > (tolerance := usual if job.tolerance is None else job.tolerance):
         raise LoadError(
             f"The outputs differ by {gap:.2g} of their greatest value, and the tolerance is "
             f"{tolerance:g}, so nothing was written. Give real inputs with --sample, or raise "

@@ -24,7 +24,7 @@ from inferry.engine.stored import SCALED_FP8, Stored
 from inferry.engine.weights import Weights
 from inferry.fallback.executor import Session
 from inferry.fallback.graph import first_sentence
-from inferry.fallback.order import Order
+from inferry.fallback.messages import LoadRequest
 from inferry.tasks.loading import task_kind
 
 
@@ -55,7 +55,7 @@ def forecast(model: str, *, trust_remote_code: bool) -> Forecast:
         )
     except UnimplementedError as lack:
         check_fallback(checkpoint, lack)
-        order = Order(checkpoint.path, output, (), trust_remote_code)
+        order = LoadRequest(checkpoint.path, output, (), trust_remote_code)
         with closing(Session(order, first_sentence(lack))) as session:
             count = session.prepare("count_weights")
         sizes = {"bf16": 2 * count, "fp32": 4 * count}

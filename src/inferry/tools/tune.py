@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from inferry.backends import catalog, store
 from inferry.backends.base import Options
-from inferry.backends.formats import identify
+from inferry.backends.identification import identify
 from inferry.backends.runtime import Runtime
 from inferry.core.errors import InferryError, LoadError
 from inferry.core.machine import thread_budget
@@ -26,7 +26,7 @@ _GAIN = 1.05  # that a larger batch must bring, to be worth its wait
 
 
 @dataclass(frozen=True)
-class Order:
+class TuningJob:
     """The command's help documents the fields."""
 
     model: Path
@@ -57,30 +57,30 @@ class Candidate:
         return statistics.geometric_mean(map(self.seconds, self.times))
 
 
-class Outcome(NamedTuple):
+class TuningResult(NamedTuple):
     candidates: list[Candidate]  # the fastest first
     batch_sizes: list[int]
     tuning: store.Tuning
     record: Path
 
 
-def tune(order: Order, tell: Callable[[str], object] = str) -> Outcome:
+def tune(job: TuningJob, tell: Callable[[str], object] = str) -> TuningResult:
     """The outputs to agree with are those of the format's usual backend, in full precision."""
-    file, options = identify(order.model), Options(order.device, precision=order.precision)
-    named = [catalog.choose(name, file, options).name for name in order.backends]
+    file, options = identify(job.model), Options(job.device, precision=job.precision)
+    named = [catalog.choose(name, file, options).name for name in job.backends]
     backends = named or catalog.ready(file, options)
-    with Runtime(order.model, device=order.device, inputs=order.inputs) as usual:
-        samples = Samples(usual.inputs, order.inputs, order.sample)
-        if order.batch_sizes and not samples.can_batch:
+    with Runtime(job.model, device=job.device, inputs=job.inputs) as usual:
+        samples = Samples(usual.inputs, job.inputs, job.sample)
+        if job.batch_sizes and not samples.can_batch:
             raise LoadError("The model's inputs have no free first axis, so it has no batch size.")
-        sizes = sorted({*(order.batch_sizes or BATCH_SIZES)}) if samples.can_batch else [1]
+        sizes = sorted({*(job.batch_sizes or BATCH_SIZES)}) if samples.can_batch else [1]
         batches = {rows: samples.make(rows) for rows in sizes}
         references = {rows: usual.infer(batch) for rows, batch in batches.items()}
     candidates = []
-    for threads in order.threads or _thread_counts(options):
+    for threads in job.threads or _thread_counts(options):
         tell(f"Timing {', '.join(backends)} on {threads} thread(s)")
         group = [Candidate(backend, threads) for backend in backends]
-        _race(group, order, batches, references)
+        _race(group, job, batches, references)
         candidates += group
     fit = sorted((each for each in candidates if not each.fault), key=Candidate.cost)
     if not fit:
@@ -88,7 +88,7 @@ def tune(order: Order, tell: Callable[[str], object] = str) -> Outcome:
         raise LoadError("\n".join(["No backend gave the right outputs.", *faults]))
     tuning = store.Tuning(fit[0].backend, fit[0].threads, _enough_rows(fit[0]))
     record = store.remember(file, options, tuning)
-    return Outcome([*fit, *(each for each in candidates if each.fault)], sizes, tuning, record)
+    return TuningResult([*fit, *(each for each in candidates if each.fault)], sizes, tuning, record)
 
 
 def _thread_counts(options: Options) -> list[int]:
@@ -99,16 +99,16 @@ def _thread_counts(options: Options) -> list[int]:
 
 
 def _race(
-    group: list[Candidate], order: Order, batches: dict[int, Tensors], wanted: dict[int, Tensors]
+    group: list[Candidate], job: TuningJob, batches: dict[int, Tensors], wanted: dict[int, Tensors]
 ) -> None:
     """They take turns, so that whatever else the machine is doing slows them alike."""
-    usual = _TOLERANCE if order.precision in (None, "fp32") else _LOWERED_TOLERANCE
-    tolerance = usual if order.tolerance is None else order.tolerance
+    usual = _TOLERANCE if job.precision in (None, "fp32") else _LOWERED_TOLERANCE
+    tolerance = usual if job.tolerance is None else job.tolerance
     with ExitStack() as stack:
         runners = []
         for candidate in group:
             try:
-                runtime = stack.enter_context(_open(candidate, order, batches))
+                runtime = stack.enter_context(_open(candidate, job, batches))
                 gaps = [distance(runtime.infer(batches[rows]), wanted[rows]) for rows in batches]
             except InferryError as error:
                 candidate.fault = str(error)
@@ -121,19 +121,19 @@ def _race(
         for rows, batch in batches.items():
             for candidate, runtime in runners * _ROUNDS:
                 times = candidate.times.setdefault(rows, [])
-                times += _time(runtime, batch, order.seconds / _ROUNDS)
+                times += _time(runtime, batch, job.seconds / _ROUNDS)
 
 
-def _open(candidate: Candidate, order: Order, batches: dict[int, Tensors]) -> Runtime:
+def _open(candidate: Candidate, job: TuningJob, batches: dict[int, Tensors]) -> Runtime:
     least, most = batches[min(batches)], batches[max(batches)]
     return Runtime(
-        order.model,
+        job.model,
         backend=candidate.backend,
-        device=order.device,
+        device=job.device,
         threads=candidate.threads,
-        precision=order.precision,
+        precision=job.precision,
         shapes={x: (least[x].shape, most[x].shape, most[x].shape) for x in most},
-        inputs=order.inputs,
+        inputs=job.inputs,
     )
 
 

@@ -36,7 +36,7 @@ def measure_inputs(model: Graph, isa: str, threads: int) -> dict[Layer, Floats]:
 class _Trial:
     def __init__(self, isa: str, threads: int, tokens: list[int]) -> None:
         self._isa, self._threads, self._tokens = isa, threads, tokens
-        self._remembered: list[tuple[Floats, Floats]] = []  # an encoder's keys and values
+        self._encoder_kv: list[tuple[Floats, Floats]] = []  # an encoder's keys and values
         self.inputs: dict[Layer, Floats] = {}
 
     def run(self, model: Graph) -> None:
@@ -48,7 +48,7 @@ class _Trial:
             }
             if isinstance(op, Layer):
                 self.inputs[op] = mean_squares(operands["x"])
-            if op is not model.operations[-1] or isinstance(op, ops.Remember):
+            if op is not model.operations[-1] or isinstance(op, ops.WriteKV):
                 results[op.out.result] = self._result_of(op, operands)
             for result in spent:
                 del results[result]
@@ -63,11 +63,11 @@ class _Trial:
                 return rows + operands["added"] if op.added else rows
             case ops.Select() | ops.Pool():  # every row is kept, as a sample of those that are
                 return np.tile(operands["x"], op.out.width // op.x.width)
-            case ops.Remember():
-                self._remembered.append((operands["keys"], operands["values"]))
+            case ops.WriteKV():
+                self._encoder_kv.append((operands["keys"], operands["values"]))
                 return operands["keys"]
             case ops.CrossAttention():  # the source is the same text, so it is as long
-                keys, values = self._remembered.pop(0)
+                keys, values = self._encoder_kv.pop(0)
                 x = op.queries
                 full = ops.Attention(op.out, x, x, x, op.head_width, op.scale, causal=False)
                 return self._run_alone(full, {**operands, "keys": keys, "values": values})

@@ -25,7 +25,7 @@ class Kept(NamedTuple):
     order: tuple[int, ...]
 
 
-class Part(NamedTuple):
+class FusedMatrix(NamedTuple):
     """Layers that are packed as one matrix. In a gated one, each expert's gate comes first."""
 
     form: Format | Kept
@@ -66,36 +66,40 @@ class Formats:
         heads = (op for op in self.parts if isinstance(op, ops.Linear) and op.is_head)
         return next((op for op in heads if op.parts[0].weight is table), None)
 
-    def table(self, table: Stored) -> Part | None:
+    def table(self, table: Stored) -> FusedMatrix | None:
         """How to pack an embedding that isn't tied, unless a plain table of floats is best."""
         if table.quantized:
-            return Part(Kept(table.quantized.coding, table.quantized.order), (Affine(table),))
+            return FusedMatrix(
+                Kept(table.quantized.coding, table.quantized.order), (Affine(table),)
+            )
         if math.prod(table.shape) < _LARGE_TABLE:
             return None
-        return Part(Format[self._precision.replace("int4", "int8")], (Affine(table),))
+        return FusedMatrix(Format[self._precision.replace("int4", "int8")], (Affine(table),))
 
     def count_bytes(self) -> int:
         """About how much memory the weights will take."""
         parts = {part for own in self.parts.values() for part in own}
         plain = Format.fp32 if self._precision == "fp32" else Format.bf16
-        parts |= {self.table(table) or Part(plain, (Affine(table),)) for table in self._untied}
+        parts |= {
+            self.table(table) or FusedMatrix(plain, (Affine(table),)) for table in self._untied
+        }
         return int(sum(part.num_bytes for part in parts))
 
-    def _plan(self, op: Layer) -> list[Part]:
+    def _plan(self, op: Layer) -> list[FusedMatrix]:
         if isinstance(op, ops.Experts):
             first = tuple(layer for each in op.experts for layer in (each.gate, each.up))
             second, count = tuple(each.down for each in op.experts), len(op.experts)
             return [
-                Part(self._common_form(first), first, is_gated=True, experts=count),
-                Part(self._common_form(second), second, experts=count),
+                FusedMatrix(self._common_form(first), first, is_gated=True, experts=count),
+                FusedMatrix(self._common_form(second), second, experts=count),
             ]
         if op.gate:
             layers = op.gate, *op.parts
-            return [Part(self._common_form(layers), layers, is_gated=True)]
+            return [FusedMatrix(self._common_form(layers), layers, is_gated=True)]
         forms = {layer: self._form(layer.weight, op.is_sensitive) for layer in op.parts}
         if op.by_head:
-            return [Part(forms[layer], (layer,)) for layer in op.parts]
-        return [Part(form, tuple(run)) for form, run in groupby(op.parts, forms.__getitem__)]
+            return [FusedMatrix(forms[layer], (layer,)) for layer in op.parts]
+        return [FusedMatrix(form, tuple(run)) for form, run in groupby(op.parts, forms.__getitem__)]
 
     def _common_form(self, layers: Iterable[Affine]) -> Format | Kept:
         """Layers that share their panels or their inputs need one format that holds them all."""
@@ -119,7 +123,7 @@ def _delicate_weights(model: Graph | None) -> set[Stored]:
     """Those that gain most from two more bits: the last layer's, and attention's values'."""
     if not model:
         return set()
-    takes_values = (ops.Attention, ops.Remember)
+    takes_values = (ops.Attention, ops.WriteKV)
     values = {op.values for op in model.operations if isinstance(op, takes_values)}
     return {
         layer.weight

@@ -45,8 +45,8 @@ class NativePass:
 
     def _add(self, op: ops.Operation, packer: Packer) -> None:
         program, view = self.program, self._view
-        if isinstance(op, ops.Remember):
-            program.add_remember(view(op.keys), view(op.values), op.head_width)
+        if isinstance(op, ops.WriteKV):
+            program.add_write_kv(view(op.keys), view(op.values), op.head_width)
             return
         out = view(op.out)
         match op:

@@ -10,7 +10,7 @@ from inferry.engine import _native
 from inferry.engine import operations as ops
 from inferry.engine._native import Format, PackedMatrix
 from inferry.engine.executors.base import Floats
-from inferry.engine.executors.formats import Formats, Kept, Layer, Part
+from inferry.engine.executors.formats import Formats, FusedMatrix, Kept, Layer
 from inferry.engine.floats import widen
 from inferry.engine.quantized import Coding
 from inferry.engine.stored import Stored
@@ -37,8 +37,8 @@ class Packer:
     def __init__(self, isa: str, threads: int, formats: Formats) -> None:
         self.isa, self.threads, self._formats = isa, threads, formats
         self.memory = _native.Arena()
-        self._packed: dict[Part, PackedMatrix] = {}
-        self._roles: dict[Part, _Role] = {}
+        self._packed: dict[FusedMatrix, PackedMatrix] = {}
+        self._roles: dict[FusedMatrix, _Role] = {}
         is_calibrated = formats.needs_calibration
         for op, parts in formats.parts.items():
             is_linear = isinstance(op, ops.Linear)
@@ -87,7 +87,7 @@ class Packer:
             self._packed[part] = matrix = self._new(part, *adjustments)
             self._fill(matrix, part)
 
-    def _new(self, part: Part, center: Floats | None, spread: Floats | None) -> PackedMatrix:
+    def _new(self, part: FusedMatrix, center: Floats | None, spread: Floats | None) -> PackedMatrix:
         shape = part.width, part.layers[0].weight.shape[1], part.is_gated, part.experts
         if not isinstance(part.form, Kept):
             return PackedMatrix(self.isa, self.memory, part.form, *shape, center, spread)
@@ -97,7 +97,7 @@ class Packer:
             self.isa, self.memory, format_, *shape, order=order, coding=_native_coding(coding)
         )
 
-    def _fill(self, matrix: PackedMatrix, part: Part) -> None:
+    def _fill(self, matrix: PackedMatrix, part: FusedMatrix) -> None:
         first = 0
         for layer in part.layers:
             weight = layer.weight
@@ -119,7 +119,7 @@ def _native_coding(coding: Coding) -> _native.Coding:
 
 
 def _adjustments(
-    part: Part, is_head: bool, inputs: Floats | None
+    part: FusedMatrix, is_head: bool, inputs: Floats | None
 ) -> tuple[Floats | None, Floats | None]:
     """The center and the spread that `Matrix` in kernels.h describes.
 

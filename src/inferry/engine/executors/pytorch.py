@@ -13,7 +13,7 @@ from inferry.core.memory import Account, DeviceAccount
 from inferry.engine._native import PAGE_TOKENS
 from inferry.engine.executors.base import ByGroup, Executor, Feed, Floats, Step
 from inferry.engine.executors.instruction_sets import instruction_set
-from inferry.engine.executors.torch_layout import Layout
+from inferry.engine.executors.torch_layout import StepLayout
 from inferry.engine.executors.torch_pass import Pass
 from inferry.engine.executors.torch_run import Caches
 from inferry.engine.graph import Graph
@@ -40,7 +40,7 @@ class TorchExecutor(Executor):
         )
         # Which experts run is decided on the host, and a recurrent step can't be run twice.
         self._can_replay = any(self.page_bytes) and model.sparsity == 1 and not model.is_recurrent
-        self._recordings: dict[object, tuple[Layout, Callable[[], Tensor]]] = {}
+        self._recordings: dict[object, tuple[StepLayout, Callable[[], Tensor]]] = {}
         if self._device.type == "cuda":  # recordings share their memory, and so must their stream
             self._pool = torch.cuda.graph_pool_handle()
             self._stream = torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
@@ -67,11 +67,11 @@ class TorchExecutor(Executor):
             for group, source, target in step.copies:
                 self._caches[group][target] = self._caches[group][source]
             if self._encoder and step.sources:
-                self._encoder.run(Layout.of(step.sources).to(self._device), self._caches)
+                self._encoder.run(StepLayout.of(step.sources).to(self._device), self._caches)
             if self._can_replay and all(len(f.tokens) == f.wanted == 1 for f in step.feeds):
                 output = self._decode(step.feeds)
             else:
-                output = self._main.run(Layout.of(step.feeds).to(self._device), self._caches)
+                output = self._main.run(StepLayout.of(step.feeds).to(self._device), self._caches)
             return output.float().cpu().numpy()
 
     def close(self) -> None:
@@ -83,7 +83,7 @@ class TorchExecutor(Executor):
 
     def _decode(self, feeds: Sequence[Feed]) -> Tensor:
         """A step of one token a sequence, padded to one of a few shapes that can be replayed."""
-        layout = Layout.padded(feeds)
+        layout = StepLayout.padded(feeds)
         if layout.shape in self._recordings:
             fixed, replay = self._recordings[layout.shape]
             fixed.fill_from(layout)

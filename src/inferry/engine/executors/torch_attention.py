@@ -33,7 +33,7 @@ class Scoring(NamedTuple):
     buckets: Tensor | None = None
 
 
-def remember(op: ops.Remember | ops.Attention, home: Home, run: Run) -> Tensor:
+def write_kv(op: ops.WriteKV | ops.Attention, home: Home, run: Run) -> Tensor:
     both = torch.cat([run[op.keys], run[op.values]], 1).to(run.caches.full.dtype)
     for batch in run.batches:
         places = run.once(Batch.new_places, batch, home.window)
@@ -46,7 +46,7 @@ def cached_attention(
 ) -> Tensor:
     """If `is_shared`, an earlier layer has written the keys and values."""
     if not is_shared:
-        remember(op, home, run)
+        write_kv(op, home, run)
 
     def context(batch: Batch) -> tuple[Tensor, ...]:
         places = run.once(Batch.places, batch, home.window)

@@ -23,7 +23,7 @@ class Group(NamedTuple):
     saves: Tensor  # for each token, the page that the state after it goes to, or `NO_PAGE`
 
 
-class Layout(NamedTuple):
+class StepLayout(NamedTuple):
     """All that a pass reads of a step. Nothing else crosses to the device."""
 
     tokens: Tensor  # [3, rows]: ids, positions and types
@@ -31,7 +31,7 @@ class Layout(NamedTuple):
     groups: list[Group]
 
     @classmethod
-    def of(cls, feeds: Sequence[Feed]) -> "Layout":
+    def of(cls, feeds: Sequence[Feed]) -> "StepLayout":
         starts = list(accumulate((len(feed.tokens) for feed in feeds), initial=0))
         tokens: tuple[list[int], ...] = [], [], []
         wanted: list[int] = []
@@ -66,7 +66,7 @@ class Layout(NamedTuple):
         return cls(torch.tensor(tokens), torch.tensor(wanted, dtype=torch.long), groups)
 
     @classmethod
-    def padded(cls, feeds: Sequence[Feed]) -> "Layout":
+    def padded(cls, feeds: Sequence[Feed]) -> "StepLayout":
         """Repeats the last feed up to a power of two. Its copies write what it writes."""
         return cls.of([*feeds, *[feeds[-1]] * (_power_of_two(len(feeds)) - len(feeds))])
 
@@ -74,11 +74,11 @@ class Layout(NamedTuple):
     def shape(self) -> tuple[torch.Size, ...]:
         return tuple(tensor.shape for tensor in self._tensors())
 
-    def to(self, device: torch.device) -> "Layout":
+    def to(self, device: torch.device) -> "StepLayout":
         groups = [Group(*(each.to(device) for each in group)) for group in self.groups]
-        return Layout(self.tokens.to(device), self.wanted.to(device), groups)
+        return StepLayout(self.tokens.to(device), self.wanted.to(device), groups)
 
-    def fill_from(self, other: "Layout") -> None:
+    def fill_from(self, other: "StepLayout") -> None:
         for own, new in zip(self._tensors(), other._tensors(), strict=True):
             own.copy_(new)
 

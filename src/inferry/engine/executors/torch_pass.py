@@ -19,7 +19,7 @@ from inferry.engine import operations as ops
 from inferry.engine.executors import torch_attention as attention
 from inferry.engine.executors import torch_recurrent as recurrent
 from inferry.engine.executors.base import ByGroup
-from inferry.engine.executors.torch_layout import Batch, Layout
+from inferry.engine.executors.torch_layout import Batch, StepLayout
 from inferry.engine.executors.torch_run import (
     ACTIVATIONS,
     SWIGLU_LIMIT,
@@ -64,7 +64,7 @@ class Pass:
             max(widths["full"], widths["source"]), widths["window"], widths["state"]
         )
 
-    def run(self, layout: Layout, caches: Caches) -> Tensor:
+    def run(self, layout: StepLayout, caches: Caches) -> Tensor:
         run = Run(layout, caches)
         for compiled, result, spent in self._steps:
             run.results[result] = output = compiled(run)
@@ -108,9 +108,9 @@ class Pass:
                 return partial(_rotary, op)
             case ops.Attention():
                 return self._compile_attention(op)
-            case ops.Remember():
+            case ops.WriteKV():
                 home = attention.Home(self._columns("full", 2 * op.keys.width))
-                return partial(attention.remember, op, home)
+                return partial(attention.write_kv, op, home)
             case ops.CrossAttention():
                 home = attention.Home(self._columns("source", 2 * op.queries.width))
                 return partial(attention.cross_attention, op, home)

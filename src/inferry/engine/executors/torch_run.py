@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from inferry.engine.executors.torch_layout import Batch, Layout
+from inferry.engine.executors.torch_layout import Batch, StepLayout
 from inferry.engine.operations import Activation, Value
 
 SWIGLU_LIMIT = 7
@@ -40,7 +40,7 @@ class Caches(NamedTuple):
 class Run:
     """One step's inputs and results."""
 
-    def __init__(self, layout: Layout, caches: Caches) -> None:
+    def __init__(self, layout: StepLayout, caches: Caches) -> None:
         self.lookups = dict(zip(("token", "position", "type"), layout.tokens, strict=True))
         self.wanted = layout.wanted
         self.batches = list(map(Batch, layout.groups))

@@ -26,7 +26,7 @@ _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Tensor:
+class GgufTensor:
     file: TensorFile
     shape: tuple[int, ...]  # outermost first
     type: BlockType
@@ -44,7 +44,7 @@ class Tensor:
 @dataclass(frozen=True)
 class Header:
     settings: dict[str, Any]
-    tensors: dict[str, Tensor]
+    tensors: dict[str, GgufTensor]
 
 
 def is_gguf(path: Path) -> bool:
@@ -109,7 +109,7 @@ class _Reader:
             self._damaged(f"its alignment is {quote(alignment)}, not a power of two")
         start = self._at + -self._at % alignment
         tensors = {
-            name: Tensor(self._source, shape, kind, start + offset)
+            name: GgufTensor(self._source, shape, kind, start + offset)
             for name, shape, kind, offset in records
         }
         if (len(settings), len(tensors)) != (num_settings, num_tensors):
@@ -117,7 +117,7 @@ class _Reader:
         self._check_places(tensors)
         return Header(settings, tensors)
 
-    def _check_places(self, tensors: dict[str, Tensor]) -> None:
+    def _check_places(self, tensors: dict[str, GgufTensor]) -> None:
         """Each tensor has bytes of its own, so a model is never much larger than its file."""
         free, size = 0, self._source.size
         for name, tensor in sorted(tensors.items(), key=lambda item: item[1].offset):

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from inferry.engine.gguf.container import Tensor
+from inferry.engine.gguf.container import GgufTensor
 from inferry.engine.quantized import Quantized
 from inferry.engine.stored import Stored
 
 Order = NDArray[np.intp]
 
 
-def stored(tensor: Tensor) -> Stored:
+def stored(tensor: GgufTensor) -> Stored:
     kind, shape = tensor.type, tensor.shape
     row = (*shape[1:-1], shape[-1] // kind.weights) if shape[1:] else ()
     read: Callable[[int, int], NDArray[Any]] = partial(
@@ -27,7 +27,7 @@ def stored(tensor: Tensor) -> Stored:
     return Stored.by_rows(shape, kind.name, quantized.dequantize, quantized)
 
 
-def unstacked(stack: Tensor) -> list[Tensor]:
+def unstacked(stack: GgufTensor) -> list[GgufTensor]:
     """Along the first axis."""
     count, shape = stack.shape[0], stack.shape[1:]
     offsets = range(stack.offset, stack.end, (stack.end - stack.offset) // count)

@@ -5,7 +5,13 @@ from functools import partial
 from inferry.engine.config import Config
 from inferry.engine.graph import Graph
 from inferry.engine.models import bert
-from inferry.engine.models.encoder_layers import Classifier, LayerNames, Sizes, add_head, add_layer
+from inferry.engine.models.encoder_layers import (
+    ClassifierHead,
+    LayerNames,
+    LayerSizes,
+    add_head,
+    add_layer,
+)
 from inferry.engine.weights import Weights
 
 _NAMES = LayerNames(
@@ -21,7 +27,7 @@ _NAMES = LayerNames(
 def record(config: Config, weights: Weights) -> Graph:
     config.expect(position_embedding_type="absolute")
     config = config.with_defaults(hidden_act="gelu_new", vocab_size=30000)
-    sizes, narrow = Sizes.of(config), config.size("embedding_size", 128)
+    sizes, narrow = LayerSizes.of(config), config.size("embedding_size", 128)
     turns, groups = config.size("num_hidden_layers", 12), config.size("num_hidden_groups", 1)
     encoder = weights.under("encoder")
 
@@ -33,4 +39,4 @@ def record(config: Config, weights: Weights) -> Graph:
         group = encoder.under(f"albert_layer_groups.{turn * groups // turns}.albert_layers")
         for i in range(config.size("inner_group_num", 1)):
             h = add_layer(g, h, group.under(str(i)), _NAMES, sizes, attend)
-    return add_head(g, config, weights, Classifier("pooler"))
+    return add_head(g, config, weights, ClassifierHead("pooler"))

@@ -5,7 +5,13 @@ from functools import partial
 from inferry.engine.config import Config
 from inferry.engine.floats import widen
 from inferry.engine.graph import Graph
-from inferry.engine.models.encoder_layers import Classifier, LayerNames, Sizes, add_head, add_layer
+from inferry.engine.models.encoder_layers import (
+    ClassifierHead,
+    LayerNames,
+    LayerSizes,
+    add_head,
+    add_layer,
+)
 from inferry.engine.operations import Value
 from inferry.engine.relative_bias import bias_by_distance
 from inferry.engine.weights import Weights
@@ -25,9 +31,9 @@ _NAMES = {
         "attention.LayerNorm",
     ),
 }
-_ROBERTA = Classifier("classifier.dense", out="classifier.out_proj")
+_ROBERTA = ClassifierHead("classifier.dense", out="classifier.out_proj")
 _CLASSIFIERS = {
-    "distilbert": Classifier("pre_classifier", "relu"),
+    "distilbert": ClassifierHead("pre_classifier", "relu"),
     **dict.fromkeys(["mpnet", "roberta", "xlm-roberta"], _ROBERTA),
 }
 _DISTILBERT_FIELDS = {
@@ -46,7 +52,7 @@ def record(config: Config, weights: Weights) -> Graph:
         own = {name: config.fields.get(field) for name, field in _DISTILBERT_FIELDS.items()}
         config = Config({**config.fields, **own, "layer_norm_eps": None}, config.name)
         config, layers = config.with_defaults(num_hidden_layers=6), "layer"
-    sizes, names = Sizes.of(config), _NAMES.get(family, LayerNames())
+    sizes, names = LayerSizes.of(config), _NAMES.get(family, LayerNames())
 
     bias = None
     if family == "mpnet":
@@ -60,7 +66,7 @@ def record(config: Config, weights: Weights) -> Graph:
     attend = partial(g.attention, head_width=sizes.head_width, causal=False, bias=bias)
     for i in range(config.size("num_hidden_layers", 12)):
         h = add_layer(g, h, weights.under(f"{layers}.{i}"), names, sizes, attend)
-    return add_head(g, config, weights, _CLASSIFIERS.get(family, Classifier()))
+    return add_head(g, config, weights, _CLASSIFIERS.get(family, ClassifierHead()))
 
 
 def embed(config: Config, tables: Weights, hidden: int) -> tuple[Graph, Value]:

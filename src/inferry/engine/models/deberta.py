@@ -9,7 +9,13 @@ from numpy.typing import NDArray
 from inferry.engine.config import Config
 from inferry.engine.floats import widen
 from inferry.engine.graph import Graph, RelativeScores
-from inferry.engine.models.encoder_layers import Classifier, LayerNames, Sizes, add_head, add_layer
+from inferry.engine.models.encoder_layers import (
+    ClassifierHead,
+    LayerNames,
+    LayerSizes,
+    add_head,
+    add_layer,
+)
 from inferry.engine.operations import ACTIVATIONS, Activation, Value
 from inferry.engine.stored import Stored
 from inferry.engine.weights import Affine, Weights
@@ -20,7 +26,7 @@ _ACTIVATIONS: dict[str, Activation] = {**ACTIVATIONS, "tanh": "tanh"}
 
 def record(config: Config, weights: Weights) -> Graph:
     config = config.with_defaults(layer_norm_eps=1e-7, relative_attention=False, pos_att_type="")
-    sizes = Sizes.of(config)
+    sizes = LayerSizes.of(config)
     hidden, _, head_width, _, epsilon = sizes
     config.expect(relative_attention=True, embedding_size=hidden, attention_head_size=head_width)
     terms = str(config.fields["pos_att_type"]).lower()
@@ -67,7 +73,7 @@ def record(config: Config, weights: Weights) -> Graph:
             h = g.linear(x, Affine(flat, saved.bias), activation=squash, residual=h)
             h = g.layer_norm(h, encoder.affine("conv.LayerNorm", hidden, bias=True), epsilon)
     squash = config.choice("pooler_hidden_act", _ACTIVATIONS, "gelu")
-    return add_head(g, config, weights, Classifier(activation=squash))
+    return add_head(g, config, weights, ClassifierHead(activation=squash))
 
 
 def _buckets(config: Config, context: int) -> tuple[int, list[int]]:
@@ -89,7 +95,7 @@ def _buckets(config: Config, context: int) -> tuple[int, list[int]]:
     return 2 * each_way, np.clip(behind + each_way, 0, 2 * each_way - 1).tolist()
 
 
-def _embed_distances(config: Config, encoder: Weights, count: int, sizes: Sizes) -> Stored:
+def _embed_distances(config: Config, encoder: Weights, count: int, sizes: LayerSizes) -> Stored:
     table = encoder.tensor("rel_embeddings.weight", count, sizes.hidden)
     if "layer_norm" not in config.get("norm_rel_ebd", str, "none").lower():
         return table

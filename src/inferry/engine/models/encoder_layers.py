@@ -14,7 +14,7 @@ _PRETRAINING_HEADS = ["pooler.", "cls.", "lm_head.", "vocab_", "predictions.", "
 _PRETRAINING_HEADS += ["lm_predictions.", "mask_predictions."]
 
 
-class Sizes(NamedTuple):
+class LayerSizes(NamedTuple):
     hidden: int
     inner: int
     head_width: int
@@ -22,7 +22,7 @@ class Sizes(NamedTuple):
     epsilon: float
 
     @classmethod
-    def of(cls, config: Config) -> "Sizes":
+    def of(cls, config: Config) -> "LayerSizes":
         hidden = config.size("hidden_size", 768)
         return cls(
             hidden,
@@ -48,7 +48,7 @@ class LayerNames(NamedTuple):
     norm: str = "output.LayerNorm"
 
 
-class Classifier(NamedTuple):
+class ClassifierHead(NamedTuple):
     """The two layers that a sequence's first token goes through."""
 
     dense: str = "pooler.dense"
@@ -61,7 +61,7 @@ def add_layer(
     h: Value,
     layer: Weights,
     names: LayerNames,
-    sizes: Sizes,
+    sizes: LayerSizes,
     attend: Callable[[Value, Value, Value], Value],
 ) -> Value:
     hidden, inner, _, activation, epsilon = sizes
@@ -75,7 +75,7 @@ def add_layer(
     return g.layer_norm(h, part(names.norm, hidden), epsilon)
 
 
-def add_head(g: Graph, config: Config, weights: Weights, classifier: Classifier) -> Graph:
+def add_head(g: Graph, config: Config, weights: Weights, classifier: ClassifierHead) -> Graph:
     """The one that the checkpoint's class has, if any."""
     output, hidden = output_of(config, ENCODER_OUTPUTS), g.output.width
     part = partial(weights.affine, bias=True)

@@ -2,7 +2,7 @@
 
 from inferry.engine.config import Config
 from inferry.engine.graph import Graph
-from inferry.engine.models.encoder_layers import Classifier, Sizes, add_head
+from inferry.engine.models.encoder_layers import ClassifierHead, LayerSizes, add_head
 from inferry.engine.operations import FeedForward, Value
 from inferry.engine.rotary import read_rotary
 from inferry.engine.weights import Weights
@@ -27,7 +27,7 @@ def record_nomic(config: Config, weights: Weights) -> Graph:
     config = config.renamed(**_NOMIC_FIELDS).with_defaults(
         hidden_act="silu", rope_theta=1e3, max_position_embeddings=2048, type_vocab_size=2
     )
-    sizes = Sizes.of(config)
+    sizes = LayerSizes.of(config)
     hidden, inner = sizes.hidden, sizes.inner
     g, h, angles = _embed(config, weights, sizes, "emb_ln")
 
@@ -41,14 +41,14 @@ def record_nomic(config: Config, weights: Weights) -> Graph:
         down = layer.affine("mlp.fc2", hidden, inner)
         h = g.feed_forward(h, FeedForward(gate, up, down), sizes.activation, residual=h)
         h = g.layer_norm(h, layer.affine("norm2", hidden, bias=True), sizes.epsilon)
-    return add_head(g, config, weights, Classifier())
+    return add_head(g, config, weights, ClassifierHead())
 
 
 def record_gte(config: Config, weights: Weights) -> Graph:
     config.expect(position_embedding_type="rope", layer_norm_type="layer_norm")
     config.expect(logn_attention_scale=False, pack_qkv=True)
     config = config.with_defaults(rope_theta=1.6e5, type_vocab_size=1)
-    sizes = Sizes.of(config)
+    sizes = LayerSizes.of(config)
     hidden, inner = sizes.hidden, sizes.inner
     g, h, angles = _embed(config, weights, sizes, "embeddings.LayerNorm")
 
@@ -63,10 +63,12 @@ def record_gte(config: Config, weights: Weights) -> Graph:
         down = layer.affine("mlp.down_proj", hidden, inner, bias=True)
         h = g.feed_forward(h, FeedForward(gate, up, down), sizes.activation, residual=h)
         h = g.layer_norm(h, layer.affine("mlp_ln", hidden, bias=True), sizes.epsilon)
-    return add_head(g, config, weights, Classifier())
+    return add_head(g, config, weights, ClassifierHead())
 
 
-def _embed(config: Config, weights: Weights, sizes: Sizes, norm: str) -> tuple[Graph, Value, Value]:
+def _embed(
+    config: Config, weights: Weights, sizes: LayerSizes, norm: str
+) -> tuple[Graph, Value, Value]:
     """A new graph, its first hidden states, and its angles."""
     config.expect(head_dim=sizes.head_width)
     rotary, tables = read_rotary(config, sizes.head_width), weights.under("embeddings")
@@ -81,7 +83,7 @@ def _embed(config: Config, weights: Weights, sizes: Sizes, norm: str) -> tuple[G
     return g, g.layer_norm(h, weights.affine(norm, h.width, bias=True), sizes.epsilon), angles
 
 
-def _attend(g: Graph, together: Value, angles: Value, sizes: Sizes) -> Value:
+def _attend(g: Graph, together: Value, angles: Value, sizes: LayerSizes) -> Value:
     q, k, v = together.split(*[sizes.hidden] * 3)
     q, k = g.rotary(q, angles, sizes.head_width), g.rotary(k, angles, sizes.head_width)
     return g.attention(q, k, v, sizes.head_width, causal=False)

@@ -11,7 +11,7 @@ from inferry.tasks.chat.grammars import Compiler, Grammar
 from inferry.tasks.chat.lark import CallGrammar, text_grammar, typed_grammar
 from inferry.tasks.chat.markup import NAME_CHARACTERS, Markup
 from inferry.tasks.chat.prompting import Prompter
-from inferry.tasks.chat.rules import Source
+from inferry.tasks.chat.rules import GrammarSource
 from inferry.tasks.chat.schemas import tool_error
 from inferry.tasks.tokenizer import Tokenizer
 
@@ -63,7 +63,7 @@ class Forms:
             has_channels=bool(self._prompter and self._prompter.has_channels),
         )
         tools = _callable_tools(conversation)
-        sources: list[tuple[Source, ...]] = []
+        sources: list[tuple[GrammarSource, ...]] = []
         if conversation.tools:
             assert self._prompter
             markup = replace(markup, calls=self._prompter.tools.format)

@@ -12,12 +12,12 @@ from inferry.core import limits
 from inferry.core.errors import InvalidRequestError, quote
 from inferry.core.throttle import Throttle
 from inferry.engine.constraints import Constraint, Vocabulary
-from inferry.tasks.chat.rules import Source
+from inferry.tasks.chat.rules import GrammarSource
 from inferry.tasks.tokenizer import Tokenizer
 
 log = logging.getLogger("inferry")
 
-Alternatives = tuple[tuple[Source, ...], ...]  # an answer must match all the sources of one
+Alternatives = tuple[tuple[GrammarSource, ...], ...]  # an answer must match all the sources of one
 
 _ERROR = re.compile(
     r"(?:at (\d+)\(\d+\): )?(?:failed to compile JSON schema: )?(.*?)(\n +\d+ \|.*)?", re.S
@@ -28,7 +28,7 @@ class Grammar:
     """Its sources are compiled when first needed."""
 
     def __init__(
-        self, compile_one: Callable[[Source], LLMatcher], alternatives: Alternatives
+        self, compile_one: Callable[[GrammarSource], LLMatcher], alternatives: Alternatives
     ) -> None:
         self._compile_one, self._alternatives = compile_one, alternatives
         self._matchers: list[list[LLMatcher]] = []
@@ -72,7 +72,7 @@ class Compiler:
         """Gives the grammar of some sources, and keeps those that were asked for last."""
         return lru_cache(limits.GRAMMARS)(partial(Grammar, self._compile))
 
-    def _compile(self, source: Source) -> LLMatcher:
+    def _compile(self, source: GrammarSource) -> LLMatcher:
         matcher = self.vocabulary().compile(source.text)
         if matcher.is_error():
             raise _refusal(source, matcher.get_error())
@@ -86,7 +86,7 @@ class Compiler:
         return matcher
 
 
-def _refusal(source: Source, error: str) -> InvalidRequestError:
+def _refusal(source: GrammarSource, error: str) -> InvalidRequestError:
     found = _ERROR.fullmatch(error)
     assert found
     owner = "".join(source.owners[int(found[1]) - 1 :][:1]) if found[1] else ""

@@ -10,16 +10,24 @@ from inferry.core.conversation import OutputFormat, Tool
 from inferry.core.errors import InvalidRequestError
 from inferry.tasks.chat import harmony
 from inferry.tasks.chat.markup import PARAMETER_END, CallFormat, Markup, ValueKind
-from inferry.tasks.chat.rules import Member, Rules, Source, literal, one_of, pattern, without
+from inferry.tasks.chat.rules import (
+    GrammarRules,
+    GrammarSource,
+    Member,
+    literal,
+    one_of,
+    pattern,
+    without,
+)
 from inferry.tasks.chat.schemas import Parameter, arguments_of, enforced
 from inferry.tasks.chat.value_rules import ValueRules
 
 _LINE = literal("\n")
 
 
-def text_grammar(markup: Markup) -> Source:
+def text_grammar(markup: Markup) -> GrammarSource:
     """Any text in which no call begins."""
-    rules, starts = Rules("tools"), markup.call_starts
+    rules, starts = GrammarRules("tools"), markup.call_starts
     before = _reasoning(rules, markup)
     if markup.has_channels:
         starts = [harmony.END]
@@ -29,8 +37,8 @@ def text_grammar(markup: Markup) -> Source:
     return rules.source(f"{before} {rules.add(f'TEXT{banned}', is_lexeme=True)}")
 
 
-def typed_grammar(markup: Markup, wanted: OutputFormat) -> Source:
-    rules, definition = Rules(wanted.param), wanted.definition
+def typed_grammar(markup: Markup, wanted: OutputFormat) -> GrammarSource:
+    rules, definition = GrammarRules(wanted.param), wanted.definition
     before = _reasoning(rules, markup)
     if markup.has_channels:
         before += f" {one_of(harmony.FINALS)}"
@@ -53,11 +61,11 @@ class CallGrammar:
     """Calls of the tools given, each held to its schema."""
 
     def __init__(self, form: CallFormat, tools: Sequence[Tool]) -> None:
-        self._form, self._rules = form, Rules("tools")
+        self._form, self._rules = form, GrammarRules("tools")
         self.parameters: dict[str, dict[str, ValueKind]] = {tool.name: {} for tool in tools}
         self._call = self._rules.add(" | ".join(map(self._add_tool, tools)))
 
-    def source(self, markup: Markup, *, parallel: bool, must_call: bool) -> Source:
+    def source(self, markup: Markup, *, parallel: bool, must_call: bool) -> GrammarSource:
         form, rules = self._form, self._rules
         start = one_of(form.triggers)
         if markup.has_channels and markup.continues:
@@ -129,7 +137,7 @@ class CallGrammar:
         return self._rules.add(f"({closed}) {literal(PARAMETER_END)}", is_lazy=True)
 
 
-def _reasoning(rules: Rules, markup: Markup) -> str:
+def _reasoning(rules: GrammarRules, markup: Markup) -> str:
     """What may come before any answer."""
     if not (tags := markup.reasoning):
         return ""
@@ -142,7 +150,7 @@ def _reasoning(rules: Rules, markup: Markup) -> str:
     return f"({rules.add(one_of(openings), is_lazy=True)} {rest})?"
 
 
-def _asides(rules: Rules, markup: Markup) -> str:
+def _asides(rules: GrammarRules, markup: Markup) -> str:
     """Harmony's messages that count as text, and that another message must follow."""
     headers = [harmony.PREAMBLE] if markup.reasoning else [harmony.ANALYSIS, harmony.PREAMBLE]
     rest = f"{rules.add_until(harmony.END)} {literal(harmony.START)}"

@@ -12,7 +12,7 @@ from inferry.core.errors import InvalidRequestError
 _HEAD = ['%llguidance {"no_forcing": true}', "TEXT: /(?s:.*)/"]
 
 
-class Source(NamedTuple):
+class GrammarSource(NamedTuple):
     """A grammar, with what its errors need to say where they lie."""
 
     text: str
@@ -26,7 +26,7 @@ class Member(NamedTuple):
     is_required: bool
 
 
-class Rules:
+class GrammarRules:
     def __init__(self, param: str) -> None:
         self._param = param
         self._lines = list(_HEAD)
@@ -78,10 +78,10 @@ class Rules:
                 f"The grammar of {self._param} has over {limit} characters.", param=self._param
             )
 
-    def source(self, start: str, *others: Json) -> Source:
+    def source(self, start: str, *others: Json) -> GrammarSource:
         own = {"name": "main", "lark_grammar": "\n".join([*self._lines, f"start: {start}"])}
         text = json.dumps({"grammars": [own, *others]})
-        return Source(text, self._param, tuple(self._owners), tuple(self.passed_over))
+        return GrammarSource(text, self._param, tuple(self._owners), tuple(self.passed_over))
 
 
 def literal(text: str) -> str:

@@ -13,7 +13,7 @@ from inferry.tasks.chat.notation import (
     key_spellings,
     spellings,
 )
-from inferry.tasks.chat.rules import Member, Rules, literal, one_of, without
+from inferry.tasks.chat.rules import GrammarRules, Member, literal, one_of, without
 from inferry.tasks.chat.schemas import JSON_TYPES, ON_OBJECTS, resolved, standalone
 
 _MAX_COUNT = 1 << 20
@@ -41,7 +41,7 @@ _QUOTED_KEY = r"""/[^"'\\\x00-\x1f]*/"""
 class ValueRules:
     """A part of the schema that this can't follow is held to JSON, which the parser reads too."""
 
-    def __init__(self, rules: Rules, notation: Notation, root: Json) -> None:
+    def __init__(self, rules: GrammarRules, notation: Notation, root: Json) -> None:
         self._rules, self._notation, self._root = rules, notation, root
         self._names: dict[str, str] = {}
         self._undefined: list[tuple[str, Json]] = []

@@ -55,7 +55,7 @@ class Address(NamedTuple):
         return b"POST %b\r\n%b" % (head, body)
 
 
-class Response:
+class ResponseReader:
     """httptools calls the `on_` methods."""
 
     def __init__(self) -> None:
@@ -77,15 +77,15 @@ class Response:
         return b"".join(piece for _, piece in self.pieces)
 
 
-class Connection:
+class ClientConnection:
     """Opens when it is needed, and again if the server has closed it."""
 
     def __init__(self, address: Address, timeout: float) -> None:
         self.address, self._timeout = address, timeout
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
 
-    async def send(self, request: bytes) -> Response:
-        loop, response = asyncio.get_running_loop(), Response()
+    async def send(self, request: bytes) -> ResponseReader:
+        loop, response = asyncio.get_running_loop(), ResponseReader()
         try:
             reader, writer = self._streams or await self._open()
             late = TimeoutError(f"timed out after {self._timeout:g} s")
@@ -130,7 +130,7 @@ class Connection:
         return self._streams
 
 
-async def _read(reader: asyncio.StreamReader, response: Response) -> None:
+async def _read(reader: asyncio.StreamReader, response: ResponseReader) -> None:
     size = 0
     while not response.is_complete:
         if not (data := await reader.read(1 << 20)):

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from inferry.tools.bench.client import Address, Connection, RefusedError, Response
+from inferry.tools.bench.client import Address, ClientConnection, RefusedError, ResponseReader
 from inferry.tools.bench.workloads import Workload
 
 PERCENTILES = (50, 90, 99)
@@ -42,10 +42,10 @@ async def measure(
     address: Address, workload: Workload, concurrency: int, seconds: float, timeout: float
 ) -> Level:
     """Every client first sends one request that isn't counted. All that begin in time finish."""
-    servers = [Connection(address, timeout) for _ in range(concurrency)]
+    servers = [ClientConnection(address, timeout) for _ in range(concurrency)]
     tally = _Tally()
 
-    async def work(server: Connection, deadline: float) -> None:
+    async def work(server: ClientConnection, deadline: float) -> None:
         with closing(server):
             await _ask(server, workload, tally)
             while perf_counter() < deadline:
@@ -69,7 +69,7 @@ async def measure(
     )
 
 
-async def _ask(server: Connection, workload: Workload, tally: _Tally) -> None:
+async def _ask(server: ClientConnection, workload: Workload, tally: _Tally) -> None:
     request = workload.next_request()
     began = perf_counter()
     try:
@@ -87,7 +87,7 @@ async def _ask(server: Connection, workload: Workload, tally: _Tally) -> None:
         tally.first_tokens.append(first - began)
 
 
-def read_stream(response: Response) -> tuple[float | None, int]:
+def read_stream(response: ResponseReader) -> tuple[float | None, int]:
     """When the first text came, which an event that gives only the role isn't, and the tokens."""
     first, tokens, rest = None, 0, b""
     for arrived, piece in response.pieces:

@@ -14,7 +14,7 @@ import numpy as np
 from inferry.core import limits
 from inferry.core.errors import InvalidRequestError, quote
 from inferry.core.tensors import DTYPES, Array, Shape, strings, to_bytes
-from inferry.tools.bench.client import Connection, RefusedError
+from inferry.tools.bench.client import ClientConnection, RefusedError
 
 # Each is one token to most models.
 _WORDS = (
@@ -51,7 +51,7 @@ class _Input(msgspec.Struct):
     shape: list[int]
 
 
-async def discover(server: Connection, wishes: Wishes) -> Workload:
+async def discover(server: ClientConnection, wishes: Wishes) -> Workload:
     """A model that answers by both protocols is taken by OpenAI's."""
     refusals: list[str] = []
     if wishes.protocol != "v2" and not wishes.shapes:
@@ -91,7 +91,7 @@ def _choose(names: list[str], wanted: str | None) -> str:
 
 
 async def _probe(
-    server: Connection, name: str, wishes: Wishes, refusals: list[str]
+    server: ClientConnection, name: str, wishes: Wishes, refusals: list[str]
 ) -> Workload | None:
     """OpenAI's list doesn't say what a model does, so each route is tried in turn."""
     rng, words = random.Random(), _WORDS.split()
@@ -143,7 +143,7 @@ def _completion(text: Callable[[], str], options: dict[str, Any]) -> dict[str, A
 
 
 async def _tensors(
-    server: Connection, name: str, metadata: dict[str, Any], wishes: Wishes
+    server: ClientConnection, name: str, metadata: dict[str, Any], wishes: Wishes
 ) -> Workload:
     try:
         specs = msgspec.convert(metadata.get("inputs"), list[_Input])

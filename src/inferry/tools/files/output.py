@@ -21,7 +21,7 @@ _SAVE_SECONDS = 1
 _START_ANEW = "To start anew, add --overwrite."
 
 
-class Progress(msgspec.Struct):
+class ResumeRecord(msgspec.Struct):
     """Kept as `OUTPUT.resume` until the run is complete."""
 
     version: int
@@ -32,10 +32,12 @@ class Progress(msgspec.Struct):
     size: int = 0  # of the output that holds their answers
 
 
-class Output:
+class OutputFile:
     """With no `ledger`, as for a pipe, it can't resume."""
 
-    def __init__(self, stream: IO[bytes], progress: Progress, ledger: Path | None = None) -> None:
+    def __init__(
+        self, stream: IO[bytes], progress: ResumeRecord, ledger: Path | None = None
+    ) -> None:
         self._stream, self.progress, self._ledger = stream, progress, ledger
         self._is_shown = stream.isatty()  # where a model's words must not command the terminal
         self._saved_at = monotonic()
@@ -61,7 +63,7 @@ class Output:
         self._stream.write(printable(line.decode()).encode() if self._is_shown else line)
         # In one assignment, so that Ctrl-C can't come between the figures.
         old = self.progress
-        self.progress = Progress(
+        self.progress = ResumeRecord(
             _VERSION,
             old.job,
             old.rows + 1,
@@ -91,15 +93,17 @@ class Output:
 
 
 @contextmanager
-def open_output(file: Path | None, job: dict[str, object], *, overwrites: bool) -> Iterator[Output]:
+def open_output(
+    file: Path | None, job: dict[str, object], *, overwrites: bool
+) -> Iterator[OutputFile]:
     """Nothing that the file holds is touched before `resume`."""
-    fresh = Progress(_VERSION, msgspec.json.decode(msgspec.json.encode(job)))
+    fresh = ResumeRecord(_VERSION, msgspec.json.decode(msgspec.json.encode(job)))
     if file is None:
-        yield Output(sys.stdout.buffer, fresh)
+        yield OutputFile(sys.stdout.buffer, fresh)
         return
     with file.open("ab") as stream:
         if not file.is_file() or file.parent == Path("/dev"):
-            yield Output(stream, fresh)
+            yield OutputFile(stream, fresh)
             return
         try:
             fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -107,16 +111,16 @@ def open_output(file: Path | None, job: dict[str, object], *, overwrites: bool) 
             raise InvalidRequestError(f"Another run is writing {file}.") from None
         ledger, size = file.with_name(f"{file.name}.resume"), stream.tell()
         if overwrites or not size:
-            yield Output(stream, fresh, ledger)
+            yield OutputFile(stream, fresh, ledger)
         elif ledger.exists():
-            yield Output(stream, _read_ledger(ledger, fresh.job, size), ledger)
+            yield OutputFile(stream, _read_ledger(ledger, fresh.job, size), ledger)
         else:
             raise InvalidRequestError(f"{file} exists, and is no unfinished run. {_START_ANEW}")
 
 
-def _read_ledger(ledger: Path, job: dict[str, object], size: int) -> Progress:
+def _read_ledger(ledger: Path, job: dict[str, object], size: int) -> ResumeRecord:
     try:
-        progress = msgspec.json.decode(ledger.read_bytes(), type=Progress)
+        progress = msgspec.json.decode(ledger.read_bytes(), type=ResumeRecord)
     except (ValueError, RecursionError) as error:
         raise InvalidRequestError(f"{ledger} can't be read: {error}. {_START_ANEW}") from None
     changed = [name for name in {**job, **progress.job} if job.get(name) != progress.job.get(name)]

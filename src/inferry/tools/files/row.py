@@ -10,7 +10,7 @@ _USUAL_COLUMNS = ("text", "prompt", "input")
 _NAMES_SHOWN = 20
 
 
-class Format(str, Enum):
+class FileFormat(str, Enum):
     lines = "lines"
     jsonl = "jsonl"
     csv = "csv"
@@ -23,10 +23,10 @@ class Quoting(str, Enum):
     none = "none"
 
 
-class Layout(NamedTuple):
+class FileLayout(NamedTuple):
     """What the user has said about a file. The rest is found out."""
 
-    format: Format | None = None
+    format: FileFormat | None = None
     column: str | None = None
     encoding: str | None = None
     quoting: Quoting | None = None

@@ -15,11 +15,11 @@ import msgspec
 from inferry.core import limits
 from inferry.core.errors import InvalidRequestError, quote
 from inferry.core.text import name_of
-from inferry.tools.files.row import Format, Layout, Line, Row, find_column, no_such_column
+from inferry.tools.files.row import FileFormat, FileLayout, Line, Row, find_column, no_such_column
 from inferry.tools.files.tables import Table
 
-_FORMATS = dict.fromkeys([".csv", ".tsv"], Format.csv)
-_FORMATS |= dict.fromkeys([".jsonl", ".ndjson", ".json"], Format.jsonl)
+_FORMATS = dict.fromkeys([".csv", ".tsv"], FileFormat.csv)
+_FORMATS |= dict.fromkeys([".jsonl", ".ndjson", ".json"], FileFormat.jsonl)
 _NOT_TEXT = {
     b"PK\3\4": "a workbook or a zip archive",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -36,7 +36,7 @@ codecs.register_error(_MARKING, lambda error: ("\udc80", error.end))
 class Rows:
     """Blank lines and empty rows are no rows. `columns` are those that all the rows have."""
 
-    def __init__(self, stream: io.BufferedReader, name: str, layout: Layout) -> None:
+    def __init__(self, stream: io.BufferedReader, name: str, layout: FileLayout) -> None:
         self._stream, column = stream, layout.column
         start = stream.peek()
         if what := next((what for mark, what in _NOT_TEXT.items() if start.startswith(mark)), None):
@@ -46,7 +46,7 @@ class Rows:
         self._reader = io.TextIOWrapper(stream, encoding, _MARKING)
         self.columns, self.header_line = ["text"], 0
         kind = layout.format or _FORMATS.get(Path(name).suffix.lower())
-        may_be_json = kind is Format.jsonl or (kind is None and column is not None)
+        may_be_json = kind is FileFormat.jsonl or (kind is None and column is not None)
         if may_be_json and _LIST.match(start.decode(encoding, "ignore")):
             self._rows = _objects(self._elements(name), column)
             return
@@ -57,13 +57,19 @@ class Rows:
             if line.text.strip():
                 break
         first = head[-1].text.strip() if head else ""
-        guess = Format.lines if column is None else Format.jsonl if first[:1] == "{" else Format.csv
+        guess = (
+            FileFormat.lines
+            if column is None
+            else FileFormat.jsonl
+            if first[:1] == "{"
+            else FileFormat.csv
+        )
         kind, lines = kind or guess, chain(head, lines)
-        if kind is Format.csv and first:
+        if kind is FileFormat.csv and first:
             table = Table(lines, layout, is_tsv=name.lower().endswith(".tsv"))
             self.columns, self.header_line = table.columns, table.header_line
             self._rows = iter(table)
-        elif kind is Format.jsonl:
+        elif kind is FileFormat.jsonl:
             if first == "{":
                 raise InvalidRequestError(
                     f"{name} is one JSON object. Give a list of objects, or an object on each "

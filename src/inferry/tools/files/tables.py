@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from inferry.core import limits
 from inferry.core.errors import InvalidRequestError
-from inferry.tools.files.row import Layout, Line, Quoting, Row, find_column, no_such_column
+from inferry.tools.files.row import FileLayout, Line, Quoting, Row, find_column, no_such_column
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\uffff"
@@ -35,7 +35,7 @@ class _Header(NamedTuple):
 
 
 class Table:
-    def __init__(self, lines: Iterator[Line], layout: Layout, *, is_tsv: bool) -> None:
+    def __init__(self, lines: Iterator[Line], layout: FileLayout, *, is_tsv: bool) -> None:
         csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_CHARACTERS))
         head = list(islice(lines, limits.HEADER_LINES))
         header, delimiter, self._index = _find_header(head, layout)
@@ -95,7 +95,7 @@ def unused(name: str, taken: Iterable[str]) -> str:
     return free
 
 
-def _find_header(head: list[Line], layout: Layout) -> _Header:
+def _find_header(head: list[Line], layout: FileLayout) -> _Header:
     """The first row that names the column, unless that is a lone title above a wider one."""
     hint = _EXCELS_HINT.fullmatch(head[0].text)
     column, delimiters = layout.column, hint[1] if hint else _DELIMITERS

@@ -30,7 +30,7 @@ _ENCODED_TOGETHER = 64
 
 
 @dataclass(frozen=True)
-class Question:
+class TaskOptions:
     """A command's options. Each is `None` or false unless it was given."""
 
     sampling: Mapping[str, object] = field(default_factory=dict)
@@ -73,7 +73,7 @@ class Task(NamedTuple):
     texts_per_call: int = 1
 
 
-def task_for(model: Capability, question: Question) -> Task:
+def task_for(model: Capability, question: TaskOptions) -> Task:
     """Options that would fail every row fail here, once."""
     if isinstance(model, TextGeneration):
         return _generation(model, question)
@@ -89,7 +89,7 @@ def task_for(model: Capability, question: Question) -> Task:
     return Task((*columns, "truncated"), answer, _ENCODED_TOGETHER)
 
 
-def _generation(model: TextGeneration, question: Question) -> Task:
+def _generation(model: TextGeneration, question: TaskOptions) -> Task:
     _, sampling = question.encode(model, "a")
     places = asyncio.Semaphore(max(1, model.capacity // sampling.width))
     request = EngineRequest()  # one for the whole file, so that its rows start in order
@@ -105,7 +105,7 @@ def _generation(model: TextGeneration, question: Question) -> Task:
 
 
 def _encoding(
-    model: QueuedTask, question: Question
+    model: QueuedTask, question: TaskOptions
 ) -> tuple[tuple[str, ...], Callable[[list[str]], Work[list[Fields]]]]:
     truncate = question.truncate or None
     if isinstance(model, Embedding):

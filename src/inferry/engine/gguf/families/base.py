@@ -12,7 +12,7 @@ from inferry.core.errors import LoadError, quote
 from inferry.engine.config import Config
 from inferry.engine.expert_tensors import MAX_EXPERTS
 from inferry.engine.floats import widen
-from inferry.engine.gguf.container import Tensor
+from inferry.engine.gguf.container import GgufTensor
 from inferry.engine.gguf.tensors import stored, unstacked
 from inferry.engine.stored import Stored
 
@@ -45,7 +45,7 @@ _UNIMPLEMENTED = {
 }
 
 
-class Entry(NamedTuple):
+class FileTensor(NamedTuple):
     """A tensor of the file, or a part of one. `blk.3.attn_q.bias` has the module `attn_q`."""
 
     name: str  # of the whole tensor
@@ -66,7 +66,7 @@ class Family(ABC):
     is_causal: ClassVar[bool] = True
     dense_layers: ClassVar[tuple[str, ...]] = ()  # the tensors that may follow the pooling
 
-    def __init__(self, tensors: Mapping[str, Tensor], settings: Config) -> None:
+    def __init__(self, tensors: Mapping[str, GgufTensor], settings: Config) -> None:
         """`settings` are the architecture's own, without its name before each."""
         self._tensors, self.settings = tensors, settings
 
@@ -74,7 +74,7 @@ class Family(ABC):
     def fields(self) -> Fields:
         """Those of `config.json` that aren't common to all families."""
 
-    def parts(self, entry: Entry) -> Mapping[str, int]:
+    def parts(self, entry: FileTensor) -> Mapping[str, int]:
         """The modules that the converter joined into this one, with the rows of each, if any."""
         if entry.module == "ffn_gate_up_exps":
             return dict.fromkeys(["ffn_gate_exps", "ffn_up_exps"], entry.tensor.shape[0] // 2)
@@ -82,7 +82,7 @@ class Family(ABC):
             return self.projection_widths(entry.layer or 0)
         return {}
 
-    def restore(self, entry: Entry) -> Stored:
+    def restore(self, entry: FileTensor) -> Stored:
         """Undoes what the converter did to a tensor's values or to their order."""
         return entry.tensor
 
@@ -120,7 +120,7 @@ class Family(ABC):
             yield stored(tensor)
             width = tensor.shape[0]
 
-    def _entries(self) -> Iterator[Entry]:
+    def _entries(self) -> Iterator[FileTensor]:
         """One for each tensor, or for each expert in it."""
         stacked = sum(x.shape[0] for name, x in self._tensors.items() if "_exps" in name)
         if stacked > _MAX_EXPERT_TENSORS:
@@ -136,16 +136,16 @@ class Family(ABC):
                 if len(tensor.shape) == 1 or tensor.shape[0] > MAX_EXPERTS:
                     self._misfit(name)
                 for expert, own in enumerate(unstacked(tensor)):
-                    yield Entry(name, layer, module, suffix, expert, self._stored(name, own))
+                    yield FileTensor(name, layer, module, suffix, expert, self._stored(name, own))
             elif name not in (*_ROTARY_TENSORS, *self.dense_layers):
-                yield Entry(name, layer, module, suffix, None, self._stored(name, tensor))
+                yield FileTensor(name, layer, module, suffix, None, self._stored(name, tensor))
 
-    def _stored(self, name: str, tensor: Tensor) -> Stored:
+    def _stored(self, name: str, tensor: GgufTensor) -> Stored:
         if tensor.type.coding and len(tensor.shape) != 2:
             self.damaged(f"{quote(name)} is no matrix, so it can't be {tensor.type.name}")
         return stored(tensor)
 
-    def _split(self, entry: Entry) -> list[Entry]:
+    def _split(self, entry: FileTensor) -> list[FileTensor]:
         if not (parts := self.parts(entry)):
             return [entry]
         self.check_size(entry, sum(parts.values()))
@@ -155,7 +155,7 @@ class Family(ABC):
             for (module, count), first in zip(parts.items(), firsts, strict=False)
         ]
 
-    def _name(self, entry: Entry) -> str:
+    def _name(self, entry: FileTensor) -> str:
         name = self.names.get(entry.module + entry.suffix)
         if not name and entry.module not in self.names:
             self._refuse_tensor(entry.name)
@@ -278,7 +278,7 @@ class Family(ABC):
             raise LoadError(f"{self.settings.name} lacks {name}, so it is no whole model.")
         return math.prod(tensor.shape[:-1])
 
-    def check_size(self, entry: Entry, size: int, axis: int = 0) -> None:
+    def check_size(self, entry: FileTensor, size: int, axis: int = 0) -> None:
         """Comes before any work that the header's sizes could make large."""
         if entry.tensor.shape[axis : axis + 1] != (size,):
             self._misfit(entry.name)

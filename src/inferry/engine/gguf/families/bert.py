@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from inferry.engine.gguf.families.base import Entry, Family, Fields, Names
+from inferry.engine.gguf.families.base import Family, Fields, FileTensor, Names
 from inferry.engine.gguf.tensors import as_matrix
 from inferry.engine.stored import Stored
 
@@ -21,7 +21,7 @@ class _Encoder(Family):
             "layer_norm_eps": self.settings.positive("attention.layer_norm_epsilon"),
         }
 
-    def restore(self, entry: Entry) -> Stored:
+    def restore(self, entry: FileTensor) -> Stored:
         return as_matrix(entry.tensor) if entry.module == "token_types" else entry.tensor
 
 

@@ -3,7 +3,7 @@
 from functools import cached_property
 from typing import ClassVar
 
-from inferry.engine.gguf.families.base import Entry, Fields
+from inferry.engine.gguf.families.base import Fields, FileTensor
 from inferry.engine.gguf.families.llama import DENSE, Decoder
 from inferry.engine.gguf.tensors import less_one
 from inferry.engine.stored import Stored
@@ -33,7 +33,7 @@ class _OffsetGemma(_Gemma):
         cap = self.renamed({"attn_logit_softcapping": "attn_logit_softcapping"})
         return super().fields() | cap | {"query_pre_attn_scalar": scalar}
 
-    def restore(self, entry: Entry) -> Stored:
+    def restore(self, entry: FileTensor) -> Stored:
         return less_one(entry.tensor) if entry.module.endswith("norm") else entry.tensor
 
 

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from inferry.engine.gguf.families.base import Entry, Family, Fields, Names
+from inferry.engine.gguf.families.base import Family, Fields, FileTensor, Names
 from inferry.engine.gguf.tensors import swapped
 from inferry.engine.stored import Stored
 
@@ -33,7 +33,7 @@ class Gpt2(Family):
             "layer_norm_epsilon": self.settings.positive("attention.layer_norm_epsilon"),
         }
 
-    def restore(self, entry: Entry) -> Stored:
+    def restore(self, entry: FileTensor) -> Stored:
         is_linear = entry.layer is not None and len(entry.tensor.shape) == 2
         return entry.tensor.transposed() if is_linear else entry.tensor
 
@@ -61,7 +61,7 @@ class GptNeoX(Family):
             "rope_parameters": self.rotary(may_be_partial=True),
         }
 
-    def restore(self, entry: Entry) -> Stored:
+    def restore(self, entry: FileTensor) -> Stored:
         """A file has all the queries first. transformers has each beside its key and its value."""
         if entry.module != "attn_qkv":
             return entry.tensor

@@ -1,6 +1,6 @@
 """Llama, and the decoders that differ little from it."""
 
-from inferry.engine.gguf.families.base import Entry, Family, Fields
+from inferry.engine.gguf.families.base import Family, Fields, FileTensor
 from inferry.engine.gguf.tensors import swapped, with_axis
 from inferry.engine.stored import Stored
 
@@ -68,7 +68,7 @@ class Decoder(Family):
         is_sparse = self.has_experts and "feed_forward_length" not in self.settings.fields
         return self.size("expert_feed_forward_length" if is_sparse else "feed_forward_length")
 
-    def restore(self, entry: Entry) -> Stored:
+    def restore(self, entry: FileTensor) -> Stored:
         if not self.pairs_rows or entry.module not in ("attn_q", "attn_k"):
             return entry.tensor
         heads = self.heads if entry.module == "attn_q" else self.key_heads
@@ -196,6 +196,6 @@ class Lfm2(Decoder):
             "block_auto_adjust_ff_dim": False,
         }
 
-    def restore(self, entry: Entry) -> Stored:
+    def restore(self, entry: FileTensor) -> Stored:
         is_filter = (entry.module, entry.suffix) == ("shortconv.conv", ".weight")
         return with_axis(entry.tensor, 1) if is_filter else entry.tensor

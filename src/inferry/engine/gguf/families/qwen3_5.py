@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from inferry.engine.gguf.families.base import Entry, Fields
+from inferry.engine.gguf.families.base import Fields, FileTensor
 from inferry.engine.gguf.families.llama import DENSE, EXPERTS, Decoder
 from inferry.engine.gguf.tensors import as_matrix, less_one, swapped, take_columns, with_axis
 from inferry.engine.stored import Stored
@@ -53,7 +53,7 @@ class Qwen35(Decoder):
             "linear_conv_kernel_dim": self.settings.size("ssm.conv_kernel"),
         }
 
-    def parts(self, entry: Entry) -> Mapping[str, int]:
+    def parts(self, entry: FileTensor) -> Mapping[str, int]:
         delta, layer = self._delta, entry.layer or 0
         if entry.module == "attn_qkv_gate":
             return {"attn_qkv": 2 * delta.keys + delta.values, "attn_gate": delta.values}
@@ -64,7 +64,7 @@ class Qwen35(Decoder):
             return widths | {"attn_q": 2 * widths["attn_q"]}  # each head has a gate
         return super().parts(entry)
 
-    def restore(self, entry: Entry) -> Stored:
+    def restore(self, entry: FileTensor) -> Stored:
         module, width, keys = entry.module, self._delta.width, self._delta.keys
         if module in ("ssm_alpha", "ssm_beta", "ssm_dt"):
             return self._grouped(entry, 1)
@@ -83,7 +83,7 @@ class Qwen35(Decoder):
         is_offset = module.endswith("norm") and module != "ssm_norm"
         return less_one(entry.tensor) if is_offset else entry.tensor
 
-    def _grouped(self, entry: Entry, width: int, *, after: int = 0, axis: int = 0) -> Stored:
+    def _grouped(self, entry: FileTensor, width: int, *, after: int = 0, axis: int = 0) -> Stored:
         """Puts together the value heads that share a key head. In a file, key heads take turns."""
         key_heads, heads = self._delta.key_heads, self._delta.heads
         self.check_size(entry, after + heads * width, axis)

@@ -10,14 +10,14 @@ from inferry.engine.operations import Operation
 
 
 @dataclass(frozen=True)
-class Order:
+class LoadRequest:
     folder: Path
     output: Output
     tokens: Sequence[int]  # as `record` takes them
     trust_remote_code: bool
 
 
-class Sizes(NamedTuple):
+class ModelSizes(NamedTuple):
     vocabulary: int
     types: int
     context: int

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 
-class Front(Generic[C]):
+class ModelHandle(Generic[C]):
     def __init__(self, name: str, model: C) -> None:
         self._name, self._model = name, model
         # This also runs at exit, which must not find the model's thread in native code.
