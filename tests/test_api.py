@@ -16,7 +16,7 @@ import pytest
 
 import inferry
 import inferry.compat
-from inferry.batching.options import SamplingOptions as BatchingOptions
+from inferry.batching.options import Options as BatchingOptions
 from inferry.batching.stats import Stats
 from inferry.cli import app
 from inferry.compat import fastdeploy, service_streamer
