@@ -20,7 +20,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: bench-encoders bench-gpu bench-runtimes bench-spool bench-redis bench-ray bench-limits
 .PHONY: bench-accuracy peers gpu-wheels gpu-check chart soak fuzz sanitize wheel check-wheel
 .PHONY: check-agents bench-constraints bench-tool-calls bench-speculation bench-fairness
-.PHONY: bench-long-context bench-experts bench-loading
+.PHONY: bench-long-context bench-experts bench-loading bench-images
 
 serve: $(VENV)/built
 	exec $(BIN)/inferry serve $(MODEL) --precision int8 $(ARGS)
@@ -88,6 +88,10 @@ bench-fairness: $(VENV)/built $(VENV)/tools
 
 bench-long-context: $(VENV)/built
 	$(BIN)/python benchmarks/long_context.py $(MODELS) $(ARGS)
+
+bench-images: $(VENV)/built $(VENV)/tools
+	benchmarks/peers/install_encoders.sh $(PEERS)
+	$(BIN)/python benchmarks/images.py $(PEERS) $(ARGS)
 
 bench-loading: $(VENV)/built
 	$(BIN)/python benchmarks/loading.py $(ARGS)

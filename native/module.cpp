@@ -23,6 +23,7 @@ namespace {
 using Table = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
 using Vector = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Logits = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
+using Inputs = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Ids = std::vector<std::int32_t>;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
@@ -136,16 +137,18 @@ void bind_matrices(nb::module_& m) {
 }
 
 using FeedFields = std::tuple<Ids, Index, Ids, Index, Ids, Ids, Index, Ids, Index,
-                              std::vector<std::pair<Index, Index>>>;
+                              std::vector<std::pair<Index, Index>>, std::optional<Inputs>>;
 
 auto run(Program& program, std::vector<FeedFields> tuples) {
   std::vector<Feed> feeds;
   feeds.reserve(tuples.size());
   for (auto& [tokens, position, pages, wanted, types, source_pages, source_tokens, window_pages,
-              state, saves] : tuples) {
+              state, saves, inputs] : tuples) {
     feeds.push_back({std::move(tokens), position, std::move(pages), wanted, std::move(types),
                      std::move(source_pages), source_tokens, std::move(window_pages), state});
-    for (const auto& [count, page] : saves) feeds.back().saves.push_back({count, page});
+    Feed& feed = feeds.back();
+    for (const auto& [count, page] : saves) feed.saves.push_back({count, page});
+    if (inputs) feed.inputs = inputs->data(), feed.num_inputs = inputs->size();
   }
   const auto [output, rows] = [&] {
     nb::gil_scoped_release unlocked;
@@ -260,6 +263,7 @@ NB_MODULE(_native, m) {
       .def("add_sum", &Program::add_sum)
       .def("add_product", &Program::add_product)
       .def("add_soft_cap", &Program::add_soft_cap)
+      .def("add_input", &Program::add_input)
       .def("add_unfold", &Program::add_unfold)
       .def("add_convolution", &Program::add_convolution)
       .def("add_delta_rule", &Program::add_delta_rule)

@@ -68,6 +68,9 @@ struct Feed {
   std::vector<std::int32_t> window_pages = {};  // those that have slid out may be anything
   Index state = 0;                              // the page to go on from, unless `position` is 0
   std::vector<Save> saves = {};                 // in order
+  // For `add_input`: a row for each token, end to end. With none, the rows are zeros.
+  const float* inputs = nullptr;
+  Index num_inputs = 0;
 };
 
 // Every argument is checked here, so nothing that a caller passes can make a kernel leave its
@@ -85,6 +88,8 @@ class Program {
   // then overlaps only itself.
   Index add_buffer(Index width);
 
+  // Each token's row of its feed's `inputs`, such as the pixels of a patch. A program may have one.
+  void add_input(View out);
   // `added` is an optional summand.
   void add_embed(View out, const Source& table, Lookup by, std::optional<View> added,
                  float scale = 1);
@@ -245,7 +250,7 @@ class Program {
   ByGroup<Index> own_bytes_{};
   Index source_bytes_ = 0;  // of a page of the full group, when it holds a source
   Index widest_window_ = 0;
-  Index vocabulary_, types_;
+  Index vocabulary_, types_, input_width_ = 0;
   // Each thread has room for scores, and then for one head's pages in full attention.
   Index scores_bytes_ = 0, thread_scratch_bytes_ = 0;
   Index prepared_bytes_ = 0;  // of the longest row

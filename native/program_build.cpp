@@ -52,6 +52,18 @@ void Program::add_together(TeamOperation operation) {
   stages_.emplace_back();
 }
 
+void Program::add_input(View out) {
+  const Rows output = rows_of(out);
+  require(!selected_ && input_width_ == 0, "a program has one input, before the selection");
+  add_by_row([=](Index row) {
+    const Index sequence = tokens_[row].span, width = output.width;
+    const float* inputs = (*feeds_)[sequence].inputs;
+    if (!inputs) std::fill_n(row_of(output, row), width, 0.0f);
+    else std::copy_n(inputs + (row - spans_[sequence].row) * width, width, row_of(output, row));
+  });
+  input_width_ = output.width;
+}
+
 void Program::add_lookup(View out, Index rows, Index columns, Lookup by, std::optional<View> added,
                          float scale, std::function<void(Index, float*)> read_row) {
   const Rows output = rows_of(out), summand = added ? rows_of(*added) : Rows{};

@@ -55,6 +55,7 @@ void Program::begin_step(const std::vector<Feed>& feeds) {
     require(feed.position == 0 || !needs_whole_sequences_, "a sequence must be fed at once");
     require(feed.wanted >= 0 && feed.wanted <= count, "more outputs are wanted than tokens fed");
     require(feed.types.empty() || Index(feed.types.size()) == count, "types and tokens differ");
+    require(!feed.inputs || feed.num_inputs == count * input_width_, "inputs and tokens differ");
     const Index end = feed.position + count;
     if (own_bytes_[Group::full]) check_pages(Group::full, feed.pages, {0, end});
     if (own_bytes_[Group::window]) {

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the peers of the encoder benchmarks, and converts BART and ModernBERT for them.
+# Installs the peers of the encoder benchmarks, and converts BART, ModernBERT and ViT for them.
 #
 #   install_encoders.sh FOLDER
 #
@@ -9,12 +9,13 @@ set -euo pipefail
 mkdir -p "$1"
 home=$(cd "$1" && pwd)
 env=$home/encoder-env
-export HF_HUB_DISABLE_TELEMETRY=1 ORT_DISABLE_TELEMETRY=1
+export HF_HUB_DISABLE_TELEMETRY=1 OPENVINO_TELEMETRY_OPTOUT=1 ORT_DISABLE_TELEMETRY=1
 
 if [ ! -e "$env/installed" ]; then
     python3 -m venv "$env"
     "$env/bin/python" -m pip install --quiet torch==2.13.0 transformers ctranslate2 onnxruntime \
-        onnx onnxscript
+        onnx onnxscript openvino nncf
+    "$env/bin/python" -m pip uninstall --quiet --yes openvino-telemetry
     touch "$env/installed"
 fi
 
@@ -29,5 +30,12 @@ out=$home/models/answerdotai/ModernBERT-base
 if [ ! -e "$out/exported" ]; then
     mkdir -p "$out"
     "$env/bin/python" "$(dirname "$0")/export_int8.py" answerdotai/ModernBERT-base "$out"
+    touch "$out/exported"
+fi
+
+out=$home/models/google/vit-base-patch16-224
+if [ ! -e "$out/exported" ]; then
+    mkdir -p "$out"
+    "$env/bin/python" "$(dirname "$0")/export_vit.py" google/vit-base-patch16-224 "$out"
     touch "$out/exported"
 fi

@@ -134,6 +134,7 @@ class RandomProgram {
                                        random_vector(size_near(heads)));
       }
       case 14: return experts(in);
+      case 15: return program_.add_input(made(input_width_ = in.width));
       default: return linear(in);
     }
   }
@@ -147,6 +148,7 @@ class RandomProgram {
     const Index count = 1 + below(std::min(limits_.step_tokens, limits_.context));
     const Index position = near(below(3) ? 0 : limits_.context - count);
     const Index source_tokens = near(1 + below(limits_.context));
+    const auto& inputs = inputs_.emplace_back(random_vector(size_near(count * input_width_)));
     return {numbers(count, kVocabulary),
             position,
             numbers(ceil_div(position + count, kPageTokens), pages),
@@ -156,7 +158,9 @@ class RandomProgram {
             source_tokens,
             numbers(ceil_div(position + count, kPageTokens), pages),
             near(below(pages)),
-            {{near(1 + below(count)), near(below(pages))}}};
+            {{near(1 + below(count)), near(below(pages))}},
+            inputs.data(),
+            Index(inputs.size())};
   }
 
   const Target target_;
@@ -164,6 +168,8 @@ class RandomProgram {
   Program program_;
   std::deque<Table> tables_;
   std::vector<View> views_;
+  Index input_width_ = 0;
+  std::deque<std::vector<float>> inputs_;
 };
 
 void check_guards(Target target, int programs) {

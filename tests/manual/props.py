@@ -7,6 +7,7 @@ from pathlib import Path
 import formats
 import numpy as np
 import onnx.parser
+import pictures
 import tiny
 import torch
 from manual.pages import ROOT
@@ -43,6 +44,12 @@ def _source(path):
     path.with_name("sitecustomize.py").write_text(_PREFER_PATH)
 
 
+def _photos(path):
+    path.mkdir()
+    for seed, name in enumerate(["harbour.jpg", "ferry.png"]):
+        pictures.picture(seed).save(path / name)
+
+
 def _copy(folder, *left_out):
     return lambda path: shutil.copytree(folder, path, ignore=shutil.ignore_patterns(*left_out))
 
@@ -61,6 +68,7 @@ _MAKERS = {
     "texts.csv": lambda path: path.write_text("text\nA ferry\nA bird\n"),
     "reviews.csv": lambda path: path.write_text("id,review\n7,Lovely\n8,Late and cold\n"),
     "tickets.txt": lambda path: path.write_text("I was charged twice.\nWhere is my parcel?\n"),
+    "photos/": _photos,
     "examples/": _copy(ROOT / "examples", "resnet"),
     "src/inferry/": _source,
 }

@@ -7,6 +7,7 @@ import subprocess
 
 import jsonschema
 import openapi_spec_validator
+import pictures
 import pytest
 import tiny
 import zoo
@@ -33,6 +34,8 @@ def server(tmp_path_factory, llama):
         "tag": tiny.model("bert", "ForTokenClassification"),
     }
     folders = [tiny.save(model, root / name) for name, model in models.items()]
+    pictures.save(root / "see")
+    folders.append(root / "see")
     (root / "same.py").write_text("def same(items):\n    return items")
     for version in (1, 2):
         config = "version_policy { all {} }"
@@ -131,6 +134,16 @@ def test_each_task_shows_what_its_curl_line_gets(page):
         expect(page.locator(".result")).to_contain_text(answer)
     for fact in ("versions1, 2", "backendonnxruntime", "xFP32 [-1, 4]"):
         expect(page.locator("#details")).to_contain_text(fact)
+
+
+def test_a_chosen_picture_is_classified(page):
+    choose(page, "see")
+    file = {"name": "a.png", "mimeType": "image/png", "buffer": pictures.saved(pictures.picture())}
+    page.set_input_files("[name=input]", file)
+    expect(page.locator(".curl")).to_contain_text("data:image/png;base64,")
+    send(page)
+    labels = json.loads(curl(page))["data"][0]["labels"]
+    expect(page.locator(".score")).to_have_text([f"{x['label']}{x['score']:.3f}" for x in labels])
 
 
 def test_the_plots_follow_the_load(page, server):

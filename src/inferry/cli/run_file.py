@@ -11,9 +11,11 @@ from tqdm import tqdm
 
 from inferry.core.errors import InvalidRequestError, printable
 from inferry.core.model import Capability
+from inferry.tasks.vision import ImageTask
+from inferry.tools.files.folders import listing
 from inferry.tools.files.job import answered
 from inferry.tools.files.output import OutputFile, open_output
-from inferry.tools.files.row import FileLayout
+from inferry.tools.files.row import FileFormat, FileLayout
 from inferry.tools.files.rows import Rows
 from inferry.tools.files.tasks import Task, TaskOptions, task_for
 from inferry.tools.files.writing import Writer, writer_for
@@ -38,8 +40,10 @@ def run_file(
 ) -> None:
     """The files are looked at first, since the model may take long to load."""
     is_piped = str(source) == "-"
-    # Not `sys.stdin`, which Python can't close at its exit while a thread waits on it.
-    stream = open(os.dup(0) if is_piped else source, "rb")  # noqa: SIM115, PTH123
+    if source.is_dir():
+        stream, layout = listing(source), FileLayout(FileFormat.jsonl, "file")
+    else:  # not `sys.stdin`, which Python can't close at its exit while a thread waits on it
+        stream = open(os.dup(0) if is_piped else source, "rb")  # noqa: SIM115, PTH123
     status = os.fstat(stream.fileno())
     if target and target.is_file() and os.path.samestat(status, target.stat()):
         raise InvalidRequestError("The output would replace the input. Name another file.")
@@ -49,6 +53,8 @@ def run_file(
         _tell(f"Line {rows.header_line} is the header, and what is above it is passed over.")
     job = {**job, "column": layout.column, "header": rows.columns}
     with open_output(target, job, overwrites=overwrites) as output, closing(load()) as model:
+        if source.is_dir() and not isinstance(model, ImageTask):
+            raise InvalidRequestError(f"{source} is a folder, and only images are read from one.")
         task = task_for(model, question)
         writer = writer_for(target, rows.columns, task.columns)
         output.resume(iter(rows), writer.opening())

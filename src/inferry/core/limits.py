@@ -36,6 +36,9 @@ REDIS_ANSWER_SECONDS = 60  # for which an answer lies unread
 TEXTS = 16384  # in one HTTP request to an encoder
 TAGGED_CHARACTERS = 4 << 20  # of all the texts that one call tags
 LABELS = 1024
+IMAGES = 1024  # in one call
+IMAGE_BYTES = 1 << 26  # of one file
+IMAGE_PIXELS = 1 << 26  # as it comes, and once it is resized
 TEMPLATE_CHARACTERS = 1024
 UTC_TOKENS = 4096
 

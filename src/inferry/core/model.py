@@ -123,7 +123,10 @@ class Model:
         if capability := self.offer(kind):
             return capability
         if self.capabilities:
-            raise InvalidRequestError(f"The model {quote(self.name)} can't {kind.action}.")
+            own = self.capabilities[0].action
+            raise InvalidRequestError(
+                f"The model {quote(self.name)} can't {kind.action}. It can {own}."
+            )
         fate = f"failed to load: {self.failure}" if self.failure else "is still loading."
         raise UnavailableError(f"The model {quote(self.name)} {fate}")
 

@@ -10,7 +10,7 @@ _Table: TypeAlias = NDArray[Any]  # float32, float16, or bfloat16 held as uint16
 _Ids: TypeAlias = Sequence[int]
 _Numbers: TypeAlias = Sequence[float]
 _Feed: TypeAlias = tuple[
-    _Ids, int, _Ids, int, _Ids, _Ids, int, _Ids, int, Sequence[tuple[int, int]]
+    _Ids, int, _Ids, int, _Ids, _Ids, int, _Ids, int, Sequence[tuple[int, int]], _Floats | None
 ]
 
 PAGE_TOKENS: int
@@ -183,6 +183,7 @@ class Program:
         self, out: View, first: View, second: View, activation: Activation, /
     ) -> None: ...
     def add_soft_cap(self, x: View, cap: float, /) -> None: ...
+    def add_input(self, out: View, /) -> None: ...
     def add_unfold(self, out: View, x: View, /) -> None: ...
     def add_convolution(
         self, out: View, x: View, weights: _Numbers, bias: _Numbers, activation: Activation, /

@@ -32,6 +32,7 @@ class Tokens(NamedTuple):
 
     ids: list[int]
     types: Sequence[int] = ()  # one for each id, or none if all are 0
+    inputs: Floats | None = None  # a row for each id, if the graph has an `Input`
 
 
 class Encoder:
@@ -53,11 +54,11 @@ class Encoder:
     def run(self, sequences: list[Tokens]) -> Floats:
         """The graph's output, which is valid until the next call."""
         if self._start_token is None:
-            feeds = [Feed(ids, 0, (), 1, types) for ids, types in sequences]
+            feeds = [Feed(ids, 0, (), 1, types, inputs=rows) for ids, types, rows in sequences]
             return _run_in_turn(self.executor, Step(feeds))
         # BART classifies by having its decoder read the text again, one token behind.
         pages = count()
-        sources = [Feed(ids, 0, _take(pages, len(ids)), 0) for ids, _ in sequences]
+        sources = [Feed(ids, 0, _take(pages, len(ids)), 0) for ids, *_ in sequences]
         feeds = [
             Feed([self._start_token, *ids[:-1]], 0, _take(pages, len(ids)), 1, (), held, len(ids))
             for ids, _, held, *_ in sources

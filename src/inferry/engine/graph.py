@@ -73,6 +73,9 @@ class Graph:
         last_reader = {result: i for i, results in enumerate(reads) for result in results}
         return [{each for each in own if last_reader[each] == i} for i, own in enumerate(reads)]
 
+    def input(self, width: int) -> Value:
+        return self._add(ops.Input(self._new(width)))
+
     def embed(
         self, table: Stored, *, by: Lookup = "token", added: Value | None = None, scale: float = 1
     ) -> Value:

@@ -14,6 +14,7 @@ from inferry.core.errors import LoadError, quote
 from inferry.engine.checkpoint import ADAPTER_FILE, Checkpoint, FolderCheckpoint, adapter_error
 from inferry.engine.config import Config
 from inferry.engine.gguf.container import is_gguf, part_names
+from inferry.engine.image_processing import PROCESSOR_FILE, takes_images
 from inferry.engine.models.outputs import Output
 from inferry.engine.recording import open_checkpoint, output_of_class
 from inferry.engine.tensor_files import WEIGHT_FILES, weight_files
@@ -160,9 +161,11 @@ def _can_run(name: _Name, snapshot: Path) -> bool:
 
     try:
         has_weights = all(file.exists() for file in weight_files(snapshot))
-        output = output_of_class(FolderCheckpoint(snapshot))
+        output = output_of_class(checkpoint := FolderCheckpoint(snapshot))
     except LoadError:
         return False
+    if takes_images(checkpoint.config):
+        return has_weights and (snapshot / PROCESSOR_FILE).exists()
     # Without its list of modules, an embedding model would run, and give other vectors.
     modules = try_to_load_from_cache(name.repository, "modules.json", revision=snapshot.name)
     if output is Output.STATES and modules is None:
@@ -227,7 +230,7 @@ def _download(name: _Name, snapshot: Path | None, vet: Callable[[Path], object])
     if commit != folder.name:
         name = name._replace(revision=folder.name)
         _, listed = _listing(name)
-    needed = complete([file for file in ("modules.json",) if file in listed])  # can decide the task
+    needed = complete([file for file in ("modules.json", PROCESSOR_FILE) if file in listed])
     if "auto_map" in Config.read(folder / "config.json").fields:  # runs only if it is trusted
         needed += complete(sorted(filter(_CODE_FILE.fullmatch, listed)))
     if vet(folder) is ENOUGH:

@@ -53,6 +53,11 @@ class Operation:
 
 
 @dataclass(frozen=True)
+class Input(Operation):
+    """The row of floats that is fed with each token, such as the pixels of a patch."""
+
+
+@dataclass(frozen=True)
 class Embed(Operation):
     table: Stored
     by: Lookup

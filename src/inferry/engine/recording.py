@@ -10,6 +10,7 @@ from inferry.engine.config import Config
 from inferry.engine.gguf.checkpoint import GgufCheckpoint
 from inferry.engine.gguf.container import is_gguf
 from inferry.engine.graph import Graph
+from inferry.engine.image_processing import ImageProcessing, takes_images
 from inferry.engine.models import architecture_of
 from inferry.engine.models.outputs import WAYS_ROUND, Output, output_of_any
 from inferry.engine.weights import Weights
@@ -83,6 +84,8 @@ def record(
     """
     config = checkpoint.config
     architecture, own = architecture_of(config)
+    if takes_images(config):
+        config = config.with_defaults(input_size=list(ImageProcessing.of(checkpoint).size))
     weights = weights or Weights(checkpoint)
     if (output or own) is Output.TOKENS:
         graph = architecture(config, weights)

@@ -26,7 +26,7 @@ _CONSTANTS = (
 # A checkpoint saved without its head lacks these.
 _BODY = re.compile(
     r"^(model\.)?(language_model\.(model\.)?)?(transformer\.)?"
-    r"((bert|roberta|distilbert|ernie|mpnet|gpt_neox|albert|deberta|nomic_bert|gte|new)\.(transformer\.)?)?"
+    r"((bert|roberta|distilbert|ernie|mpnet|gpt_neox|albert|deberta|nomic_bert|gte|new|vit|dinov2)\.(transformer\.)?)?"
 )
 
 

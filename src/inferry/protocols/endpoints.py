@@ -24,13 +24,13 @@ from inferry.core.model import Capability, Model
 from inferry.core.registry import Registry
 from inferry.engine.loop import EngineRequest
 from inferry.protocols.http import EVENT_STREAM, STREAM_HEADERS, Exchange, Reply, Route
-from inferry.tasks.encoding import QueuedTask, Work
 from inferry.tasks.generation import Prompt, TextGeneration
 from inferry.tasks.job import Delta, Job
-from inferry.tasks.text_task import TextTask
+from inferry.tasks.queueing import BatchedTask, Work
+from inferry.tasks.quota import Task
 
 B = TypeVar("B", bound=Body)
-T = TypeVar("T", bound=TextTask)
+T = TypeVar("T", bound=Task)
 
 # Tokenizing a body this small takes less time than handing it to a thread.
 _INLINE_BYTES = 2048
@@ -141,13 +141,13 @@ class Dispatcher:
         exchange: Exchange,
         arrived: float,
     ) -> None:
-        task: TextTask = model.require(endpoint.task)
+        task: Task = model.require(endpoint.task)
         with task.quota:
             read = partial(endpoint.read, body, task, model.name)
             is_quick = endpoint.is_light and exchange.body_bytes <= _INLINE_BYTES
             answer = read() if is_quick else await exchange.unless_left(in_pool(read))
             if isinstance(answer, Work):
-                assert isinstance(task, QueuedTask)
+                assert isinstance(task, BatchedTask)
                 priority = _priority(exchange, body.get("priority") or 0)  # `read` has checked it
                 answer = await exchange.unless_left(task.arun_admitted(answer, priority))
             elif isinstance(answer, Translator):

@@ -20,7 +20,7 @@ from inferry.core.statistics import Duration
 from inferry.core.tensors import Array, Tensors
 from inferry.protocols.endpoints import Endpoint
 from inferry.protocols.openai.encoders import ENDPOINTS
-from inferry.tasks.encoding import QueuedTask, Work
+from inferry.tasks.queueing import BatchedTask, Work
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -57,14 +57,16 @@ async def _answer_items(model: Model, items: Sequence[Any]) -> list[Any]:
         return await _each(partial(call_function, model.name, batching), items)
     for endpoint in ENDPOINTS:
         if task := model.offer(endpoint.task):
-            # An instance is a text, or the fields that the task's own route takes.
+            # An instance is a text or an image, or the fields that the task's own route takes.
             bodies = [each if isinstance(each, dict) else {"input": [each]} for each in items]
             works = await in_pool(partial(_read_all, endpoint, task, bodies))
             return list(map(_essence, await _each(task.arun, works)))
     return [model.require(TensorModel)]  # which raises, and says why
 
 
-def _read_all(endpoint: Endpoint[Any, Any], task: QueuedTask, bodies: list[Any]) -> list[Work[Any]]:
+def _read_all(
+    endpoint: Endpoint[Any, Any], task: BatchedTask, bodies: list[Any]
+) -> list[Work[Any]]:
     return [endpoint.read(each, task, "") for each in bodies]
 
 

@@ -13,7 +13,8 @@ from inferry.protocols.openai.encoders import rerank_at
 from inferry.protocols.text_fields import EMPTY, ModelRequest, Texts, inputs_of, vector_json
 from inferry.tasks.classification import Classification
 from inferry.tasks.embedding import Embedding
-from inferry.tasks.encoding import QueuedTask, Work
+from inferry.tasks.encoding import QueuedTask
+from inferry.tasks.queueing import Work
 from inferry.tasks.reranking import Reranking
 from inferry.tasks.scores import Label, Ranked
 from inferry.tasks.tagging import Tagging
@@ -121,7 +122,7 @@ async def _info(models: Registry, exchange: Exchange) -> None:
             "max_batch_tokens": task.step_tokens,
             "max_batch_requests": settings.max_batch_size,
             "max_client_batch_size": limits.TEXTS,
-            "auto_truncate": task.truncates,
+            "auto_truncate": task.truncates or settings.truncate,
             "version": version("inferry"),
             **dict.fromkeys(["model_sha", "sha", "docker_label"]),
         }

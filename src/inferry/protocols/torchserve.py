@@ -24,6 +24,7 @@ from inferry.protocols import instances
 from inferry.protocols.endpoints import model_named
 from inferry.protocols.forms import Fields, read_fields
 from inferry.protocols.http import Exchange, Reply, Route, by_size
+from inferry.protocols.image_fields import data_address
 from inferry.protocols.json_documents import (
     decode_document,
     decode_value,
@@ -32,6 +33,7 @@ from inferry.protocols.json_documents import (
 )
 from inferry.protocols.json_tensors import decode_data, plain
 from inferry.protocols.kserve.service import Service
+from inferry.tasks.vision import ImageTask
 
 _PATH = re.compile(r"/predictions/(.*?)/?|/models/(.+)/invoke|/invocations", re.DOTALL)
 _NAMED = msgspec.json.Decoder(dict[str, msgspec.Raw])
@@ -121,6 +123,8 @@ async def _answer(model: Model, body: bytes, content_type: str, tally: Duration)
 def _item(model: Model, fields: Fields) -> Any:
     values = {name: _value(*field) for name, field in fields.items()}
     item = values.popitem()[1] if _is_unnamed(fields) else values
+    if isinstance(item, bytes) and model.offer(ImageTask):
+        return data_address(item)
     if isinstance(item, bytes) and not model.offer(ItemBatching):
         return _value(item, "text/plain")
     return item

@@ -5,12 +5,14 @@ from collections.abc import Callable
 import numpy as np
 
 from inferry.engine.checkpoint import Checkpoint
+from inferry.engine.config import Config
 from inferry.engine.executors.base import Floats
 from inferry.engine.loading import Settings
 from inferry.engine.models.outputs import Output
 from inferry.fallback.graph import record
-from inferry.tasks.encoding import EngineTask, Work
+from inferry.tasks.encoding import EngineTask
 from inferry.tasks.inputs import Inputs
+from inferry.tasks.queueing import Work
 from inferry.tasks.scores import Label, Scores, best_first, sigmoid, softmax
 
 _SCORINGS: dict[str, Callable[[Floats], Scores]] = {
@@ -20,14 +22,16 @@ _SCORINGS: dict[str, Callable[[Floats], Scores]] = {
 }
 
 
+def scoring_of(config: Config) -> Callable[[Floats], Scores]:
+    scoring = config.choice("problem_type", _SCORINGS, "single_label_classification")
+    return sigmoid if scoring is softmax and len(config.labels()) == 1 else scoring
+
+
 class Classification(EngineTask):
     action = "classify text"
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
-        config = checkpoint.config
-        self.labels = config.labels()
-        scoring = config.choice("problem_type", _SCORINGS, "single_label_classification")
-        self._score = sigmoid if scoring is softmax and len(self.labels) == 1 else scoring
+        self.labels, self._score = checkpoint.config.labels(), scoring_of(checkpoint.config)
         self._load(checkpoint, record(checkpoint, settings, Output.CLASSES), settings)
 
     def classify(

@@ -11,8 +11,9 @@ from inferry.engine.executors.base import Floats
 from inferry.engine.loading import Settings
 from inferry.engine.models.outputs import Output
 from inferry.fallback.graph import record
-from inferry.tasks.encoding import EngineTask, Work
+from inferry.tasks.encoding import EngineTask
 from inferry.tasks.inputs import Inputs
+from inferry.tasks.queueing import Work
 from inferry.tasks.sentence_modules import add_modules
 
 
@@ -44,10 +45,11 @@ class Embedding(EngineTask):
         truncate = self._truncates(truncate)
         sequences, cuts = self._reader.read(inputs, truncate, self._recipe.editor(prompt_name))
         normalizes = self._recipe.normalizes if normalize is None else normalize
-        return Work(sequences, cuts, partial(self._vectors, width, normalizes))
+        return Work(sequences, cuts, partial(as_vectors, width, normalizes))
 
-    def _vectors(self, width: int, normalizes: bool, rows: list[Floats]) -> Floats:
-        vectors = np.array([row[:width] for row in rows], np.float32).reshape(-1, width)
-        if normalizes:
-            vectors /= np.sqrt(np.square(vectors).sum(axis=1, keepdims=True) + 1e-24)
-        return vectors
+
+def as_vectors(width: int, normalizes: bool, rows: list[Floats]) -> Floats:
+    vectors = np.array([row[:width] for row in rows], np.float32).reshape(-1, width)
+    if normalizes:
+        vectors /= np.sqrt(np.square(vectors).sum(axis=1, keepdims=True) + 1e-24)
+    return vectors

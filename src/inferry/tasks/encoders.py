@@ -10,30 +10,35 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, overload
 
-from inferry.core.errors import LoadError, quote
+from inferry.core.errors import InvalidRequestError, LoadError, quote
 from inferry.engine.checkpoint import Checkpoint
 from inferry.engine.executors.base import Floats
 from inferry.engine.hub import find_checkpoint
+from inferry.engine.image_processing import takes_images
 from inferry.engine.loading import Settings
 from inferry.engine.models.outputs import Output
 from inferry.engine.recording import output_of_checkpoint, output_of_class, wrong_output
 from inferry.tasks.classification import Classification
 from inferry.tasks.embedding import Embedding
-from inferry.tasks.encoding import QueuedTask, Work
 from inferry.tasks.handle import ModelHandle
 from inferry.tasks.inputs import Input, Inputs, Text
+from inferry.tasks.queueing import BatchedTask, Work
 from inferry.tasks.reranking import Reranking
 from inferry.tasks.scores import Label, Ranked
 from inferry.tasks.spans import Span
 from inferry.tasks.tagging import Tagging
 from inferry.tasks.utc import Utc, find_export
+from inferry.tasks.vision import ImageClassification, ImageEmbedding, Images
 from inferry.tasks.zero_shot import Entailment, ZeroShotTask
 
 if TYPE_CHECKING:
+    from PIL.Image import Image as PilImage
     from typing_extensions import Unpack
 
+    Image = os.PathLike[str] | bytes | PilImage
+
 Source = str | os.PathLike[str]
-Task = TypeVar("Task", bound=QueuedTask)
+Task = TypeVar("Task", bound=BatchedTask)
 T = TypeVar("T")
 
 
@@ -94,12 +99,12 @@ class _Encoder(ModelHandle[Task], ABC):
         return self._model.run(work)
 
 
-class Embedder(_Encoder[Embedding]):
+class Embedder(_Encoder[Embedding | ImageEmbedding]):
     """An embedding model, with the pooling and normalisation that its checkpoint names."""
 
     def embed(
         self,
-        texts: Input | Sequence[Input],
+        texts: Input | Image | Sequence[Input] | Sequence[Image],
         *,
         dimensions: int | None = None,
         truncate: bool | None = None,
@@ -109,7 +114,14 @@ class Embedder(_Encoder[Embedding]):
 
         `dimensions` keeps the first so many values of each vector, before it is normalised.
         `prompt_name` picks one of the checkpoint's prefixes, such as "query".
+        A model of images takes those in place of texts: each a Path, bytes or a PIL image.
         """
+        if isinstance(self._model, ImageEmbedding):
+            if prompt_name is not None:
+                raise InvalidRequestError("prompt_name is for texts, and this model reads images.")
+            images = Images.of(texts, "images")
+            vectors = self._model.run(self._model.embed(images, dimensions=dimensions))
+            return vectors.reshape(-1) if images.is_lone else vectors
         inputs = Inputs.of(texts, "texts")
         work = self._model.embed(
             inputs, dimensions=dimensions, truncate=truncate, prompt_name=prompt_name
@@ -117,25 +129,36 @@ class Embedder(_Encoder[Embedding]):
         vectors = self._answer(inputs, work)
         return vectors.reshape(-1) if inputs.is_lone else vectors
 
-    def _load(self, model: Source, settings: Settings) -> Embedding:
-        return Embedding(find_checkpoint(model, Output.STATES), settings)
+    def _load(self, model: Source, settings: Settings) -> Embedding | ImageEmbedding:
+        checkpoint = find_checkpoint(model, Output.STATES)
+        kind = ImageEmbedding if takes_images(checkpoint.config) else Embedding
+        return kind(checkpoint, settings)
 
 
-class Classifier(_Encoder[Classification]):
+class Classifier(_Encoder[Classification | ImageClassification]):
     """A model that was trained on fixed labels."""
 
     @overload
-    def classify(self, texts: Input, *, truncate: bool | None = None) -> list[Label]: ...
+    def classify(self, texts: Input | Image, *, truncate: bool | None = None) -> list[Label]: ...
     @overload
-    def classify(self, texts: _Many, *, truncate: bool | None = None) -> list[list[Label]]: ...
+    def classify(
+        self, texts: _Many | Sequence[Image], *, truncate: bool | None = None
+    ) -> list[list[Label]]: ...
     def classify(self, texts: Any, *, truncate: bool | None = None) -> Any:
-        """All the labels, best first: for one text or pair, or for each in a list."""
+        """All the labels, best first: for one text, pair or image, or for each in a list."""
+        if isinstance(self._model, ImageClassification):
+            images = Images.of(texts, "images")
+            answers = self._model.run(self._model.classify(images))
+            return answers[0] if images.is_lone else answers
         inputs = Inputs.of(texts, "texts")
         answers = self._answer(inputs, self._model.classify(inputs, truncate=truncate))
         return answers[0] if inputs.is_lone else answers
 
-    def _load(self, model: Source, settings: Settings) -> Classification:
-        return _load_classifier(model, settings, Classification, "")
+    def _load(self, model: Source, settings: Settings) -> Classification | ImageClassification:
+        checkpoint = find_checkpoint(model, Output.CLASSES)
+        if takes_images(checkpoint.config):
+            return ImageClassification(checkpoint, settings)
+        return classifier_kind(checkpoint)(checkpoint, settings)
 
 
 class Reranker(_Encoder[Reranking]):
@@ -166,7 +189,7 @@ class Reranker(_Encoder[Reranking]):
         def vet(checkpoint: Checkpoint) -> None:
             output = output_of_checkpoint(checkpoint)
             if output is Output.CLASSES:
-                _own_kind(model, Reranking, "A reranker has one.", checkpoint)
+                _check_kind(model, Reranking, "A reranker has one.", checkpoint)
             elif output is not Output.TOKENS:
                 raise wrong_output(checkpoint, Output.CLASSES)
 
@@ -227,24 +250,17 @@ class ZeroShot(_Encoder[ZeroShotTask]):
             return Utc(graph, settings, self._backend)
         if self._backend is not None:
             raise LoadError("backend is for a UTC export: a folder with vocab.txt and a graph.")
-        return _load_classifier(model, settings, Entailment, "An NLI model has 'entailment'.")
+        vet = partial(_check_kind, model, Entailment, "An NLI model has 'entailment'.")
+        return Entailment(find_checkpoint(model, Output.CLASSES, vet), settings)
 
 
 _Many = list[str] | list[list[int]] | list[tuple[str, str]] | list[Input]
-_Classifying = TypeVar("_Classifying", bound=Classification)
 
 
-def _load_classifier(
-    model: Source, settings: Settings, kind: type[_Classifying], needs: str
-) -> _Classifying:
-    own_kind = partial(_own_kind, model, kind, needs)
-    checkpoint = find_checkpoint(model, Output.CLASSES, own_kind)
-    return own_kind(checkpoint)(checkpoint, settings)
-
-
-def _own_kind(
-    model: Source, kind: type[_Classifying], needs: str, checkpoint: Checkpoint
-) -> type[_Classifying]:
-    if not issubclass(own := classifier_kind(checkpoint), kind):
+def _check_kind(
+    model: Source, kind: type[Classification], needs: str, checkpoint: Checkpoint
+) -> None:
+    if takes_images(checkpoint.config):
+        raise LoadError(f"{model} classifies images. In Python, load it with inferry.Classifier.")
+    if not issubclass(classifier_kind(checkpoint), kind):
         raise LoadError(f"{model} has the labels {quote(checkpoint.config.labels())}. {needs}")
-    return own

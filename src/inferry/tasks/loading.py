@@ -5,6 +5,7 @@ from pathlib import Path
 from inferry.core.model import Capability
 from inferry.engine.checkpoint import Checkpoint
 from inferry.engine.hub import find_checkpoint
+from inferry.engine.image_processing import takes_images
 from inferry.engine.loading import Settings
 from inferry.engine.models.outputs import Output
 from inferry.engine.recording import output_of_checkpoint
@@ -15,6 +16,7 @@ from inferry.tasks.generation import TextGeneration
 from inferry.tasks.handle import ModelHandle
 from inferry.tasks.tagging import Tagging
 from inferry.tasks.utc import Utc, find_export
+from inferry.tasks.vision import ImageClassification, ImageEmbedding, ImageTask
 
 
 def load_task(source: str, settings: Settings) -> Capability:
@@ -27,7 +29,10 @@ def load_task(source: str, settings: Settings) -> Capability:
 
 def task_kind(
     checkpoint: Checkpoint,
-) -> type[TextGeneration | Embedding | Classification | Tagging]:
+) -> type[TextGeneration | Embedding | Classification | Tagging | ImageTask]:
+    if takes_images(checkpoint.config):
+        is_classifier = output_of_checkpoint(checkpoint) is Output.CLASSES
+        return ImageClassification if is_classifier else ImageEmbedding
     match output_of_checkpoint(checkpoint):
         case Output.TOKENS:
             return TextGeneration

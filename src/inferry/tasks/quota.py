@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 
 from inferry.core.errors import QueueFullError
+from inferry.core.model import Capability
 
 
 class Quota:
@@ -33,3 +34,9 @@ class Quota:
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._held -= 1
+
+
+class Task(Capability):
+    """A model on the engine, whatever it reads."""
+
+    quota: Quota  # a server holds a place while it tokenizes or decodes

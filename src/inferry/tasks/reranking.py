@@ -16,9 +16,9 @@ from inferry.engine.models.outputs import Output
 from inferry.engine.recording import output_of_class
 from inferry.fallback.graph import record
 from inferry.tasks.classification import Classification
-from inferry.tasks.encoding import Work
 from inferry.tasks.inputs import Inputs, Text, check_text
 from inferry.tasks.pair_template import PairTemplate
+from inferry.tasks.queueing import Work
 from inferry.tasks.scores import Ranked, sigmoid
 from inferry.tasks.tokenizer_files import read_tokenizer
 

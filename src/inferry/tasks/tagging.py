@@ -13,8 +13,9 @@ from inferry.engine.executors.base import Floats
 from inferry.engine.loading import Settings
 from inferry.engine.models.outputs import Output
 from inferry.fallback.graph import record
-from inferry.tasks.encoding import EngineTask, Work
+from inferry.tasks.encoding import EngineTask
 from inferry.tasks.inputs import Inputs
+from inferry.tasks.queueing import Work
 from inferry.tasks.spans import Span, find_spans
 from inferry.tasks.tokenizer import Offsets, check_ids
 

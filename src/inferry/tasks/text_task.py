@@ -2,19 +2,17 @@
 
 from inferry.core import limits
 from inferry.core.errors import ContextLengthError
-from inferry.core.model import Capability
-from inferry.tasks.quota import Quota
+from inferry.tasks.quota import Task
 from inferry.tasks.tokenizer import Tokenizer
 
 
-class TextTask(Capability):
+class TextTask(Task):
     action = "read text"
 
     tokenizer: Tokenizer
     family: str  # its `model_type`
     vocabulary: int  # its size
     context: int  # in tokens
-    quota: Quota  # a server holds a place while it tokenizes
 
     def check_characters(self, count: int, name: str) -> None:
         limit = max(limits.PROMPT_CHARACTERS, limits.CHARACTERS_PER_CONTEXT_TOKEN * self.context)

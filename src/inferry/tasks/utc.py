@@ -11,8 +11,9 @@ from inferry.engine.config import read_json
 from inferry.engine.executors.base import Floats
 from inferry.engine.loading import Settings
 from inferry.engine.tensor_files import WEIGHT_FILES
-from inferry.tasks.encoding import Work, stated_length
+from inferry.tasks.encoding import stated_length
 from inferry.tasks.inputs import Inputs, Reader
+from inferry.tasks.queueing import Work
 from inferry.tasks.scores import Scores, sigmoid, softmax
 from inferry.tasks.tokenizer import Tokenizer
 from inferry.tasks.tokenizer_files import read_word_pieces, word_piece_tokenizer

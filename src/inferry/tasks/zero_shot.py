@@ -16,8 +16,9 @@ from inferry.engine.checkpoint import Checkpoint
 from inferry.engine.executors.base import Floats
 from inferry.engine.loading import Settings
 from inferry.tasks.classification import Classification
-from inferry.tasks.encoding import QueuedTask, Work, check_flag
+from inferry.tasks.encoding import QueuedTask, check_flag
 from inferry.tasks.inputs import Inputs, check_text
+from inferry.tasks.queueing import Work
 from inferry.tasks.scores import Label, Scores, best_first, sigmoid, softmax
 
 _HYPOTHESIS = "This example is {}."

@@ -35,6 +35,7 @@ class Feed(NamedTuple):
     window_pages: Sequence[int] = ()  # negative where they have slid out
     state: int = 0  # the page that recurrent layers go on from, unless the position is 0
     saves: Sequence[tuple[int, int]] = ()  # after so many of the tokens, their state goes to a page
+    inputs: Floats | None = None  # a row for each token, for `Input`. With none they are zeros
 
 
 class Step(NamedTuple):

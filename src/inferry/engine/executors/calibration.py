@@ -23,7 +23,7 @@ _TOKENS_WITHOUT_TEXT = 256
 def measure_inputs(model: Graph, isa: str, threads: int) -> dict[Layer, Floats]:
     """The mean square of each input. The first token counts too: its inputs can be huge."""
     passes = [each for each in (model.encoder, model) if each]
-    vocabulary = min(each.table_size("token") for each in passes)
+    vocabulary = min(each.table_size("token") for each in passes) or 1
     # With no tokenizer, the low ids are the best guess at common tokens.
     tokens = model.sample or [i * i % vocabulary for i in range(_TOKENS_WITHOUT_TEXT)]
     tokens = [token for token in tokens if token < vocabulary] or [0]
@@ -56,6 +56,12 @@ class _Trial:
     def _result_of(self, op: ops.Operation, operands: dict[str, Floats]) -> Floats:
         count = len(self._tokens)
         match op:
+            case ops.Input():  # like patches of a picture: each has a shade, and some texture
+                random = np.random.default_rng(0)
+                patches = random.normal(
+                    random.normal(0, 0.6, (count, 1)), 0.3, (count, op.out.width)
+                )
+                return patches.astype(np.float32)
             case ops.Embed():
                 ids = {"token": self._tokens, "position": range(count), "type": [0] * count}[op.by]
                 read_rows = op.table.row_reader()

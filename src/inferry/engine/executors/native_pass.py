@@ -50,6 +50,8 @@ class NativePass:
             return
         out = view(op.out)
         match op:
+            case ops.Input():
+                program.add_input(out)
             case ops.Embed():
                 lookup = _native.Lookup[op.by], view(op.added) if op.added else None, op.scale
                 if matrix := packer.embedding(op.table):

@@ -29,6 +29,7 @@ class StepLayout(NamedTuple):
     tokens: Tensor  # [3, rows]: ids, positions and types
     wanted: Tensor  # rows
     groups: list[Group]
+    inputs: Tensor | None = None  # [rows, width]
 
     @classmethod
     def of(cls, feeds: Sequence[Feed]) -> "StepLayout":
@@ -63,7 +64,8 @@ class StepLayout(NamedTuple):
             )
 
         groups = list(map(group, by_size.values()))
-        return cls(torch.tensor(tokens), torch.tensor(wanted, dtype=torch.long), groups)
+        rows = torch.tensor(wanted, dtype=torch.long)
+        return cls(torch.tensor(tokens), rows, groups, _inputs(feeds))
 
     @classmethod
     def padded(cls, feeds: Sequence[Feed]) -> "StepLayout":
@@ -76,7 +78,8 @@ class StepLayout(NamedTuple):
 
     def to(self, device: torch.device) -> "StepLayout":
         groups = [Group(*(each.to(device) for each in group)) for group in self.groups]
-        return StepLayout(self.tokens.to(device), self.wanted.to(device), groups)
+        inputs = None if self.inputs is None else self.inputs.to(device)
+        return StepLayout(self.tokens.to(device), self.wanted.to(device), groups, inputs)
 
     def fill_from(self, other: "StepLayout") -> None:
         for own, new in zip(self._tensors(), other._tensors(), strict=True):
@@ -129,6 +132,20 @@ class Batch:
 
     def _pages(self, window: int | None) -> Tensor:
         return self._group.window_pages if window else self._group.pages
+
+
+def _inputs(feeds: Sequence[Feed]) -> Tensor | None:
+    width = next((feed.inputs.shape[1] for feed in feeds if feed.inputs is not None), None)
+    if width is None:
+        return None
+    return torch.cat(
+        [
+            torch.zeros(len(feed.tokens), width)
+            if feed.inputs is None
+            else torch.tensor(feed.inputs)
+            for feed in feeds
+        ]
+    )
 
 
 def _places(pages: Tensor, positions: Tensor, real: Tensor) -> Places:

@@ -74,6 +74,8 @@ class Pass:
 
     def _compile(self, op: ops.Operation) -> _Compiled:
         match op:
+            case ops.Input():
+                return partial(_input, op)
             case ops.Embed():
                 return partial(_embed, op, self._load(op.table))
             case ops.Norm():
@@ -155,6 +157,13 @@ class Pass:
             return _Affine(weight, None)
         biases = (part.bias or Affine.constant(part.weight.shape[0], 0).weight for part in parts)
         return _Affine(weight, self._load(*biases, dtype=dtype))
+
+
+def _input(op: ops.Input, run: Run) -> Tensor:
+    tokens = run.lookups["token"]
+    if run.inputs is None:
+        return torch.zeros(len(tokens), op.out.width, device=tokens.device)
+    return run.inputs
 
 
 def _embed(op: ops.Embed, table: Tensor, run: Run) -> Tensor:

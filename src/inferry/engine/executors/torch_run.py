@@ -42,7 +42,7 @@ class Run:
 
     def __init__(self, layout: StepLayout, caches: Caches) -> None:
         self.lookups = dict(zip(("token", "position", "type"), layout.tokens, strict=True))
-        self.wanted = layout.wanted
+        self.wanted, self.inputs = layout.wanted, layout.inputs
         self.batches = list(map(Batch, layout.groups))
         self.caches = caches
         self.results: dict[int, Tensor] = {}

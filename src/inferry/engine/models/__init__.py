@@ -27,6 +27,7 @@ from inferry.engine.models import (
     qwen3_moe,
     smollm3,
     t5,
+    vit,
 )
 from inferry.engine.models.outputs import ENCODER_OUTPUTS, Output, output_of
 from inferry.engine.quantized_tensors import check_quantization
@@ -47,6 +48,7 @@ _ARCHITECTURES: dict[str, tuple[Architecture, dict[str, Output]]] = {
     "bart": (bart.record, bart.OUTPUTS),
     "bert": (bert.record, ENCODER_OUTPUTS),
     "deberta-v2": (deberta.record, ENCODER_OUTPUTS),
+    "dinov2": (vit.record_dinov2, vit.OUTPUTS),
     "distilbert": (bert.record, ENCODER_OUTPUTS),
     "ernie": (bert.record, ENCODER_OUTPUTS),
     "gemma2": (gemma.record, _CAUSAL),
@@ -81,6 +83,7 @@ _ARCHITECTURES: dict[str, tuple[Architecture, dict[str, Output]]] = {
     "roberta": (bert.record, ENCODER_OUTPUTS),
     "smollm3": (smollm3.record, _CAUSAL),
     "t5": (t5.record, t5.OUTPUTS),
+    "vit": (vit.record_vit, vit.OUTPUTS),
     "xlm-roberta": (bert.record, ENCODER_OUTPUTS),
 }
 

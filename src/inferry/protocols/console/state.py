@@ -14,6 +14,7 @@ from inferry.tasks.embedding import Embedding
 from inferry.tasks.generation import TextGeneration
 from inferry.tasks.reranking import Reranking
 from inferry.tasks.tagging import Tagging
+from inferry.tasks.vision import ImageClassification, ImageEmbedding
 from inferry.tasks.zero_shot import ZeroShotTask
 
 Json = dict[str, Any]
@@ -26,6 +27,8 @@ _TASKS: dict[type[Capability], str] = {
     ZeroShotTask: "zero-shot",
     Classification: "classify",
     Tagging: "tag",
+    ImageClassification: "classify-image",
+    ImageEmbedding: "embed-image",
     ItemBatching: "function",
     TensorModel: "tensors",
 }

@@ -24,8 +24,8 @@ from inferry.protocols.ollama.requests import (
 from inferry.protocols.ollama.translators import chat, error_json, generate, nanoseconds, timestamp
 from inferry.protocols.text_fields import inputs_of, vector_json
 from inferry.tasks.embedding import Embedding
-from inferry.tasks.encoding import Work
 from inferry.tasks.generation import TextGeneration
+from inferry.tasks.queueing import Work
 from inferry.tasks.text_task import TextTask
 
 # Clients turn features on by Ollama's version. These routes follow this one.

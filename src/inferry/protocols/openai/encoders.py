@@ -3,6 +3,7 @@
 import base64
 import secrets
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -11,6 +12,7 @@ from inferry.core.bodies import Json
 from inferry.core.generation import Priority
 from inferry.engine.executors.base import Floats
 from inferry.protocols.endpoints import Endpoint
+from inferry.protocols.image_fields import SAMPLE_IMAGE, images_of
 from inferry.protocols.text_fields import (
     ModelRequest,
     Text,
@@ -21,12 +23,13 @@ from inferry.protocols.text_fields import (
 )
 from inferry.tasks.classification import Classification
 from inferry.tasks.embedding import Embedding
-from inferry.tasks.encoding import Work
 from inferry.tasks.inputs import Inputs
+from inferry.tasks.queueing import Work
 from inferry.tasks.reranking import Reranking
 from inferry.tasks.scores import Label, Ranked
 from inferry.tasks.spans import Span
 from inferry.tasks.tagging import Tagging
+from inferry.tasks.vision import ImageClassification, ImageEmbedding
 from inferry.tasks.zero_shot import Entailment, ZeroShotTask
 
 
@@ -71,6 +74,19 @@ class EmbeddingRequest(ClassifyRequest, kw_only=True):
     prompt_name: str | None = None
 
 
+class ImageRequest(ModelRequest, kw_only=True):
+    hints = EncoderRequest.hints
+
+    input: str | list[str]  # each a data: address
+    priority: Priority = 0
+
+
+class ImageEmbeddingRequest(ImageRequest, kw_only=True):
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    normalize: bool = False
+
+
 class Document(Struct):
     text: Text
 
@@ -101,13 +117,20 @@ class ZeroShotRequest(EncoderRequest, kw_only=True):
 
 
 def _embed(request: EmbeddingRequest, task: Embedding, model: str) -> Work[Json]:
-    def entry(vector: Floats) -> Json:
-        is_text = request.encoding_format == "base64"
-        return {"object": "embedding", "embedding": (_base64 if is_text else vector_json)(vector)}
-
+    entry = partial(_embedded, request.encoding_format)
     inputs, truncate = request.inputs()
     options = request.given(["dimensions", "normalize", "prompt_name"])
     return _listed(task.embed(inputs, truncate=truncate, **options), entry, model)
+
+
+def _embed_images(request: ImageEmbeddingRequest, task: ImageEmbedding, model: str) -> Work[Json]:
+    images = images_of(request.input, "input")
+    work = task.embed(images, dimensions=request.dimensions, normalize=request.normalize)
+    return _listed(work, partial(_embedded, request.encoding_format), model)
+
+
+def _classify_images(request: ImageRequest, task: ImageClassification, model: str) -> Work[Json]:
+    return _listed(task.classify(images_of(request.input, "input")), _labelled, model)
 
 
 def _classify(request: ClassifyRequest, task: Classification, model: str) -> Work[Json]:
@@ -167,6 +190,11 @@ def _head(work: Work[Any], model: str) -> Json:
     return {"model": model, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
 
 
+def _embedded(encoding: str, vector: Floats) -> Json:
+    encode = _base64 if encoding == "base64" else vector_json
+    return {"object": "embedding", "embedding": encode(vector)}
+
+
 def _labelled(labels: list[Label]) -> Json:
     return {"labels": [each._asdict() for each in labels]}
 
@@ -188,6 +216,15 @@ _INPUT = {"input": "The ferry left on time."}
 # A model's example is that of the first which it can answer.
 ENDPOINTS: tuple[Endpoint[Any, Any], ...] = (
     Endpoint("/v1/embeddings", "Embed texts", EmbeddingRequest, Embedding, _embed, _INPUT),
+    Endpoint(
+        "/v1/embeddings",
+        "Embed images",
+        ImageEmbeddingRequest,
+        ImageEmbedding,
+        _embed_images,
+        {"input": SAMPLE_IMAGE},
+        is_light=False,
+    ),
     rerank_at("/v1/rerank"),
     rerank_at("/v2/rerank"),
     Endpoint(
@@ -205,6 +242,15 @@ ENDPOINTS: tuple[Endpoint[Any, Any], ...] = (
         Classification,
         _classify,
         _INPUT,
+    ),
+    Endpoint(
+        "/v1/classify",
+        "Classify images by the model's own labels",
+        ImageRequest,
+        ImageClassification,
+        _classify_images,
+        {"input": SAMPLE_IMAGE},
+        is_light=False,
     ),
     Endpoint(
         "/v1/tag",

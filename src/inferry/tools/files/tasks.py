@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from inferry.core.conversation import Conversation, Message
@@ -14,19 +15,22 @@ from inferry.engine.executors.base import Floats
 from inferry.engine.loop import EngineRequest
 from inferry.tasks.classification import Classification
 from inferry.tasks.embedding import Embedding
-from inferry.tasks.encoding import QueuedTask, Work
+from inferry.tasks.encoding import QueuedTask
 from inferry.tasks.generation import Prompt, TextGeneration
 from inferry.tasks.inputs import Inputs
+from inferry.tasks.queueing import Work
 from inferry.tasks.reranking import Reranking
 from inferry.tasks.scores import Label, Ranked
 from inferry.tasks.spans import Span
 from inferry.tasks.tagging import Tagging
 from inferry.tasks.tokenizer import check_unicode
+from inferry.tasks.vision import ImageClassification, ImageEmbedding, Images, ImageTask
 from inferry.tasks.zero_shot import ZeroShotTask
 
 Fields = dict[str, Any]
 
 _ENCODED_TOGETHER = 64
+_IMAGE_LABELS = 5  # the best, of what may be a thousand
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,8 @@ def task_for(model: Capability, question: TaskOptions) -> Task:
     """Options that would fail every row fail here, once."""
     if isinstance(model, TextGeneration):
         return _generation(model, question)
+    if isinstance(model, ImageTask):
+        return _vision(model, question)
     assert isinstance(model, QueuedTask)
     columns, prepare = _encoding(model, question)
     prepare(["a"])
@@ -102,6 +108,24 @@ def _generation(model: TextGeneration, question: TaskOptions) -> Task:
         return [{"output": each.text, "finish_reason": each.finish_reason} for each in completions]
 
     return Task(("output", "finish_reason"), answer)
+
+
+def _vision(model: ImageTask, question: TaskOptions) -> Task:
+    """A row's text is the path of a picture."""
+    question.allow(model)
+
+    def prepare(paths: list[str]) -> Work[list[Fields]]:
+        images = Images([*map(Path, paths)], paths[0], is_lone=True)
+        if isinstance(model, ImageEmbedding):
+            return model.embed(images).then(_vectors)
+        assert isinstance(model, ImageClassification)
+        return model.classify(images).then(lambda own: _labels([x[:_IMAGE_LABELS] for x in own]))
+
+    async def answer(paths: list[str]) -> list[Fields]:
+        return await model.arun(await asyncio.to_thread(prepare, paths))
+
+    columns = ("embedding",) if isinstance(model, ImageEmbedding) else ("label", "score", "scores")
+    return Task(columns, answer)
 
 
 def _encoding(

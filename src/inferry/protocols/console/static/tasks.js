@@ -8,6 +8,8 @@ const SHOWN_CHARACTERS = 20_000;
 
 const text = (label, value, rows = 3) => ({ label, value, rows });
 const number = (label, value, step) => ({ label, value, step });
+const image = { input: { label: "Image: choose a file, or drop one here", accept: "image/*" } };
+const SHOWN_LABELS = 10; // of the thousand that an image classifier may have
 const sampling = { max_tokens: number("Max tokens", 128, 1), temperature: number("Temperature", 0, 0.1) };
 const lines = (value) => value.split("\n").map((line) => line.trim()).filter(Boolean);
 const named = (path, model, fields) => [path, JSON.stringify({ model: model.name, ...fields })];
@@ -82,10 +84,23 @@ export const TASKS = {
     gives: "a vector",
     fields: () => ({ input: text("Text", SENTENCE) }),
     request: (model, fields) => named("v1/embeddings", model, fields),
-    show: ({ data: [{ embedding }] }) => [
-      element("p.note", {}, `${embedding.length} dimensions`),
-      element("pre", {}, embedding.map((value) => value.toFixed(4)).join(", ")),
-    ],
+    show: vector,
+  },
+  "classify-image": {
+    title: "Image classifier",
+    takes: "an image",
+    gives: "labels with scores",
+    fields: () => image,
+    request: (model, fields) => named("v1/classify", model, fields),
+    show: (answer) => labelBars(answer).slice(0, SHOWN_LABELS),
+  },
+  "embed-image": {
+    title: "Image embeddings",
+    takes: "an image",
+    gives: "a vector",
+    fields: () => image,
+    request: (model, fields) => named("v1/embeddings", model, fields),
+    show: vector,
   },
   function: {
     title: "Function",
@@ -107,6 +122,13 @@ export const TASKS = {
     piece: (_, source) => `${source}\n`,
   },
 };
+
+function vector({ data: [{ embedding }] }) {
+  return [
+    element("p.note", {}, `${embedding.length} dimensions`),
+    element("pre", {}, embedding.map((value) => value.toFixed(4)).join(", ")),
+  ];
+}
 
 function verbatim(source) {
   const more = source.length - SHOWN_CHARACTERS;

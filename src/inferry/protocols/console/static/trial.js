@@ -46,12 +46,26 @@ export class Trial {
     this.#running?.abort();
   }
 
-  #field(name, { label, value, rows, step, isCode }) {
+  #field(name, { label, value, rows, step, isCode, accept }) {
+    if (accept) return this.#fileField(name, label, accept);
     const input = rows
       ? element(isCode ? "textarea.code" : "textarea", { name, value, rows, spellcheck: false })
       : element("input", { name, type: "number", min: 0, step, value });
     this.#inputs[name] = input;
     return element(rows ? "label.wide" : "label", {}, label, input);
+  }
+
+  /** The file goes into the request as a data: address. */
+  #fileField(name, label, accept) {
+    const input = element("input", { name, type: "file", accept });
+    const reader = new FileReader();
+    this.#inputs[name] = { value: "" };
+    input.onchange = () => input.files.length && reader.readAsDataURL(input.files[0]);
+    reader.onload = () => {
+      this.#inputs[name].value = reader.result;
+      this.#showCurl();
+    };
+    return element("label.wide", {}, label, input);
   }
 
   #request() {

@@ -1,0 +1,38 @@
+"""Pictures in requests. They come in the request itself: no address is fetched or opened."""
+
+import base64
+import re
+
+from inferry.core.errors import InvalidRequestError, quote
+from inferry.tasks.vision import Images
+
+SAMPLE_IMAGE = (
+    "data:image/gif;base64,R0lGODdhAQABAIAAAAtyhQAAACwAAAAAAQABAAACAkQBADs="  # one blue pixel
+)
+
+_PREFIX = re.compile(r"data:[^,]{0,256};base64,", re.IGNORECASE)
+
+
+def images_of(given: str | list[str], name: str) -> Images:
+    if not given:
+        raise InvalidRequestError(f"{name} is empty.", param=name)
+    images = Images.of(given, name)
+    files = [_content(str(each), images.name_of(i), name) for i, each in enumerate(images.items)]
+    return images._replace(items=files)
+
+
+def data_address(content: bytes) -> str:
+    return f"data:;base64,{base64.b64encode(content).decode()}"
+
+
+def _content(address: str, name: str, param: str) -> bytes:
+    if not (prefix := _PREFIX.match(address)):
+        raise InvalidRequestError(
+            f"This model reads images, so {name} must start as data:image/png;base64, does, and "
+            f"not be {quote(address)}. The server fetches no URL and opens no path.",
+            param=param,
+        )
+    try:
+        return base64.b64decode(address[prefix.end() :])
+    except ValueError as error:
+        raise InvalidRequestError(f"{name} isn't valid base64: {error}.", param=param) from None

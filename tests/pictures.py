@@ -1,0 +1,53 @@
+"""Small models of images, and pictures to show them."""
+
+import base64
+import io
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+
+_SIZES = {"hidden_size": 72, "num_hidden_layers": 2, "num_attention_heads": 3, "patch_size": 7}
+_SIZES |= {"id2label": dict(enumerate(["ferry", "bird", "cloud"]))}
+_OWN = {"vit": {"image_size": 35, "intermediate_size": 100}, "dinov2": {"image_size": 56}}
+
+
+def save(folder, kind="vit", head="ForImageClassification", **settings):
+    """Returns what transformers makes of some pictures: their logits, or their class tokens."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **_SIZES, **_OWN[kind], **settings)
+    model = getattr(transformers, f"AutoModel{head}").from_config(config).eval()
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            is_gain = parameter.ndim == 1 and name.endswith(("weight", "lambda1"))
+            parameter.normal_(float(is_gain), 0.1)
+    if kind == "vit":
+        processor = transformers.ViTImageProcessorPil(size=35)
+    else:  # not the size that it was trained on, nor square, nor a multiple of a patch
+        crop = {"height": 30, "width": 43}
+        processor = transformers.BitImageProcessorPil(size={"shortest_edge": 47}, crop_size=crop)
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return lambda images: reference(model, processor, images)
+
+
+def reference(model, processor, images):
+    with torch.no_grad():
+        output = model(**processor(images, return_tensors="pt"))
+    return (output.logits if "logits" in output else output.last_hidden_state[:, 0]).numpy()
+
+
+def picture(seed=0, size=(90, 61)):
+    """Blurred patches of colour."""
+    spots = np.random.default_rng(seed).integers(0, 256, (4, 5, 3), np.uint8)
+    return Image.fromarray(spots).resize(size, Image.Resampling.BICUBIC)
+
+
+def saved(image, kind="PNG", **options):
+    image.save(stream := io.BytesIO(), kind, **options)
+    return stream.getvalue()
+
+
+def address(content):
+    return f"data:image/png;base64,{base64.b64encode(content).decode()}"

@@ -1,0 +1,194 @@
+"""Image models against transformers, and pictures as people have them."""
+
+import json
+import random
+import sys
+
+import numpy as np
+import pictures
+import pytest
+import transformers
+from pictures import picture, saved
+from PIL import Image
+from sklearn.datasets import load_sample_image
+
+import inferry
+from inferry.tools.forecast import forecast
+
+PICTURES = [picture(0), picture(1, (40, 133)), picture(2, (9, 8))]
+FAMILIES = [
+    ("vit", {}),
+    ("vit", {"qkv_bias": False}),
+    ("dinov2", {}),
+    ("dinov2", {"use_swiglu_ffn": True}),
+]
+
+
+def scores(answers, names):
+    return np.array([[dict(labels)[name] for name in names] for labels in answers])
+
+
+def softmax(logits):
+    return np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
+
+
+def cosines(first, second):
+    return (first * second).sum(1) / np.linalg.norm(first, axis=1) / np.linalg.norm(second, axis=1)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    pictures.save(folder := tmp_path_factory.mktemp("dinov2"), "dinov2", "")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def embedder(folder):
+    with inferry.Embedder(folder, precision="fp32") as embedder:
+        yield embedder
+
+
+@pytest.mark.parametrize(("kind", "settings"), FAMILIES)
+def test_vectors_are_those_of_transformers(kind, settings, exact, tmp_path):
+    expected = pictures.save(tmp_path, kind, "", **settings)(PICTURES)
+    with inferry.Embedder(tmp_path, **exact) as embedder:
+        np.testing.assert_allclose(embedder.embed(PICTURES), expected, atol=1e-4)
+        np.testing.assert_allclose(
+            embedder.embed(PICTURES[1], dimensions=5), expected[1, :5], atol=1e-4
+        )
+
+
+@pytest.mark.parametrize("kind", ["vit", "dinov2"])
+def test_labels_are_those_of_transformers(kind, exact, tmp_path):
+    expected = softmax(pictures.save(tmp_path, kind)(PICTURES))
+    with inferry.Classifier(tmp_path, **exact) as classifier:
+        answers = classifier.classify(PICTURES)
+    np.testing.assert_allclose(scores(answers, ["ferry", "bird", "cloud"]), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "int8", "int4"])
+def test_a_vector_has_the_same_bits_in_any_company(precision, folder, embedder):
+    with inferry.Embedder(folder, precision=precision) as rounded:
+        together = rounded.embed(PICTURES)
+        np.testing.assert_array_equal(together, [rounded.embed(each) for each in PICTURES])
+    assert cosines(together, embedder.embed(PICTURES)).min() > 0.95
+
+
+def test_real_weights_agree_with_transformers_on_photographs():
+    name = "facebook/dinov2-small"
+    photos = [Image.fromarray(load_sample_image(each)) for each in ("china.jpg", "flower.jpg")]
+    model = transformers.AutoModel.from_pretrained(name)
+    processor = transformers.BitImageProcessorPil.from_pretrained(name)
+    expected = pictures.reference(model, processor, photos)
+    for precision, least in {"fp32": 0.999999, "bf16": 0.9995, "int8": 0.997, "int4": 0.9}.items():
+        with inferry.Embedder(name, precision=precision) as embedder:
+            print(precision, cosine := cosines(embedder.embed(photos), expected).min())
+        assert cosine > least
+
+
+def rotated(image):
+    exif = Image.Exif()
+    exif[0x0112] = 6  # to be turned clockwise
+    return saved(
+        image.transpose(Image.Transpose.ROTATE_90), "JPEG", exif=exif, quality=100, subsampling=0
+    )
+
+
+def half_clear(image):
+    """Black under its clear half, where the plain one is white."""
+    pixels = np.array(image.convert("RGBA"))
+    pixels[:, :45] = 0
+    return saved(Image.fromarray(pixels))
+
+
+def half_white(image):
+    pixels = np.array(image)
+    pixels[:, :45] = 255
+    return Image.fromarray(pixels)
+
+
+def grey(image):
+    return image.convert("L").convert("RGB")
+
+
+@pytest.mark.parametrize(
+    ("write", "look"),
+    [
+        (rotated, None),
+        (lambda x: saved(x.convert("CMYK"), "JPEG", quality=100), None),
+        (lambda x: saved(x, "WEBP", lossless=True), None),
+        (lambda x: saved(x, "TIFF"), None),
+        (lambda x: saved(x, "BMP"), None),
+        (lambda x: saved(x.convert("L"), "GIF"), grey),
+        (lambda x: saved(Image.fromarray(np.array(x.convert("L"), np.uint16) * 257)), grey),
+        (half_clear, half_white),
+    ],
+)
+def test_a_file_counts_as_a_viewer_shows_it(write, look, embedder, tmp_path):
+    (file := tmp_path / "a picture").write_bytes(write(PICTURES[0]))
+    own, plain, other = embedder.embed([file, (look or Image.Image.copy)(PICTURES[0]), picture(5)])
+    assert np.linalg.norm(own - plain) < 0.05 * np.linalg.norm(other - plain)
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        (lambda _: "photo.jpg", "give a pathlib.Path"),
+        (lambda folder: folder / "none.jpg", "No such file"),
+        (lambda _: b"", "none of the formats JPEG"),
+        (lambda _: saved(PICTURES[0], "PPM"), "none of the formats JPEG"),
+        (lambda _: saved(PICTURES[0])[:400], "truncated"),
+        (lambda _: saved(Image.new("1", (8200, 8200))), "8200 by 8200 pixels"),
+        (lambda _: saved(Image.new("1", (1, 40_000))), "too narrow"),
+        (lambda _: bytes(2**26 + 1), "over the limit"),
+    ],
+)
+def test_a_bad_picture_is_named_with_its_cause(given, cause, embedder, tmp_path):
+    with pytest.raises(inferry.InvalidRequestError, match=rf"images\[1\] .*{cause}"):
+        embedder.embed([PICTURES[0], given(tmp_path)])
+
+
+def test_a_call_has_a_limit(embedder):
+    with pytest.raises(inferry.InvalidRequestError, match="1025 images, and the limit is 1024"):
+        embedder.embed([b""] * 1025)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_damaged_file_is_read_or_refused(embedder):
+    chance, refused = random.Random(0), 0
+    for kind in ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF"] * 25:
+        content = bytearray(saved(PICTURES[2], kind))
+        for _ in range(3):
+            content[chance.randrange(len(content))] = chance.randrange(256)
+        try:
+            assert np.isfinite(embedder.embed(bytes(content))).all()
+        except inferry.InvalidRequestError:
+            refused += 1
+    assert 20 < refused < 130
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"image_processor_type": "DeiTImageProcessor"}, "image_processor_type"),
+        ({"do_center_crop": False}, "one height and width"),
+        ({"crop_size": 10**6}, "sides from 1 to 4096"),
+        ({"image_std": [1, 2]}, "three numbers"),
+    ],
+)
+def test_a_processor_that_cannot_be_followed_is_refused(change, cause, tmp_path):
+    pictures.save(tmp_path, "dinov2", "")
+    file = tmp_path / "preprocessor_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    with pytest.raises(inferry.LoadError, match=cause):
+        inferry.Embedder(tmp_path)
+
+
+def test_without_pillow_the_extra_is_named(folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "inferry.tasks.images", None)
+    with pytest.raises(inferry.LoadError, match=r"inferry\[images\]"):
+        inferry.Embedder(folder)
+
+
+def test_a_forecast_tells_what_it_does(folder):
+    assert forecast(str(folder), trust_remote_code=False).action == "embed images"
