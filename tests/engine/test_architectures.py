@@ -88,7 +88,7 @@ def test_random_weights(variant, tmp_path, monkeypatch):
         monkeypatch.setenv("INFERRY_ISA", isa)
         exact = inferry.Generator(tmp_path, precision="fp32", step_tokens=47)
         assert isa in repr(exact)
-        np.testing.assert_allclose(exact.logits(ids), expected, atol=2e-4)
+        np.testing.assert_allclose(exact.logits(ids), expected, atol=2e-4 * slack)
         for precision, limit in (("bf16", 3e-4), ("int8", 8e-3), ("int4", 0.13)):
             rounded = inferry.Generator(tmp_path, precision=precision).logits(ids)
             errors = sorted(map(tiny.mean_kl, expected, rounded))

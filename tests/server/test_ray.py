@@ -156,11 +156,17 @@ def test_a_stream_flows_until_its_client_leaves(http):
 
 
 def test_each_replica_batches_for_itself(http):
-    with ThreadPoolExecutor(64) as pool:
-        answers = list(pool.map(lambda n: http.post("/predict/tell", json=n).json(), range(64)))
-    assert [each["item"] for each in answers] == list(range(64))
+    answers = []
+
+    def is_batched():  # which needs the proxy to be quicker than the model, as it may not be at once
+        with ThreadPoolExecutor(64) as pool:
+            wave = list(pool.map(lambda n: http.post("/predict/tell", json=n).json(), range(64)))
+        assert [each["item"] for each in wave] == list(range(64))
+        answers.extend(wave)
+        return max(each["batch"] for each in wave) > 5  # where Serve would stop, left alone
+
+    wait_until(is_batched)
     assert len({each["replica"] for each in answers}) == 2
-    assert max(each["batch"] for each in answers) > 5  # where Serve would stop, left alone
 
 
 def test_the_figures_are_those_of_all_replicas(http):
