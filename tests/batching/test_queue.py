@@ -1,5 +1,8 @@
 import math
+import random
+from collections import Counter
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -67,9 +70,61 @@ def test_retries_go_first_without_those_who_have_left():
     for ticket in tickets:
         queue.put(ticket, 0)
     a, b, c = queue.take(0)
-    queue.retry([[a], [b, c]])
+    assert queue.recover([a, b, c], crashed=False) == []
     queue.remove([a])
     assert [queue.take(0), queue.take(0)] == [[b, c], tickets[3:]]
+
+
+@pytest.mark.parametrize("retries", [True, False])
+@pytest.mark.parametrize("seed", range(40))
+def test_a_failure_stays_with_the_ticket_that_caused_it(seed, retries):
+    """Three workers finish in any order, while tickets arrive and some of their callers leave."""
+    rng = random.Random(seed)
+    size = rng.choice([1, 2, 5, 16])
+    queue = BatchQueue(size, retries=retries)
+    faults = rng.choices([None, "raises", "crashes"], [12, 1, 1], k=80)
+    tickets = [ticket_with(fault=fault, key=rng.randrange(2)) for fault in faults]
+    coming, running, outcomes, runs, crashes = list(tickets), [], {}, Counter(), Counter()
+
+    def settle(batch, outcome):
+        for ticket in queue.remove(batch):
+            assert ticket not in outcomes
+            outcomes[ticket] = outcome
+
+    def finish(batch):
+        found = {ticket.fault for ticket in batch}
+        if found == {None}:
+            return settle(batch, "answered")
+        crashed = "crashes" in found
+        crashes.update(batch if crashed else [])
+        failed = queue.recover(batch, crashed=crashed)
+        assert outcomes.keys().isdisjoint(failed)
+        return settle(failed, "failed")
+
+    for _ in range(5000):
+        event = rng.choices(["put", "take", "finish", "leave"], [20, 5, 5, 1])[0]
+        if event == "put" and coming:
+            queue.put(coming.pop(), 0)
+        elif event == "take" and len(running) < 3 and (batch := queue.take(0)):
+            assert len(batch) <= size
+            assert len({ticket.key for ticket in batch}) == 1
+            assert outcomes.keys().isdisjoint(batch)
+            assert len(batch) == 1 or not any(crashes[ticket] for ticket in batch)
+            runs.update(batch)
+            running.append(batch)
+        elif event == "finish" and running:
+            finish(running.pop(rng.randrange(len(running))))
+        elif event == "leave":
+            settle([rng.choice(tickets)], "left")
+
+    assert (len(outcomes), list(queue), queue.num_waiting) == (len(tickets), [], 0)
+    for ticket, outcome in outcomes.items():
+        if ticket.fault:
+            assert outcome != "answered"
+        elif retries:
+            assert outcome != "failed"
+    assert max(crashes.values(), default=0) <= 1 + retries
+    assert max(runs.values()) <= (math.ceil(math.log2(size)) + 2 if retries else 1)
 
 
 def test_answered_tickets_do_not_pile_up_until_their_deadlines():

@@ -19,7 +19,6 @@ class Call(Ticket):
 
     item: Any = None
     timeout = math.inf  # in seconds, from which its deadline came
-    is_last_try = False
     value: Any = None
     error: BaseException | None = None
     traceback: TracebackType | None = None

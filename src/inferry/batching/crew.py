@@ -27,7 +27,7 @@ class Crew:
 
     def __init__(self, name: str, recipes: list[Recipe], options: Options) -> None:
         self.dispatcher = dispatcher = Dispatcher(name, options)
-        self._name, self._retries = name, options.retry
+        self._name = name
         self._runners: list[Runner] = [
             ProcessRunner(name, each, options)
             if options.workers
@@ -145,7 +145,7 @@ class Crew:
         if not batch:
             return
         if not runner.is_alive():  # it died while idle, through no fault of these items
-            dispatcher.retry([batch])
+            dispatcher.put_back(batch)
             return
         orphaned_at = monotonic() + self._orphan_seconds
 
@@ -156,19 +156,12 @@ class Crew:
             with self._turns[runner]:
                 results = runner.run([call.item for call in batch], is_wanted)
         except CrashError as crash:
-            if self._retries and not batch[0].is_last_try:
-                for call in batch:
-                    call.is_last_try = True
-                dispatcher.retry([[call] for call in batch])
-            else:
-                dispatcher.fail(batch, WorkerError(f"The worker of {self._name} {crash}."))
+            lost = WorkerError(f"The worker of {self._name} {crash}.")
+            dispatcher.recover(batch, lost, crashed=True)
         except ResultError as error:  # the function's fault, which batches of one would only hide
             dispatcher.fail(batch, error)
         except Exception as error:
-            if self._retries and (half := len(batch) // 2):
-                dispatcher.retry([batch[:half], batch[half:]])
-            else:
-                dispatcher.fail(batch, error)
+            dispatcher.recover(batch, error, crashed=False)
         except BaseException as cause:  # such as SystemExit, which must not end a caller
             failure = WorkerError(f"{self._name} raised {_describe(cause)}")
             failure.__cause__ = cause

@@ -19,7 +19,9 @@ class Dispatcher:
     def __init__(self, name: str, options: Options) -> None:
         self.name, self._max_queue = name, options.max_queue
         max_cost = math.inf if options.max_batch_cost is None else options.max_batch_cost
-        self._queue = BatchQueue[Call](options.max_batch_size, max_cost, options.max_delay)
+        self._queue = BatchQueue[Call](
+            options.max_batch_size, max_cost, options.max_delay, retries=options.retry
+        )
         self._tally = Tally()
         self.is_open = True
         self.refusal: Exception | None = None  # what every call gets, while there is one
@@ -103,10 +105,16 @@ class Dispatcher:
             call.fail(error, error.__traceback__)
         deliver(calls)
 
-    def retry(self, batches: list[list[Call]]) -> None:
+    def put_back(self, batch: list[Call]) -> None:
         with self.lock:
-            self._queue.retry(batches)
+            self._queue.put_back(batch)
             self._workers.notify()
+
+    def recover(self, batch: list[Call], error: Exception, *, crashed: bool) -> None:
+        with self.lock:
+            guilty = self._queue.recover(batch, crashed=crashed)
+            self._workers.notify()
+        self.fail(guilty, error)
 
     def refuse(self, error: Exception) -> list[Call]:
         """Turns calls away until `refusal` is cleared. Returns those held, to be failed."""

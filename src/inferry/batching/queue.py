@@ -1,4 +1,8 @@
-"""Which items leave together, and when. Plain policy: the caller brings the time and the lock."""
+"""The batching policy: when a batch leaves, what it holds, and what follows when it fails.
+
+It does no I/O, has no lock, and is told the time. `dispatcher.py` drives it from threads, and
+`repository/scheduling/batcher.py` from an event loop.
+"""
 
 import heapq
 import math
@@ -18,6 +22,7 @@ class Ticket:
     # Set by the queue.
     arrived = 0.0
     turn = 0
+    has_crashed = False  # it was in a batch whose worker was lost
 
 
 T = TypeVar("T", bound=Ticket)
@@ -57,9 +62,12 @@ class BatchQueue(Generic[T]):
         max_cost: float = math.inf,
         max_delay: float = 0.0,
         preferred: Iterable[float] = (),
+        *,
+        retries: bool = True,
     ) -> None:
         self._max_size, self._max_cost, self._max_delay = max_size, max_cost, max_delay
         self._preferred = frozenset(preferred) - {max_cost}
+        self._may_retry = retries
         self._lanes: dict[Hashable, _Lane[T]] = {}
         self._retries: deque[list[T]] = deque()
         self._timed: dict[int, T] = {}  # the tickets that have deadlines, by turn
@@ -125,9 +133,27 @@ class BatchQueue(Generic[T]):
         self.taken.update(batch)
         return batch
 
-    def retry(self, batches: list[list[T]]) -> None:
-        """Makes these batches of taken tickets the next to leave."""
-        self._retries.extendleft(reversed(batches))
+    def put_back(self, batch: list[T]) -> None:
+        """Makes a batch that was taken the next to leave."""
+        self._retries.appendleft(batch)
+
+    def recover(self, batch: list[T], *, crashed: bool) -> list[T]:
+        """Retries a failed batch so that only the guilty fail. Returns the tickets to fail now.
+
+        A batch that raised is halved, until a ticket raises alone. A crash costs a new worker, so
+        after one each ticket gets a single further try, alone. Those removed are left out.
+        """
+        held = [ticket for ticket in batch if ticket in self.taken]
+        if not self._may_retry or (batch[0].has_crashed if crashed else len(batch) == 1):
+            return held
+        if crashed:
+            for ticket in held:
+                ticket.has_crashed = True
+            parts = [[ticket] for ticket in held]
+        else:
+            parts = [held[: len(held) // 2], held[len(held) // 2 :]]
+        self._retries.extendleft(filter(None, reversed(parts)))
+        return []
 
     def next_departure(self) -> float:
         if self._retries:

@@ -85,7 +85,9 @@ class Batcher(Executor):
         self._instances, self._policy, self._statistics = instances, policy, statistics
         self._arrange, self._on_release = arrange, on_release
         rows = policy.max_rows or 1
-        self._queue = BatchQueue[Call](rows, rows, policy.max_delay, policy.preferred_rows)
+        self._queue = BatchQueue[Call](
+            rows, rows, policy.max_delay, policy.preferred_rows, retries=policy.retries
+        )
         self._waiting: defaultdict[int, int] = defaultdict(int)  # by level
         self._busy: dict[Instance, asyncio.Task[None]] = {}
         self._running_since: dict[Instance, float] = {}
@@ -171,7 +173,7 @@ class Batcher(Executor):
         now = monotonic()
         self._expire(now)
         while batch := self._queue.take(now):
-            if not batch[0].attempts:
+            if not batch[0].has_run:
                 self._stop_waiting(batch)
                 waited = sum([now - call.arrived for call in batch])
                 self._statistics.requests["queue"].add(waited, len(batch))
@@ -183,8 +185,7 @@ class Batcher(Executor):
     async def _run(self, instance: Instance, batch: list[Call]) -> None:
         left = self._running_since[instance] = monotonic()
         for call in batch:
-            call.attempts += 1
-            call.withdraw = None
+            call.has_run, call.withdraw = True, None
         try:
             began, ended = await instance.run(self._arrange(batch) if self._arrange else batch)
         except Exception as error:
@@ -197,27 +198,17 @@ class Batcher(Executor):
             del self._running_since[instance]
 
     def _recover(self, batch: list[Call], error: Exception) -> None:
-        """Tries again in such a way that only the guilty request fails."""
-        name = batch[0].signature.name
-        unanswered = [call for call in batch if not call.answer.done()]
-        again: list[list[Call]] = []
-        if isinstance(error, CrashError):
+        name, crashed = batch[0].signature.name, isinstance(error, CrashError)
+        if crashed:
             error = WorkerError(f"The worker of {quote(name)} {error}.")
-            if self._policy.retries:
-                again = [[call] for call in unanswered if not call.is_last_try]
-            for call in unanswered:
-                call.is_last_try = True
-        elif self._policy.retries and len(batch) > 1:
-            middle = len(unanswered) // 2
-            again = [half for half in (unanswered[:middle], unanswered[middle:]) if half]
-        self._queue.retry(again)
-        retried = {call for half in again for call in half}
-        if finished := [call for call in batch if call not in retried]:
-            self._fail(finished, finished[0].context.run(as_answer, error, name))
+        self._release([call for call in batch if call.answer.done()])
+        guilty = self._queue.recover(batch, crashed=crashed)
+        if guilty or self._queue.taken.isdisjoint(batch):  # it is logged even if no one waits
+            self._fail(guilty, (guilty or batch)[0].context.run(as_answer, error, name))
 
     def _expire(self, now: float) -> None:
         for call in self._queue.overdue(now):
-            if call.attempts:
+            if call.has_run:
                 continue
             if self._policy.rules.get(call.level, self._policy.default_rules).demotes:
                 self._queue.remove([call])
@@ -231,7 +222,7 @@ class Batcher(Executor):
     def _refuse_all(self) -> None:
         running = self._queue.taken if self._busy else ()
         calls = [call for call in self._queue if call not in running]
-        self._stop_waiting([call for call in calls if not call.attempts])
+        self._stop_waiting([call for call in calls if not call.has_run])
         self._fail(calls, UnavailableError("The model has no worker. The server's log says why."))
 
     def _withdraw(self, call: Call) -> None:

@@ -28,8 +28,7 @@ class Call(Ticket):
     adjust: Callable[[Tensors], Tensors] | None = None
     cache_key: bytes | None = None
     level = 0  # of priority
-    attempts = 0
-    is_last_try = False
+    has_run = False
 
     def __init__(
         self, request: Request, signature: Signature, layout: Layout, sink: Sink | None = None

@@ -224,7 +224,7 @@ class Sequences(Executor):
     def _on_instance_change(self, instance: Instance, index: int) -> None:
         seated = [each for each in self._live.values() if each.seat and each.seat.instance == index]
         for sequence in seated if instance.state is not State.READY else ():
-            if sequence.running and not sequence.running.attempts:
+            if sequence.running and not sequence.running.has_run:
                 sequence.running.abort(UnavailableError("The sequence's worker died."))
             self._end(sequence, "its worker died")
 
