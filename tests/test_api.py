@@ -16,7 +16,7 @@ import pytest
 
 import inferry
 import inferry.compat
-from inferry.batching.options import Options as BatchingOptions
+from inferry.batching.options import BatchOptions
 from inferry.batching.stats import Stats
 from inferry.cli import app
 from inferry.compat import fastdeploy, service_streamer
@@ -97,7 +97,7 @@ def own_names():
 
 def keywords():
     """What the signatures take as `**options` and `**settings`."""
-    yield from (f"batched takes {each.name}" for each in fields(BatchingOptions))
+    yield from (f"batched takes {each.name}" for each in fields(BatchOptions))
     for owner, known in (
         ("a generating call", Options),
         ("a chat", ChatOptions),

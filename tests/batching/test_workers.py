@@ -68,7 +68,7 @@ def test_arrays_cross_in_shared_memory_and_stay_their_callers_own():
     with started() as model:
         results = [model(array) for array in arrays]
         if sys.platform == "linux":
-            assert "memfd:inferry" in model(lambda _: str(Path("/proc/self/fd/5").readlink()))
+            assert "memfd:inferry" in model(lambda _: str(Path("/proc/self/fd/4").readlink()))
     for result, array in zip(results, arrays, strict=True):
         np.testing.assert_array_equal(result, array)
     assert results[0].flags.writeable

@@ -92,8 +92,8 @@ VALUE = messages.encode({"a": [np.ones((2, 1), "f2"), np.array(["b"]), 1.5, b"c"
 MESSAGES = [
     (messages.Item("caller", 1, 60.0, 0, VALUE), messages.Item),
     (
-        [messages.Answer(1, VALUE), messages.Answer(2, VALUE, ("a", "b", "c"))],
-        list[messages.Answer],
+        [messages.ItemAnswer(1, VALUE), messages.ItemAnswer(2, VALUE, ("a", "b", "c"))],
+        list[messages.ItemAnswer],
     ),
 ]
 arrays = st.tuples(

@@ -9,14 +9,14 @@ import pytest
 import zoo
 from google.protobuf import text_format
 
-from inferry.batching.runner import CrashError
 from inferry.core.errors import InferryError, ModelError
 from inferry.core.inference import Request, Response
 from inferry.core.model import State
 from inferry.core.statistics import Statistics
+from inferry.core.supervisor import CrashError
 from inferry.repository.config.schema import ModelConfig
 from inferry.repository.model import ConfiguredModel
-from inferry.repository.scheduling.batcher import Batcher, Policy
+from inferry.repository.scheduling.batcher import BatchSettings, DynamicBatcher
 from inferry.repository.scheduling.call import Instance
 from inferry.repository.scheduling.sequences import Sequences
 
@@ -67,7 +67,7 @@ def model_of(scheduling, instances):
     if config.HasField("sequence_batching"):
         executor = Sequences(config, instances, {}, figures)
     else:
-        executor = Batcher(instances, Policy.read(config, retries=True), figures)
+        executor = DynamicBatcher(instances, BatchSettings.read(config, retries=True), figures)
     return ConfiguredModel(config, "1", executor, figures)
 
 

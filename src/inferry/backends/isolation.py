@@ -14,19 +14,19 @@ from typing import Any, TypeVar
 from inferry.backends.base import Backend, Options, gist
 from inferry.backends.catalog import Entry, load
 from inferry.backends.formats import ModelFile, parts
-from inferry.batching.options import Options as Patience
+from inferry.batching.options import BatchOptions
 from inferry.batching.process import ProcessRunner
-from inferry.batching.runner import CrashError
-from inferry.batching.target import Recipe
+from inferry.batching.target import WorkerRecipe
 from inferry.core import limits
 from inferry.core.errors import ChangedFileError, InferryError, WorkerError
 from inferry.core.files import first_changed, stamps
+from inferry.core.supervisor import CrashError, Supervisor
 from inferry.core.tensors import Tensors, TensorSpec
 
 T = TypeVar("T")
 _Description = tuple[list[TensorSpec], list[TensorSpec], int | None, str | None]
 
-_PATIENCE = Patience(worker_timeout=limits.RUNTIME_SECONDS)
+_PATIENCE = BatchOptions(worker_timeout=limits.RUNTIME_SECONDS)
 _LAST_WORDS = re.compile(r"(?:what\(\):|^\[?F[ \d].*?\]|\[ERROR\])\s*(.+)", re.MULTILINE)
 _TAIL_BYTES = 1 << 14
 
@@ -35,14 +35,14 @@ class LibraryError(Exception):
     """Stands in for a library's own error, which only a process that imports it could unpickle."""
 
 
-class Worker:
+class IsolatedWorker:
     """A process that calls functions for one thread at a time. What they print is kept back."""
 
     def __init__(self) -> None:
         self.parent = os.getpid()
         self._printed, log = tempfile.mkstemp(prefix="inferry-")
         weakref.finalize(self, os.close, self._printed)
-        self._runner = ProcessRunner("a runtime", Recipe(partial(_begin, log)), _PATIENCE)
+        self._runner = ProcessRunner("a runtime", WorkerRecipe(partial(_begin, log)), _PATIENCE)
         # A worker dies with the thread that started it, so that thread is kept.
         self._keeper = ThreadPoolExecutor(1, "inferry-keeper")
         self.stop = weakref.finalize(self, _stop, self._runner, self._keeper, self.parent)
@@ -74,7 +74,7 @@ class Worker:
 
 
 def in_worker(function: Callable[..., T], *arguments: object) -> T:
-    worker = Worker()
+    worker = IsolatedWorker()
     try:
         return worker.call(function, *arguments)
     finally:
@@ -87,22 +87,37 @@ class Isolated(Backend):
     def __init__(self, entry: Entry, file: ModelFile, options: Options) -> None:
         self._order = entry, file, options
         self._turn = threading.Lock()
+        self._supervisor = Supervisor(entry.name)
+        self._failure: Exception | None = None
         self._stamps = stamps(parts(file))
         self.inputs, self.outputs, self.max_batch_size, self.signature = self._start()
 
     def run(self, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
         with self._turn:
             if not self._worker.is_usable():
-                self._worker.stop()
-                self._start()
+                self._restart()
             return self._worker.call(_run, inputs, outputs)
 
     def close(self) -> None:
         with self._turn:
             self._worker.stop()
 
+    def _restart(self) -> None:
+        """During the pause that follows a failed start, calls get that start's error."""
+        self._worker.stop()
+        if self._failure and self._supervisor.delay():
+            raise self._failure.with_traceback(None)
+        try:
+            self._start()
+        except Exception as error:
+            self._failure = error
+            self._supervisor.failed_to_start()
+            raise
+        self._failure = None
+        self._supervisor.started()
+
     def _start(self) -> _Description:
-        self._worker = Worker()
+        self._worker = IsolatedWorker()
         try:
             self._check_unchanged()
             description = self._worker.call(_load, *self._order)

@@ -17,27 +17,27 @@ from typing import TYPE_CHECKING, Any
 
 from inferry.batching import target
 from inferry.batching.calls import (
-    Call,
     FutureCall,
     GreenletCall,
+    ItemCall,
     TaskCall,
     ThreadCall,
     blocking_call,
     is_plain_thread,
 )
-from inferry.batching.crew import Crew
-from inferry.batching.dispatcher import Dispatcher
+from inferry.batching.dispatcher import BatchDispatcher
 from inferry.batching.many import Many
-from inferry.batching.options import Options
+from inferry.batching.options import BatchOptions
+from inferry.batching.pool import WorkerPool
 from inferry.batching.stats import Stats, Tally
-from inferry.batching.target import Recipe
-from inferry.batching.threads import new_reentrant_lock, thread_id
+from inferry.batching.target import WorkerRecipe
 from inferry.core import limits
 from inferry.core.checks import check_number
 from inferry.core.errors import InvalidRequestError, LoadError, quote
+from inferry.core.threads import new_reentrant_lock, thread_id
 
 if TYPE_CHECKING:
-    from inferry.batching.redis.courier import Courier
+    from inferry.batching.redis.client import RedisClient
 
 _CLOSING_SECONDS = 5.0
 _REMOTE_WINDOW = 512  # the items of one call that lie in Redis, whose workers are uncounted
@@ -46,29 +46,29 @@ _REMOTE_WINDOW = 512  # the items of one call that lie in Redis, whose workers a
 class Batcher:
     """Its workers start with its first call, in whichever process makes that call."""
 
-    def __init__(self, name: str, recipes: list[Recipe], options: Options) -> None:
+    def __init__(self, name: str, recipes: list[WorkerRecipe], options: BatchOptions) -> None:
         self.name, self._recipes, self.options = name, recipes, options
         terms = (options.key, options.cost, options.timeout, options.broker)
         self._has_terms = any(each is not None for each in terms)
-        self._crew: Crew | Courier | None = None
+        self._workers: WorkerPool | RedisClient | None = None
         self._starting = new_reentrant_lock()
         self._is_closed = self._has_warned = False
         _batchers.add(self)
 
-    def crew(self) -> "Crew | Courier":
-        if self._crew is None:
+    def workers(self) -> "WorkerPool | RedisClient":
+        if self._workers is None:
             if target.is_importing and self.options.workers:
                 raise LoadError(
                     f"{self.name} is called as its module is imported, and each worker imports "
                     'that module. Move the call under `if __name__ == "__main__":`.'
                 )
             with self._starting:
-                if self._crew is None:
-                    crew = self._hire()
+                if self._workers is None:
+                    workers = self._start_workers()
                     if self._is_closed:
-                        crew.close(0)
-                    self._crew = crew
-        return self._crew
+                        workers.close(0)
+                    self._workers = workers
+        return self._workers
 
     def local(self) -> "Batcher":
         """The same without its broker, for a worker, which gathers the batches itself."""
@@ -78,18 +78,18 @@ class Batcher:
 
     def start(self, *, wait: bool) -> None:
         if not target.is_importing:
-            crew = self.crew()
+            workers = self.workers()
             if wait:
-                crew.wait_until_loaded()
+                workers.wait_until_loaded()
 
     def close(self, patience: float = _CLOSING_SECONDS) -> None:
         with self._starting:
             self._is_closed = True
-        if self._crew:
-            self._crew.close(patience)
+        if self._workers:
+            self._workers.close(patience)
 
     def stats(self) -> Stats:
-        return self._crew.dispatcher.stats() if self._crew else Tally().read(0, 0)
+        return self._workers.dispatcher.stats() if self._workers else Tally().read(0, 0)
 
     def call(self, item: Any, timeout: float | None, priority: int) -> Any:
         call = self._blocking_call("{}.aio")
@@ -131,15 +131,15 @@ class Batcher:
 
         It saves two wake-ups, but suits only a quick model that reads no state of its thread.
         """
-        crew, options = self._crew, self.options
+        workers, options = self._workers, self.options
         if (
-            isinstance(crew, Crew)
+            isinstance(workers, WorkerPool)
             and 0 < len(items) <= options.max_batch_size
             and options.cost
             and sum(map(options.cost, items)) <= (options.max_batch_cost or math.inf)
             and is_plain_thread()
         ):
-            return crew.run_here(items)
+            return workers.run_here(items)
         return None
 
     async def amap(self, items: Iterable[Any], timeout: float | None, priority: int) -> Any:
@@ -156,16 +156,16 @@ class Batcher:
         call.follow(self._send_many(call, items, None, 0).cancel, owner)
         return call
 
-    def _hire(self) -> "Crew | Courier":
+    def _start_workers(self) -> "WorkerPool | RedisClient":
         if self.options.broker and not self._is_closed:
-            from inferry.batching.redis.courier import Courier
+            from inferry.batching.redis.client import RedisClient
 
-            return Courier(self.name, self.options)
-        return Crew(self.name, [] if self._is_closed else self._recipes, self.options)
+            return RedisClient(self.name, self.options)
+        return WorkerPool(self.name, [] if self._is_closed else self._recipes, self.options)
 
     def _blocking_call(self, instead: str) -> ThreadCall | GreenletCall:
         """`instead` names the awaitable way to make the same call."""
-        if self._crew and thread_id() in self._crew.dispatcher.thread_ids:
+        if self._workers and thread_id() in self._workers.dispatcher.thread_ids:
             raise InvalidRequestError(
                 f"{self.name} calls itself, from its model or a future's callback, and would wait "
                 "for ever. Use `submit`."
@@ -180,16 +180,18 @@ class Batcher:
             )
         return blocking_call()
 
-    def _send(self, call: Call, item: Any, timeout: float | None, priority: int) -> Dispatcher:
+    def _send(
+        self, call: ItemCall, item: Any, timeout: float | None, priority: int
+    ) -> BatchDispatcher:
         call.item = item
         if self._has_terms or timeout is not None or priority:
             self._set_terms(call, self._timeout(timeout), monotonic(), priority)
-        dispatcher = (self._crew or self.crew()).dispatcher
+        dispatcher = (self._workers or self.workers()).dispatcher
         dispatcher.put(call)
         return dispatcher
 
     def _send_many(
-        self, whole: Call, items: Iterable[Any], timeout: float | None, priority: int
+        self, whole: ItemCall, items: Iterable[Any], timeout: float | None, priority: int
     ) -> Many:
         if isinstance(items, str | bytes):
             raise InvalidRequestError(f"Expected a list of items, not the text {quote(items)}.")
@@ -201,7 +203,7 @@ class Batcher:
         window_cost = math.inf
         if options.max_batch_cost and not (options.broker or options.key):
             window_cost = options.max_batch_cost * len(self._recipes)
-        many = Many(self.crew().dispatcher, whole, window, window_cost)
+        many = Many(self.workers().dispatcher, whole, window, window_cost)
         for item in items:
             part = many.new_part()
             part.item = item
@@ -219,7 +221,7 @@ class Batcher:
             timeout = min(timeout, limits.REDIS_LONGEST_CALL_SECONDS)
         return math.inf if timeout is None else timeout
 
-    def _set_terms(self, call: Call, timeout: float, began: float, priority: int) -> None:
+    def _set_terms(self, call: ItemCall, timeout: float, began: float, priority: int) -> None:
         """The user's functions run here, on the caller's thread, so their errors stay there."""
         options = self.options
         if options.key:
@@ -232,9 +234,9 @@ class Batcher:
         call.timeout, call.deadline, call.priority = timeout, began + timeout, priority
 
     def _after_fork(self) -> None:
-        crew, self._crew, self._starting = self._crew, None, new_reentrant_lock()
-        if crew:
-            crew.disown()
+        workers, self._workers, self._starting = self._workers, None, new_reentrant_lock()
+        if workers:
+            workers.disown()
 
 
 _batchers: weakref.WeakSet[Batcher] = weakref.WeakSet()

@@ -11,10 +11,10 @@ from types import TracebackType
 from typing import Any
 
 from inferry.batching.queue import Ticket
-from inferry.batching.threads import is_main_thread, is_patched, new_lock
+from inferry.core.threads import is_main_thread, is_patched, new_lock
 
 
-class Call(Ticket):
+class ItemCall(Ticket):
     """An item and its outcome. Whoever settles it then passes it to `deliver`, once."""
 
     item: Any = None
@@ -44,9 +44,9 @@ class Call(Ticket):
             self.error = None  # it now leads back here, through the traceback
 
 
-def deliver(calls: list[Call]) -> None:
+def deliver(calls: list[ItemCall]) -> None:
     """Wakes the waiters. An event loop is woken once, however many of them it has."""
-    by_home: dict[Any, list[Call]] = {}
+    by_home: dict[Any, list[ItemCall]] = {}
     relay: deque[ThreadCall] = deque()
     others = []
     for call in calls:
@@ -66,12 +66,12 @@ def deliver(calls: list[Call]) -> None:
     _wake_all(others)  # last, since futures run their callbacks here
 
 
-def _wake_all(calls: list[Call]) -> None:
+def _wake_all(calls: list[ItemCall]) -> None:
     for call in calls:
         call.wake()
 
 
-class ThreadCall(Call):
+class ThreadCall(ItemCall):
     """The threads of a batch wake each other in turn. All at once, they would fight for the GIL."""
 
     relay: "deque[ThreadCall] | None" = None
@@ -125,7 +125,7 @@ class _Hub:
         self._watcher.close()
 
 
-class GreenletCall(Call):
+class GreenletCall(ItemCall):
     def __init__(self) -> None:
         from gevent.event import Event
 
@@ -157,7 +157,7 @@ def is_plain_thread() -> bool:
     return not (asyncio._get_running_loop() or _is_greenlet())
 
 
-class TaskCall(Call):
+class TaskCall(ItemCall):
     def __init__(self) -> None:
         self.home = loop = asyncio.get_running_loop()
         self.done: asyncio.Future[None] = loop.create_future()
@@ -170,7 +170,7 @@ class TaskCall(Call):
             self.done.set_result(None)
 
 
-class FutureCall(Call, Future[Any]):
+class FutureCall(ItemCall, Future[Any]):
     def __init__(self) -> None:
         Future.__init__(self)
         self._hub = _Hub() if is_patched() else None  # then the future's own locks are gevent's

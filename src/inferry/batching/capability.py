@@ -14,7 +14,7 @@ class ItemBatching(Capability):
 
     @property
     def state(self) -> State:
-        return batcher_of(self.function).crew().state  # asking starts the load
+        return batcher_of(self.function).workers().state  # asking starts the load
 
     def describe(self) -> dict[str, str | int]:
         options = batcher_of(self.function).options

@@ -1,16 +1,16 @@
 """Messages between a parent and one worker, who speak in turns.
 
-A message lies in a shared memory file, and a pipe only announces it, so a send never blocks. The
-file has no name: the system frees it when both processes have gone, however they went.
+A message is pickled into a shared memory file, and the frame on the socket holds only the sizes of
+its parts. The file has no name: the system frees it when both processes have gone.
 """
 
 import os
 import pickle
 import tempfile
-from array import array
-from typing import Any, NamedTuple
+from typing import Any
 
 from inferry.batching.pickling import Classes, Codec
+from inferry.core.frames import BlockingLink
 
 _KEPT_BYTES = 64 << 20  # a file that has grown past this is emptied after use
 
@@ -22,48 +22,42 @@ def new_memory_file() -> int:
         return os.dup(file.fileno())
 
 
-class Channel(NamedTuple):
-    reading: int
-    writing: int
-    memory: int
+class Channel:
+    def __init__(self, end: int, memory: int, codec: Codec) -> None:
+        self.link, self.memory, self.codec = BlockingLink(list[int], end), memory, codec
 
-    def send(self, message: object, codec: Codec) -> Classes:
+    def send(self, message: object) -> Classes:
         """Returns the classes that went with it."""
         # Arrays are written from where they lie, without passing through the pickle.
         buffers: list[pickle.PickleBuffer] = []
-        pickled, classes = codec.dumps(message, buffers.append)
+        pickled, classes = self.codec.dumps(message, buffers.append)
         parts = [memoryview(pickled), *(buffer.raw() for buffer in buffers)]
         offset = 0
-        for part in (memoryview(array("q", map(len, parts))).cast("B"), *parts):
+        for part in parts:
             while part:
                 written = os.pwrite(self.memory, part, offset)
                 part, offset = part[written:], offset + written
-        os.write(self.writing, len(parts).to_bytes(8, "little"))
+        self.link.send([len(part) for part in parts])
         return classes
 
-    def receive(self, codec: Codec) -> Any:
+    def receive(self) -> Any:
         """Raises `HangUpError` if the other side has gone."""
-        count = int.from_bytes(os.read(self.reading, 8), "little")
-        if not count:
+        if (sizes := self.link.receive()) is None:
             raise HangUpError
-        offset = 8 * count
-        parts = [bytearray(size) for size in array("q", os.pread(self.memory, offset, 0))]
+        parts, offset = [bytearray(size) for size in sizes], 0
         for part in [memoryview(each) for each in parts]:
             while part:
                 read = os.preadv(self.memory, [part], offset)
                 part, offset = part[read:], offset + read
         if offset > _KEPT_BYTES:
             os.ftruncate(self.memory, 0)
-        return codec.loads(parts[0], parts[1:])
+        return self.codec.loads(parts[0], parts[1:])
 
     def close(self) -> None:
-        for descriptor in self:
-            os.close(descriptor)
+        if self.link.end >= 0:
+            self.link.close()
+            os.close(self.memory)
 
 
 class HangUpError(Exception):
     pass
-
-
-# Where a worker finds its end.
-WORKER_CHANNEL = Channel(3, 4, 5)

@@ -9,7 +9,7 @@ from functools import partial, update_wrapper
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, overload
 
 from inferry.batching.batcher import Batcher, close_with
-from inferry.batching.options import Keywords, Options
+from inferry.batching.options import BatchOptions, Keywords
 from inferry.batching.stats import Stats
 from inferry.batching.target import recipes
 from inferry.core.errors import InvalidRequestError
@@ -81,7 +81,7 @@ class Batched(Generic[Item, Result]):
 class _Decorated(Batched[Item, Result]):
     """What the decorator returns. In a class, it gives each instance a queue of its own."""
 
-    def __init__(self, target: Any, options: Options) -> None:
+    def __init__(self, target: Any, options: BatchOptions) -> None:
         name = getattr(target, "__name__", type(target).__name__)
         super().__init__(Batcher(name, recipes(target, options), options))
         update_wrapper(self, target, updated=())
@@ -200,5 +200,5 @@ def batched(target: Any = None, /, **options: Any) -> Any:
         load_timeout: The same, for loading the model.
         broker: The URL of a Redis. Calls then go there, and `inferry worker` runs the model.
     """
-    checked = Options(**options)
+    checked = BatchOptions(**options)
     return partial(_Decorated, options=checked) if target is None else _Decorated(target, checked)

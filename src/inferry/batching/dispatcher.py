@@ -7,19 +7,19 @@ import math
 from collections.abc import Iterable
 from time import monotonic
 
-from inferry.batching.calls import Call, deliver
-from inferry.batching.options import Options
+from inferry.batching.calls import ItemCall, deliver
+from inferry.batching.options import BatchOptions
 from inferry.batching.queue import BatchQueue
 from inferry.batching.stats import Stats, Tally
-from inferry.batching.threads import Condition, new_reentrant_lock, start_thread, thread_id
 from inferry.core.errors import DeadlineError, QueueFullError, UnavailableError
+from inferry.core.threads import Condition, new_reentrant_lock, start_thread, thread_id
 
 
-class Dispatcher:
-    def __init__(self, name: str, options: Options) -> None:
+class BatchDispatcher:
+    def __init__(self, name: str, options: BatchOptions) -> None:
         self.name, self._max_queue = name, options.max_queue
         max_cost = math.inf if options.max_batch_cost is None else options.max_batch_cost
-        self._queue = BatchQueue[Call](
+        self._queue = BatchQueue[ItemCall](
             options.max_batch_size, max_cost, options.max_delay, retries=options.retry
         )
         self._tally = Tally()
@@ -29,13 +29,13 @@ class Dispatcher:
         self.lock = new_reentrant_lock()
         self._workers, self._clerk = Condition(self.lock), Condition(self.lock)
         self._clerk_due: float | None = None  # None until its thread is needed
-        self._outbox: list[Call] = []  # settled calls, for the clerk to deliver
+        self._outbox: list[ItemCall] = []  # settled calls, for the clerk to deliver
 
     def check_accepting(self) -> None:
         if self.refusal:  # a new error for each caller, to carry that caller's traceback
             raise type(self.refusal)(*self.refusal.args) from self.refusal.__cause__
 
-    def put(self, call: Call) -> None:
+    def put(self, call: ItemCall) -> None:
         with self.lock:
             if self.refusal or self._queue.num_waiting >= self._max_queue:
                 self.check_accepting()
@@ -49,7 +49,7 @@ class Dispatcher:
             if self._workers.sleepers:
                 self._workers.notify()
 
-    def holds_any(self, batch: list[Call]) -> bool:
+    def holds_any(self, batch: list[ItemCall]) -> bool:
         with self.lock:
             return not self._queue.taken.isdisjoint(batch)
 
@@ -59,13 +59,13 @@ class Dispatcher:
     def room(self) -> int:
         return self._max_queue - self._queue.num_waiting
 
-    def cancel(self, calls: Iterable[Call], *, even_taken: bool = True) -> bool:
+    def cancel(self, calls: Iterable[ItemCall], *, even_taken: bool = True) -> bool:
         """Drops calls without an answer. Returns whether there were any to drop."""
         with self.lock:
             chosen = [call for call in calls if even_taken or call not in self._queue.taken]
             return bool(self._claim(chosen, "cancelled"))
 
-    def take(self, patience: float) -> list[Call]:
+    def take(self, patience: float) -> list[ItemCall]:
         """The next batch, which is empty if none has come after one wait."""
         with self.lock:
             if (departure := self._queue.next_departure()) > -math.inf and self.is_open:
@@ -85,7 +85,7 @@ class Dispatcher:
                 self._workers.notify()
         return batch
 
-    def complete(self, batch: list[Call], results: list[object]) -> None:
+    def complete(self, batch: list[ItemCall], results: list[object]) -> None:
         with self.lock:
             for call, result in zip(batch, results, strict=True):
                 call.value = result  # harmless to a call that has failed already
@@ -98,25 +98,25 @@ class Dispatcher:
                 return
         deliver(calls)
 
-    def fail(self, batch: Iterable[Call], error: BaseException) -> None:
+    def fail(self, batch: Iterable[ItemCall], error: BaseException) -> None:
         with self.lock:
             calls = self._claim(batch, "failed")
         for call in calls:
             call.fail(error, error.__traceback__)
         deliver(calls)
 
-    def put_back(self, batch: list[Call]) -> None:
+    def put_back(self, batch: list[ItemCall]) -> None:
         with self.lock:
             self._queue.put_back(batch)
             self._workers.notify()
 
-    def recover(self, batch: list[Call], error: Exception, *, crashed: bool) -> None:
+    def recover(self, batch: list[ItemCall], error: Exception, *, crashed: bool) -> None:
         with self.lock:
             guilty = self._queue.recover(batch, crashed=crashed)
             self._workers.notify()
         self.fail(guilty, error)
 
-    def refuse(self, error: Exception) -> list[Call]:
+    def refuse(self, error: Exception) -> list[ItemCall]:
         """Turns calls away until `refusal` is cleared. Returns those held, to be failed."""
         with self.lock:
             self.refusal = error
@@ -145,12 +145,12 @@ class Dispatcher:
         with self.lock:
             return self._tally.read(self._queue.num_waiting, len(self._queue.taken))
 
-    def _claim(self, calls: Iterable[Call], outcome: str) -> list[Call]:
+    def _claim(self, calls: Iterable[ItemCall], outcome: str) -> list[ItemCall]:
         held = self._queue.remove(calls)
         self._tally.counts[outcome] += len(held)
         return held
 
-    def _expire(self, now: float) -> list[Call]:
+    def _expire(self, now: float) -> list[ItemCall]:
         calls = self._claim(self._queue.overdue(now), "timed_out")
         for call in calls:
             seconds = f"{call.timeout:g} s"
@@ -173,7 +173,7 @@ class Dispatcher:
             del calls
         self.thread_ids.discard(thread_id())
 
-    def _await_deliveries(self) -> list[Call]:
+    def _await_deliveries(self) -> list[ItemCall]:
         """Returns none once the function is closed, and there are none."""
         with self.lock:
             while True:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from inferry.batching.calls import Call, deliver
-from inferry.batching.dispatcher import Dispatcher
+from inferry.batching.calls import ItemCall, deliver
+from inferry.batching.dispatcher import BatchDispatcher
 from inferry.core.errors import InferryError
 
 
@@ -15,15 +15,15 @@ class Many:
     """
 
     def __init__(
-        self, dispatcher: Dispatcher, whole: Call, window: int, window_cost: float
+        self, dispatcher: BatchDispatcher, whole: ItemCall, window: int, window_cost: float
     ) -> None:
         self._dispatcher, self.whole, self._window = dispatcher, whole, window
-        self._parts: list[Call] = []
+        self._parts: list[ItemCall] = []
         self._num_fed = self._num_answered = 0
         self._spare_cost = window_cost
         self._is_over = False
 
-    def new_part(self) -> Call:
+    def new_part(self) -> ItemCall:
         self._parts.append(part := _Part(self))
         return part
 
@@ -40,7 +40,7 @@ class Many:
             self._dispatcher.cancel(self._parts[: self._num_fed])
             return self._end(None)
 
-    def record(self, part: Call) -> None:
+    def record(self, part: ItemCall) -> None:
         with self._dispatcher.lock:
             if self._is_over:
                 return
@@ -81,7 +81,7 @@ class Many:
         return True
 
 
-class _Part(Call):
+class _Part(ItemCall):
     def __init__(self, many: Many) -> None:
         self._many = many
 

@@ -44,7 +44,7 @@ _RANGES: dict[str, tuple[type, float, float]] = {
 
 
 @dataclass(frozen=True)
-class Options:
+class BatchOptions:
     max_batch_size: int = 64
     max_delay: float = 0.0
     cost: Callable[[Any], float] | None = None
@@ -64,7 +64,7 @@ class Options:
     def __post_init__(self) -> None:
         for name, limits in _RANGES.items():
             value = getattr(self, name)
-            if value is not None or getattr(Options, name) is not None:
+            if value is not None or getattr(BatchOptions, name) is not None:
                 check_number(name, value, *limits)
         for name in ("cost", "key"):
             if not ((value := getattr(self, name)) is None or callable(value)):

@@ -26,9 +26,7 @@ class Codec:
         self.is_parent = is_parent
         self.shares_main = False  # whether the worker has run the parent's script itself
         self._classes: Classes = {}
-        self.numbers: dict[
-            int, int
-        ] = {}  # of the classes that the other end has, by their ids here
+        self.numbers: dict[int, int] = {}  # of the classes that the other end has, by id here
 
     def dumps(
         self, value: object, on_buffer: Callable[[pickle.PickleBuffer], object] | None = None

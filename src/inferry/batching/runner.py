@@ -16,14 +16,11 @@ _COLUMNS = " If the tuple holds columns, such as (labels, scores), return list(z
 Factory = Callable[[], Callable[[list[Any]], Any]]
 
 
-class CrashError(Exception):
-    """The worker died or hung. The message says how, as in "was killed by SIGKILL"."""
-
-
 class Runner(Protocol):
     """One copy of a model. One thread uses it."""
 
     check_seconds: float  # how often to ask `is_alive` when idle
+    ending: str  # how it was lost, once it has been stopped
 
     def start(self, is_wanted: Callable[[], bool]) -> None:
         """A runner that can, gives up when its work is no longer wanted."""
@@ -37,20 +34,20 @@ class Runner(Protocol):
 
 
 class LocalRunner:
-    check_seconds = math.inf
+    check_seconds, ending = math.inf, ""
     _has_warned = False
 
     def __init__(self, name: str, factory: Factory) -> None:
         self._name, self._factory = name, factory
         self._loop: asyncio.AbstractEventLoop | None = None
 
-    def start(self, is_wanted: Callable[[], bool] = bool) -> None:
+    def start(self, is_wanted: Callable[[], bool] = lambda: True) -> None:
         self._model = self._factory()
 
     def is_alive(self) -> bool:
         return True
 
-    def run(self, items: list[Any], is_wanted: Callable[[], bool] = bool) -> list[Any]:
+    def run(self, items: list[Any], is_wanted: Callable[[], bool] = lambda: True) -> list[Any]:
         count = len(items)  # the model may change the list
         result = self._model(items)
         rows = result if type(result) is list else self._rows(result)

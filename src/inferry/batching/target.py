@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from inferry.batching.options import Options
+from inferry.batching.options import BatchOptions
 from inferry.batching.runner import Factory
 from inferry.core.errors import InvalidRequestError, quote
 
@@ -27,7 +27,7 @@ def importing() -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class WorkerRecipe:
     """How one worker gets its model."""
 
     factory: Factory
@@ -37,14 +37,14 @@ class Recipe:
     orphan_seconds: float = math.inf  # how long a batch may run once all its callers have left
 
 
-def recipes(target: Any, options: Options) -> list[Recipe]:
+def recipes(target: Any, options: BatchOptions) -> list[WorkerRecipe]:
     """One for each worker."""
     if not callable(target):
         raise InvalidRequestError(f"Can batch a function or a class, not {quote(target)}.")
     if not inspect.isclass(target):
         if options.devices or options.init_args or options.init_kwargs:
             raise InvalidRequestError("devices, init_args and init_kwargs need a model class.")
-        return [Recipe(partial(_function, target))] * (options.workers or 1)
+        return [WorkerRecipe(partial(_function, target))] * (options.workers or 1)
 
     if not any(name in vars(base) for base in target.__mro__ for name in ("predict", "__call__")):
         raise InvalidRequestError(f"{target.__name__} needs a predict or a __call__ method.")
@@ -53,7 +53,7 @@ def recipes(target: Any, options: Options) -> list[Recipe]:
         kwargs = dict(options.init_kwargs)
         if options.devices:
             kwargs["device"] = options.devices[i % len(options.devices)]
-        made.append(Recipe(partial(_instance, target, options.init_args, kwargs)))
+        made.append(WorkerRecipe(partial(_instance, target, options.init_args, kwargs)))
     return made
 
 

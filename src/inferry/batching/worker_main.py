@@ -1,4 +1,4 @@
-"""A worker process. `process.py` starts it, with its parent's id as the argument."""
+"""A worker process, which builds a model, and answers the batches that `process.py` sends."""
 
 import os
 import site
@@ -7,27 +7,23 @@ import sysconfig
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from multiprocessing.spawn import import_main_path
 from pathlib import Path
 from typing import Any
 
 from inferry.batching import target
-from inferry.batching.channel import WORKER_CHANNEL, HangUpError
+from inferry.batching.channel import Channel, HangUpError
 from inferry.batching.pickling import Codec
 from inferry.batching.runner import LocalRunner
-from inferry.core.child import die_with, flush_output
+from inferry.core.process import flush_output, join_parent
 
 
-def main(parent: int) -> None:
-    os.closerange(max(WORKER_CHANNEL) + 1, 4096)  # a web server's listening socket, for one
-    for descriptor in WORKER_CHANNEL:
-        os.set_inheritable(descriptor, False)
-    os.register_at_fork(after_in_child=partial(_after_fork, os.getpid()))
-    die_with(parent)
-
+def main() -> None:
+    end, memory = join_parent()
     codec = Codec(is_parent=False)
-    name, sys.path[:], sys.argv[:], script, pickled = WORKER_CHANNEL.receive(codec)
+    channel = Channel(end, memory, codec)
+    os.register_at_fork(after_in_child=channel.close)
+    name, sys.path[:], sys.argv[:], script, pickled = channel.receive()
 
     def build() -> Any:
         with target.importing():
@@ -42,9 +38,9 @@ def main(parent: int) -> None:
         return _users_modules()
 
     runner = LocalRunner(name, build)
-    _answer(start, codec)
+    _answer(start, channel)
     while True:
-        _answer(lambda: runner.run(WORKER_CHANNEL.receive(codec)), codec)
+        _answer(lambda: runner.run(channel.receive()), channel)
 
 
 def _users_modules() -> list[str]:
@@ -59,29 +55,23 @@ def _users_modules() -> list[str]:
     ]
 
 
-def _answer(work: Callable[[], object], codec: Codec) -> None:
+def _answer(work: Callable[[], object], channel: Channel) -> None:
     try:
         try:
             value = work()
         finally:
             flush_output()
-        WORKER_CHANNEL.send((value, None), codec)
+        channel.send((value, None))
     except HangUpError:
         os._exit(0)
     except Exception as error:
         pickled = b""
         with suppress(Exception):
-            pickled, _ = codec.dumps(error)
+            pickled, _ = channel.codec.dumps(error)
         summary = f"{type(error).__name__}: {error}"
         where = f"in a worker process\n{traceback.format_exc()}"
-        WORKER_CHANNEL.send((None, (pickled, summary, where)), codec)
-
-
-def _after_fork(worker: int) -> None:
-    """A child of the model's has no hold on the shared memory."""
-    if os.getppid() == worker:
-        WORKER_CHANNEL.close()
+        channel.send((None, (pickled, summary, where)))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main()

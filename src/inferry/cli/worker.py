@@ -12,14 +12,14 @@ import click
 def worker(function: str) -> None:
     """Run a batched function on the items that other processes send through Redis."""
     from inferry.batching.decorator import batcher_of
-    from inferry.batching.redis.worker import Worker
+    from inferry.batching.redis.worker import BrokerWorker
     from inferry.batching.scripts import import_function
     from inferry.server.logs import start_logging
 
     file, _, name = function.rpartition(":")
     if not file.endswith(".py"):
         raise click.UsageError("Name a file and a function in it, as in app.py:predict.")
-    taker = Worker(batcher_of(import_function(Path(file).expanduser(), name)))
+    taker = BrokerWorker(batcher_of(import_function(Path(file).expanduser(), name)))
     start_logging((logging.INFO, logging.WARNING, logging.ERROR), None)
     taker.start()
 

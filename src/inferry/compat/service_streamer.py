@@ -12,8 +12,8 @@ from numbers import Integral, Real
 from typing import Any
 
 from inferry.batching.batcher import Batcher, close_with
-from inferry.batching.options import Options
-from inferry.batching.target import Recipe
+from inferry.batching.options import BatchOptions
+from inferry.batching.target import WorkerRecipe
 from inferry.core.checks import check_number
 from inferry.core.errors import InvalidRequestError, quote
 
@@ -68,7 +68,7 @@ class Future:
 class _Streamer:
     def __init__(
         self,
-        recipes: list[Recipe],
+        recipes: list[WorkerRecipe],
         batch_size: int,
         max_latency: float,
         timeout: float | None,
@@ -81,7 +81,9 @@ class _Streamer:
         self._timeout = check_number("worker_timeout", limit, Real, 0.001, math.inf)
         # `submit` has no timeout, so a batch that someone still waits for is given far longer.
         recipes = [replace(each, may_run_main=True, orphan_seconds=limit) for each in recipes]
-        options = Options(batch_size, max_queue=_MAX_QUEUE, worker_timeout=max(limit, 600), **more)
+        options = BatchOptions(
+            batch_size, max_queue=_MAX_QUEUE, worker_timeout=max(limit, 600), **more
+        )
         self._batcher = Batcher(type(self).__name__, recipes, options)
         close_with(self, self._batcher)
 
@@ -185,9 +187,9 @@ def run_redis_workers_forever(
 
 
 def _work(streamer: _Streamer) -> None:
-    from inferry.batching.redis.worker import Worker
+    from inferry.batching.redis.worker import BrokerWorker
 
-    worker = Worker(streamer._batcher)
+    worker = BrokerWorker(streamer._batcher)
     worker.start()
     worker.run()
 
@@ -199,7 +201,7 @@ def _broker(address: str, prefix: str) -> str:
 
 def _recipes(
     model: Any, args: Any, kwargs: Any, count: int, gpus: Sequence[int] | None, start_method: str
-) -> list[Recipe]:
+) -> list[WorkerRecipe]:
     check_number("worker_num", count, Integral, 1, 1024)
     if start_method not in ("spawn", "fork", "forkserver"):
         raise InvalidRequestError(f"There is no mp_start_method {quote(start_method)}.")
@@ -211,10 +213,10 @@ def _showing_only(gpu_id: int | None) -> dict[str, str]:
     return {} if gpu_id is None else {"CUDA_VISIBLE_DEVICES": str(gpu_id)}
 
 
-def _recipe(model: Any, gpu_id: int | None, args: Any, kwargs: Any) -> Recipe:
+def _recipe(model: Any, gpu_id: int | None, args: Any, kwargs: Any) -> WorkerRecipe:
     if not callable(model):
         raise InvalidRequestError(f"Expected a function or a ManagedModel, not {quote(model)}.")
-    return Recipe(partial(_build, model, gpu_id, args, kwargs), _showing_only(gpu_id))
+    return WorkerRecipe(partial(_build, model, gpu_id, args, kwargs), _showing_only(gpu_id))
 
 
 def _build(model: Any, gpu_id: int | None, args: Any, kwargs: Any) -> Any:

@@ -1,14 +1,15 @@
-"""Messages between processes over a socket: each is its length, then MessagePack."""
+"""Messages between a worker and its parent, over a socket: each is its length, then MessagePack."""
 
 import asyncio
 import os
 import socket
 import struct
-import threading
 from collections.abc import Callable
 from typing import Any, cast
 
 import msgspec
+
+from inferry.core.threads import new_lock
 
 _LENGTH = struct.Struct("<Q")
 _ENCODER = msgspec.msgpack.Encoder()
@@ -26,14 +27,14 @@ class Link(asyncio.Protocol):
 
     _transport: asyncio.Transport | None = None
 
-    def __init__(self, kinds: Any, on_message: Callable[[Any], object]) -> None:
+    def __init__(self, kinds: Any, end: int, on_message: Callable[[Any], object]) -> None:
         self._decode = msgspec.msgpack.Decoder(kinds).decode
-        self._on_message = on_message
+        self._socket, self._on_message = socket.socket(fileno=end), on_message
         self._buffer = bytearray()
         self.lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
-    async def open(self, end: socket.socket) -> None:
-        await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=end)
+    async def open(self) -> None:
+        await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=self._socket)
 
     def send(self, message: object) -> None:
         if self._transport and not self._transport.is_closing():
@@ -65,20 +66,22 @@ class Link(asyncio.Protocol):
 class BlockingLink:
     """An end of the socket for threads: one may receive, and any may send."""
 
-    def __init__(self, kinds: Any, end: socket.socket) -> None:
+    def __init__(self, kinds: Any, end: int) -> None:
         self._decode = msgspec.msgpack.Decoder(kinds).decode
-        self._socket, self._read = end, end.makefile("rb", 1 << 16).read
-        self._sending = threading.Lock()
+        self.end, self._read = end, os.fdopen(end, "rb", 1 << 16, closefd=False).read
+        self._sending = new_lock()
 
     def send(self, message: object) -> None:
-        frame = _frame(message)
+        frame = memoryview(_frame(message))
         with self._sending:
-            self._socket.sendall(frame)
+            while frame:
+                frame = frame[os.write(self.end, frame) :]
 
-    def abandon(self) -> None:
-        """In a forked child, which must neither speak for its parent nor keep the socket open."""
-        if (descriptor := self._socket.detach()) >= 0:
-            os.close(descriptor)
+    def close(self) -> None:
+        """A forked child must, or it could speak for its parent and keep the socket open."""
+        end, self.end = self.end, -1
+        if end >= 0:
+            os.close(end)
 
     def receive(self) -> Any:
         """`None` once the other side has gone."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from inferry.backends.isolation import LibraryError, Worker
+from inferry.backends.isolation import IsolatedWorker, LibraryError
 from inferry.core.errors import ChangedFileError, InferryError, LoadError, WorkerError
 from inferry.core.files import first_changed, stamps
 from inferry.core.memory import Account, DeviceAccount, current_account
@@ -33,7 +33,7 @@ class Session:
         self._stamps = stamps(list(order.folder.iterdir()))
         self._turn = threading.Lock()
         self._preparations: list[tuple[Any, ...]] = []
-        self._worker = Worker()
+        self._worker = IsolatedWorker()
         self.sizes: Sizes = self.prepare("open", order)
 
     def prepare(self, *call: Any) -> Any:
@@ -63,7 +63,7 @@ class Session:
         self._worker.stop()
         if changed := first_changed(self._stamps):
             raise ChangedFileError(changed)
-        self._worker = Worker()
+        self._worker = IsolatedWorker()
         try:
             for call in self._preparations:
                 self._worker.call(_in_worker, *call)

@@ -35,8 +35,8 @@ from inferry.repository.python.services import Services
 from inferry.repository.python.sources import Sources
 from inferry.repository.runtime_instance import RuntimeInstance
 from inferry.repository.samples import Warmup, initial_state
-from inferry.repository.scheduling.batcher import Batcher, Policy
-from inferry.repository.scheduling.call import Executor, Instance
+from inferry.repository.scheduling.batcher import BatchSettings, DynamicBatcher
+from inferry.repository.scheduling.call import Instance, TensorExecutor
 from inferry.repository.scheduling.ensemble import Ensemble, check_members
 from inferry.repository.scheduling.padding import Padding
 from inferry.repository.scheduling.sequences import Sequences
@@ -233,7 +233,7 @@ class Builder:
         completion.add_defaults(self._config)
         return extensions
 
-    def _schedule(self, extensions: Extensions) -> Executor:
+    def _schedule(self, extensions: Extensions) -> TensorExecutor:
         config = self._config
         if config.HasField("sequence_batching"):
             if self._around.options.is_replica:
@@ -247,10 +247,12 @@ class Builder:
             return Sequences(config, self._instances, state, self._statistics)
         retries = extensions.retry and not config.model_transaction_policy.decoupled
         padding = Padding(config, extensions) if extensions.pad else None
-        policy = Policy.read(config, retries=retries)
-        return Batcher(self._instances, policy, self._statistics, padding)
+        policy = BatchSettings.read(config, retries=retries)
+        return DynamicBatcher(self._instances, policy, self._statistics, padding)
 
-    def _finish(self, executor: Executor, extensions: Extensions | None = None) -> list[Capability]:
+    def _finish(
+        self, executor: TensorExecutor, extensions: Extensions | None = None
+    ) -> list[Capability]:
         config, cache = self._config, self._around.cache
         if config.response_cache.enable and cache is None:
             self._report.note(

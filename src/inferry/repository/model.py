@@ -30,7 +30,7 @@ from inferry.core.tensors import size_in_bytes
 from inferry.repository.cache import ResponseCache, cache_key
 from inferry.repository.config import schema
 from inferry.repository.config.schema import Message
-from inferry.repository.scheduling.call import Call, Executor, Stopped
+from inferry.repository.scheduling.call import Stopped, TensorCall, TensorExecutor
 from inferry.repository.signature import Signature
 
 _PATIENCE_SECONDS = 1  # a needless reload does no harm
@@ -41,7 +41,7 @@ class ConfiguredModel(TensorModel):
         self,
         config: Message,
         version: str,
-        executor: Executor,
+        executor: TensorExecutor,
         statistics: Statistics,
         *,
         padded: Iterable[str] = (),
@@ -65,7 +65,7 @@ class ConfiguredModel(TensorModel):
         policies = (batching.default_queue_policy, *batching.priority_queue_policy.values())
         self._max_calls = limits.TENSOR_QUEUE + sum(each.max_queue_size for each in policies)
         self._ledger = ledger()
-        self._calls: set[Call] = set()
+        self._calls: set[TensorCall] = set()
         self._is_closed = False
 
     @property
@@ -136,7 +136,7 @@ class ConfiguredModel(TensorModel):
     def _continues(self, request: Request) -> bool:
         return not request.sequence_start and request.sequence_id in self._executor.sequences()
 
-    def _admit(self, request: Request, sink: Sink | None) -> Call:
+    def _admit(self, request: Request, sink: Sink | None) -> TensorCall:
         if self._is_closed:
             raise UnavailableError(f"The model {quote(self.name)} was stopped.")
         if self.is_decoupled and sink is None:
@@ -156,9 +156,9 @@ class ConfiguredModel(TensorModel):
                 f"The model {quote(self.name)} is full: it holds {len(self._calls)} requests, "
                 f"of {sum(call.size for call in self._calls)} bytes."
             )
-        return Call(request, self._signature, layout, sink)
+        return TensorCall(request, self._signature, layout, sink)
 
-    def _answer_from_cache(self, call: Call, cache: ResponseCache) -> bool:
+    def _answer_from_cache(self, call: TensorCall, cache: ResponseCache) -> bool:
         key = cache_key(self._lineage(), call.request)
         response = cache.get(key)
         seconds = time.monotonic() - call.began
@@ -179,7 +179,7 @@ class ConfiguredModel(TensorModel):
                 models += [x for x in model._executor.members() if isinstance(x, ConfiguredModel)]
         return b"".join(found)
 
-    def _start(self, call: Call) -> None:
+    def _start(self, call: TensorCall) -> None:
         if not self.max_batch_size or call.rows <= self.max_batch_size:
             self._executor.submit(call)
             return
@@ -202,7 +202,7 @@ class ConfiguredModel(TensorModel):
                 part = slice(first, first + self.max_batch_size)
                 inputs = {name: array[part] for name, array in request.inputs.items()}
                 layout = self._signature.layout(inputs)
-                piece = Call(replace(request, inputs=inputs), self._signature, layout)
+                piece = TensorCall(replace(request, inputs=inputs), self._signature, layout)
                 started.append(piece.answer)
                 self._executor.submit(piece)
             while started:
@@ -221,7 +221,7 @@ class ConfiguredModel(TensorModel):
                 ) from None
         return responses[0]._replace(outputs=outputs)
 
-    def _account(self, call: Call) -> None:
+    def _account(self, call: TensorCall) -> None:
         self._calls.remove(call)
         self._ledger.request_bytes -= call.size
         seconds = time.monotonic() - call.began

@@ -15,7 +15,7 @@ from inferry.core.model import State
 from inferry.core.tensors import DTYPES, Array, Tensors
 from inferry.repository.config import schema
 from inferry.repository.config.schema import Message
-from inferry.repository.scheduling.call import Call, Instance
+from inferry.repository.scheduling.call import Instance, TensorCall
 
 log = logging.getLogger("inferry")
 
@@ -42,7 +42,7 @@ class RuntimeInstance(Instance):
         self._most_padded_rows: int = config.max_batch_size if pads else 0
         self._thread = ThreadPoolExecutor(1, "inferry-instance")
 
-    async def run(self, calls: list[Call]) -> tuple[float, float]:
+    async def run(self, calls: list[TensorCall]) -> tuple[float, float]:
         loop = asyncio.get_running_loop()
         try:
             results, began, ended = await loop.run_in_executor(self._thread, self._compute, calls)
@@ -61,7 +61,7 @@ class RuntimeInstance(Instance):
         self._thread.submit(self._runtime.close)
         self._thread.shutdown(wait=False)
 
-    def _compute(self, calls: list[Call]) -> tuple[list[Tensors], float, float]:
+    def _compute(self, calls: list[TensorCall]) -> tuple[list[Tensors], float, float]:
         inputs = {name: self._join(name, calls) for name in calls[0].inputs}
         for name, kind, source, datatype in self._batch_inputs:
             inputs[name] = _describe(kind, [call.inputs[source] for call in calls], datatype)
@@ -84,7 +84,7 @@ class RuntimeInstance(Instance):
         outputs = self._runtime.infer({name: inputs[name][order] for name in inputs}, names)
         return {name: x[:rows] if x.shape[:1] == (size,) else x for name, x in outputs.items()}
 
-    def _join(self, name: str, calls: list[Call]) -> Array:
+    def _join(self, name: str, calls: list[TensorCall]) -> Array:
         arrays = [call.inputs[name] for call in calls]
         if name in self._ragged:
             return np.concatenate(arrays, axis=None)
@@ -93,7 +93,7 @@ class RuntimeInstance(Instance):
         is_wrapped = array.ndim == self._ranks.get(name, array.ndim) + 1 and array.shape[-1] == 1
         return array[..., 0] if is_wrapped else array
 
-    def _deal(self, name: str, array: Array, calls: list[Call]) -> list[Array]:
+    def _deal(self, name: str, array: Array, calls: list[TensorCall]) -> list[Array]:
         if not self._batches:
             return [np.atleast_1d(array)]
         source = self._scattered.get(name)

@@ -12,7 +12,7 @@ from inferry.core.tensors import DTYPES, Array, Shape, Tensors, filled, from_byt
 from inferry.repository.config import schema
 from inferry.repository.config.report import Report
 from inferry.repository.config.schema import Message
-from inferry.repository.scheduling.call import Call, Instance
+from inferry.repository.scheduling.call import Instance, TensorCall
 from inferry.repository.signature import Layout, Signature
 
 
@@ -41,12 +41,12 @@ class Warmup:
             except Exception as error:
                 raise LoadError(f"The warm-up {quote(warmup.name)} failed: {error}") from error
 
-    def _call(self, inputs: Tensors) -> Call:
+    def _call(self, inputs: Tensors) -> TensorCall:
         # The others are controls and state. A reshaped input may be given in either shape.
         specs = self._signature.inputs
         own = {name: each for name, each in inputs.items() if name in specs}
         own = {name: each for name, each in own.items() if specs[name].fits(each.shape)}
-        call = Call(Request(own), self._signature, Layout(1, None, 0))
+        call = TensorCall(Request(own), self._signature, Layout(1, None, 0))
         call.inputs = inputs | call.inputs
         return call
 

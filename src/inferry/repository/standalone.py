@@ -13,7 +13,7 @@ from inferry.repository.config.schema import Kind, ModelConfig
 from inferry.repository.model import ConfiguredModel
 from inferry.repository.runtime_instance import RuntimeInstance
 from inferry.repository.runtimes import note_signature
-from inferry.repository.scheduling.batcher import Batcher, Policy
+from inferry.repository.scheduling.batcher import BatchSettings, DynamicBatcher
 from inferry.repository.text import text_capabilities
 
 log = logging.getLogger("inferry")
@@ -40,8 +40,8 @@ def serve_runtime(
     completion.add_defaults(config)
     kind = Kind.KIND_GPU if runtime.device.startswith("cuda") else Kind.KIND_CPU
     config.instance_group.add(name=name, count=1, kind=kind)
-    policy = Policy.read(config, retries=True)
-    batcher = Batcher([RuntimeInstance(runtime, config)], policy, statistics)
+    policy = BatchSettings.read(config, retries=True)
+    batcher = DynamicBatcher([RuntimeInstance(runtime, config)], policy, statistics)
     return ConfiguredModel(config, "1", batcher, statistics)
 
 

@@ -16,7 +16,7 @@ from inferry.repository.config.completion import add_defaults
 from inferry.repository.config.report import Report
 from inferry.repository.config.schema import Message
 from inferry.repository.model import ConfiguredModel
-from inferry.repository.scheduling.call import Call, Executor
+from inferry.repository.scheduling.call import TensorCall, TensorExecutor
 from inferry.tasks.generation import TextGeneration
 
 _INPUTS = {
@@ -56,7 +56,7 @@ def text_capabilities(
     return [task, ConfiguredModel(config, version, TextExecutor(task, statistics), statistics)]
 
 
-class TextExecutor(Executor):
+class TextExecutor(TensorExecutor):
     def __init__(self, generation: TextGeneration, statistics: Statistics) -> None:
         self._generation, self._statistics = generation, statistics
 
@@ -64,13 +64,13 @@ class TextExecutor(Executor):
     def state(self) -> State:
         return self._generation.state
 
-    def submit(self, call: Call) -> None:
+    def submit(self, call: TensorCall) -> None:
         call.follow(self._generate(call))
 
     async def stop(self) -> None:
         """The generation is a capability of its own, and is closed as one."""
 
-    async def _generate(self, call: Call) -> Response:
+    async def _generate(self, call: TensorCall) -> Response:
         began, inputs = monotonic(), call.inputs
         prompt = _text("text_input", inputs["text_input"])
         with self._generation.quota:
@@ -104,7 +104,7 @@ def _text(name: str, array: Array) -> str:
         raise tensor_error(name, "isn't UTF-8") from None
 
 
-def _options(call: Call) -> dict[str, Any]:
+def _options(call: TensorCall) -> dict[str, Any]:
     options = dict(call.request.parameters)
     if "sampling_parameters" in call.inputs:
         text = _text("sampling_parameters", call.inputs["sampling_parameters"])

@@ -12,8 +12,8 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from inferry.core import limits
-from inferry.core.child import WORKERS_LOG_HERE
 from inferry.core.errors import LoadError, printable
+from inferry.core.process import WORKERS_LOG_HERE
 from inferry.core.statistics import PROCESS_COUNTS
 from inferry.protocols.request_log import request_id
 

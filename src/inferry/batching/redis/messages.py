@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from inferry.batching.process import RemoteTraceback
 from inferry.core import errors, limits
+from inferry.core.process import RemoteTraceback
 
 _ARRAY = 1  # the extension's code
 _TEXT_CHARACTERS = 1 << 16
@@ -24,7 +24,7 @@ class Item(msgspec.Struct, array_like=True):
     value: msgspec.Raw
 
 
-class Answer(msgspec.Struct, array_like=True):
+class ItemAnswer(msgspec.Struct, array_like=True):
     number: int
     value: msgspec.Raw
     error: tuple[str, str, str] | None = None  # its type's name, its message and its traceback

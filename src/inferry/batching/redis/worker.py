@@ -35,13 +35,13 @@ _LAST_TRY = 3  # in a batch, in a batch again, and then alone
 _EXPIRE = "if redis.call('TTL', KEYS[1]) == -1 then redis.call('EXPIRE', KEYS[1], ARGV[1]) end"
 
 
-class _Entry(NamedTuple):
+class _StreamEntry(NamedTuple):
     id: bytes
     content: bytes
     tries: int = 0  # before this one
 
 
-class Worker:
+class BrokerWorker:
     def __init__(self, function: Batcher) -> None:
         self._options = options = function.options
         if not options.broker:
@@ -80,7 +80,7 @@ class Worker:
     def _work(self) -> None:
         client, is_connected = self.broker.connect(), True
         while not self._stopping.is_set():
-            entries: list[_Entry] = []
+            entries: list[_StreamEntry] = []
             try:
                 with self._gathering:
                     self._gather(client, entries)
@@ -110,7 +110,7 @@ class Worker:
             return str(refusal).startswith("BUSYGROUP")  # another worker was first
         return True
 
-    def _gather(self, client: Any, entries: list[_Entry]) -> None:
+    def _gather(self, client: Any, entries: list[_StreamEntry]) -> None:
         if self._stopping.is_set():
             return
         if monotonic() >= self._next_search:
@@ -127,10 +127,10 @@ class Worker:
             ):
                 if not entries:
                     until = monotonic() + self._options.max_delay
-                entries += [_Entry(id, fields.get(FIELD, b"")) for id, fields in found]
+                entries += [_StreamEntry(id, fields.get(FIELD, b"")) for id, fields in found]
                 self._held.update(id for id, _ in found)
 
-    def _take_over(self, client: Any) -> list[_Entry]:
+    def _take_over(self, client: Any) -> list[_StreamEntry]:
         key, size = self.broker.items, self._options.max_batch_size
         pending = client.xpending_range(key, GROUP, "-", "+", size, idle=_DEAD_MS)
         tries = {each["message_id"]: each["times_delivered"] for each in pending}
@@ -138,12 +138,14 @@ class Worker:
             return []
         suspects = [id for id, count in tries.items() if count >= _LAST_TRY - 1]
         claimed = client.xclaim(key, GROUP, self._id, _DEAD_MS, suspects[:1] or list(tries))
-        return [_Entry(id, fields.get(FIELD, b""), tries[id]) for id, fields in claimed if fields]
+        return [
+            _StreamEntry(id, fields.get(FIELD, b""), tries[id]) for id, fields in claimed if fields
+        ]
 
-    def _answer(self, client: Any, entries: list[_Entry]) -> None:
+    def _answer(self, client: Any, entries: list[_StreamEntry]) -> None:
         seconds, microseconds = client.time()
         started: list[tuple[messages.Item, Future[Any]]] = []
-        with self._local.crew().dispatcher.lock:  # so that they leave as one batch
+        with self._local.workers().dispatcher.lock:  # so that they leave as one batch
             for entry in entries:
                 age = seconds + microseconds / 1e6 - int(entry.id.partition(b"-")[0]) / 1e3
                 try:
@@ -154,7 +156,7 @@ class Worker:
                 if item.seconds > age:
                     started.append((item, self._submit(item, item.seconds - age, entry.tries)))
         wait([future for _, future in started])
-        answers: defaultdict[str, list[messages.Answer]] = defaultdict(list)
+        answers: defaultdict[str, list[messages.ItemAnswer]] = defaultdict(list)
         for item, future in started:
             answers[item.caller].append(_as_answer(item.number, future))
         ids, key = [entry.id for entry in entries], self.broker.items
@@ -184,8 +186,8 @@ class Worker:
                     self.broker.reconnect_if_demoted(client, error)
 
 
-def _as_answer(number: int, future: Future[Any]) -> messages.Answer:
+def _as_answer(number: int, future: Future[Any]) -> messages.ItemAnswer:
     try:
-        return messages.Answer(number, messages.encode(future.result(), "result"))
+        return messages.ItemAnswer(number, messages.encode(future.result(), "result"))
     except BaseException as error:
-        return messages.Answer(number, messages.NOTHING, messages.describe(error))
+        return messages.ItemAnswer(number, messages.NOTHING, messages.describe(error))

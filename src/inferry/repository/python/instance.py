@@ -5,20 +5,19 @@ import logging
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from inferry.batching.runner import CrashError
 from inferry.core.child import in_thread
 from inferry.core.errors import ChangedFileError, InferryError, LoadError
 from inferry.core.model import State
+from inferry.core.supervisor import CrashError, Supervisor
 from inferry.repository.python import wire
-from inferry.repository.python.process import RaisedError, WorkerProcess
+from inferry.repository.python.process import ModelWorker, RaisedError
 from inferry.repository.python.services import Services
 from inferry.repository.python.sources import Sources
-from inferry.repository.scheduling.call import Call, Instance
+from inferry.repository.scheduling.call import Instance, TensorCall
 
 log = logging.getLogger("inferry")
 
 _LOAD_SECONDS, _FINALIZE_SECONDS = 3600, 30
-_LONGEST_PAUSE = 30  # between tries to replace a worker
 
 
 class PythonInstance(Instance):
@@ -32,9 +31,9 @@ class PythonInstance(Instance):
         super().__init__()
         self._name, self._services, self._sources = name, services, sources
         self._paths = str(file.absolute()), str(version_folder.absolute())
-        self._worker: WorkerProcess | None = None
+        self._worker: ModelWorker | None = None
         self._replacing: asyncio.Task[None] | None = None
-        self._has_run = False
+        self._supervisor = Supervisor(name, self._on_change)
         self._is_outdated = False  # its files have changed, so its worker can't be replaced
 
     @property
@@ -43,7 +42,7 @@ class PythonInstance(Instance):
 
     async def import_model(self, config: str | None = None) -> str | None:
         """Returns the config, in JSON, as the model has completed it."""
-        self._worker = WorkerProcess(self._name, self._services)
+        self._worker = ModelWorker(self._name, self._services)
         await self._worker.connect()
         return (await self._load(wire.Import(*self._paths, config))).config
 
@@ -56,15 +55,15 @@ class PythonInstance(Instance):
         self._order, self._timeout, self._warm_up = order, timeout, warm_up
         await self._initialize()
 
-    async def run(self, calls: list[Call]) -> tuple[float, float]:
+    async def run(self, calls: list[TensorCall]) -> tuple[float, float]:
         assert self._worker
-        self._has_run = True
+        self._supervisor.has_run = True
         done = await self._worker.execute(calls, self._timeout)
         return done.began, done.ended
 
     async def stop(self) -> None:
         was_ready = self.state is State.READY
-        self._become(State.STOPPED)
+        self._supervisor.stopped()
         if self._replacing:
             self._replacing.cancel()
         if self._worker:
@@ -74,15 +73,15 @@ class PythonInstance(Instance):
             except (RaisedError, CrashError) as error:
                 log.error("The model %r failed to finalize: %s", self._name, error)
             finally:
-                self._worker.kill()
+                self._worker.process.kill()
             await self._worker.ended
 
     async def _initialize(self) -> None:
         assert self._worker
         await self._load(self._order)
         await self._warm_up(self)
-        self._worker.on_end, self._has_run = self._on_end, False
-        self._become(State.READY)
+        self._worker.on_end = self._on_end
+        self._supervisor.started()
 
     async def _load(self, order: wire.Order) -> wire.Done:
         assert self._worker
@@ -95,13 +94,12 @@ class PythonInstance(Instance):
 
     def _on_end(self, ending: str) -> None:
         if self.state is not State.STOPPED:
-            log.warning("The worker of %r %s. Starting another.", self._name, ending)
-            self._become(State.LOADING)
-            self._replacing = asyncio.create_task(self._replace(0 if self._has_run else 0.25))
+            self._supervisor.lost(ending)
+            self._replacing = asyncio.create_task(self._replace())
 
-    async def _replace(self, pause: float) -> None:
+    async def _replace(self) -> None:
         while True:
-            await asyncio.sleep(pause)
+            await asyncio.sleep(self._supervisor.delay())
             try:
                 await in_thread(self._sources.check)
                 self._is_outdated = False
@@ -109,13 +107,13 @@ class PythonInstance(Instance):
                 return await self._initialize()
             except (InferryError, OSError) as error:
                 self._is_outdated = isinstance(error, ChangedFileError)
-                pause = min(max(2 * pause, 0.5), _LONGEST_PAUSE)
-                log.error("Can't restart %r. Trying again in %g s. %s", self._name, pause, error)
-                self._become(State.FAILED)
+                self._supervisor.failed_to_start()
+                pause = self._supervisor.delay()
+                log.error("Can't restart %r. Trying again in %.2g s. %s", self._name, pause, error)
                 assert self._worker
-                self._worker.kill()
+                self._worker.process.kill()
 
-    def _become(self, state: State) -> None:
-        self.state = state
+    def _on_change(self) -> None:
+        self.state = self._supervisor.state
         for watcher in self.watchers:
             watcher()

@@ -2,21 +2,19 @@
 
 import asyncio
 import itertools
-import math
 from collections.abc import Callable, Coroutine
 from functools import partial
-from time import monotonic
 from typing import Any
 
-from inferry.batching.process import RemoteTraceback
-from inferry.batching.runner import CrashError
-from inferry.core.child import Child, detached, in_thread
+from inferry.core.child import detached, in_thread
 from inferry.core.errors import ModelError, WorkerError, quote
 from inferry.core.frames import Link
 from inferry.core.inference import NO_MORE, Response
+from inferry.core.process import RemoteTraceback, WorkerProcess, socket_pair
+from inferry.core.supervisor import CrashError
 from inferry.repository.python import wire
 from inferry.repository.python.services import Services
-from inferry.repository.scheduling.call import Call
+from inferry.repository.scheduling.call import TensorCall
 
 _WATCH_SECONDS = 0.5
 
@@ -30,24 +28,23 @@ class RaisedError(ModelError):
         self.__cause__ = RemoteTraceback(f"in a worker process\n{failure.traceback}")
 
 
-class WorkerProcess:
+class ModelWorker:
     def __init__(self, name: str, services: Services) -> None:
         self._name, self._services = name, services
-        self._child = Child("inferry.repository.python.worker", 2)
-        self._orders = Link(wire.FromWorker, self._receive)
-        self._news = Link(None, lambda _: None)  # nothing comes back on it
+        (orders, their_orders), (news, their_news) = socket_pair(), socket_pair()
+        self._orders = Link(wire.FromWorker, orders, self._receive)
+        self._news = Link(None, news, lambda _: None)  # nothing comes back on it
+        self.process = WorkerProcess("inferry.repository.python.worker", [their_orders, their_news])
         self._numbers = itertools.count(1)
-        self._open: dict[int, Call] = {}
+        self._open: dict[int, TensorCall] = {}
         self._errands: dict[int, asyncio.Task[None]] = {}  # for the model, by its own numbers
         self._outcome: asyncio.Future[wire.Done] | None = None
         self._batch: list[int] = []
-        self._ending: str | None = None
         self.is_well = True
         self.on_end: Callable[[str], object] | None = None
         self._loop = asyncio.get_running_loop()
         # One that has closed its socket is of no more use, if it isn't ending anyway.
-        self._orders.lost.add_done_callback(lambda _: self._loop.call_later(1, self._child.kill))
-        self._patience = self._deadline = math.inf
+        self._orders.lost.add_done_callback(lambda _: self._loop.call_later(1, self.process.kill))
         self.ended = detached(self._await_end())
 
     @property
@@ -55,20 +52,19 @@ class WorkerProcess:
         return self._outcome is None or self._outcome.done()
 
     async def connect(self) -> None:
-        orders, news = self._child.sockets
-        await detached(self._orders.open(orders))
-        await self._news.open(news)
+        await detached(self._orders.open())
+        await self._news.open()
 
     async def order(self, order: wire.Order, seconds: float) -> wire.Done:
         """Raises `RaisedError` or `CrashError`."""
         if self.ended.done():
-            raise CrashError(self._ending)
+            raise CrashError(self.process.ending)
         self._outcome = self._loop.create_future()
         self._orders.send(order)
-        self._patience, self._deadline = seconds, monotonic() + seconds
+        self.process.expect_answer(seconds)
         return await self._outcome
 
-    async def execute(self, calls: list[Call], seconds: float) -> wire.Done:
+    async def execute(self, calls: list[TensorCall], seconds: float) -> wire.Done:
         requests = [self._register(call) for call in calls]
         self._batch = [request.number for request in requests]
         try:
@@ -77,15 +73,11 @@ class WorkerProcess:
             self._forget_batch()
             raise
 
-    def kill(self, cause: str | None = None) -> None:
-        self._ending = self._ending or cause
-        self._child.kill()
-
-    def _register(self, call: Call) -> wire.Request:
+    def _register(self, call: TensorCall) -> wire.PackedRequest:
         number, request = next(self._numbers), call.request
         self._open[number] = call
         call.withdraw = partial(self._cancel, number)
-        return wire.Request(
+        return wire.PackedRequest(
             number,
             wire.pack(call.inputs.items()),
             list(call.outputs),
@@ -102,7 +94,7 @@ class WorkerProcess:
             self._open.pop(number, None)
         self._batch = []
 
-    def _cancel(self, number: int, _: Call) -> None:
+    def _cancel(self, number: int, _: TensorCall) -> None:
         if self._open.pop(number, None):
             self._news.send(wire.Cancel(number))
 
@@ -114,7 +106,7 @@ class WorkerProcess:
                 self._batch = []
                 for reply in message.replies:
                     self._deliver(reply)
-            case wire.Reply():
+            case wire.PackedReply():
                 self._deliver(message)
             case wire.Failed():
                 self._forget_batch()
@@ -137,7 +129,7 @@ class WorkerProcess:
             else:
                 self._outcome.set_result(outcome)
 
-    def _deliver(self, reply: wire.Reply) -> None:
+    def _deliver(self, reply: wire.PackedReply) -> None:
         find = self._open.pop if reply.is_last else self._open.get
         if not (call := find(reply.number, None)):
             return
@@ -155,21 +147,19 @@ class WorkerProcess:
         task.add_done_callback(lambda _: self._errands.pop(number))
 
     async def _await_end(self) -> None:
-        exited = in_thread(self._child.wait, "inferry-worker-watch")
-        # Looking now and then costs a batch less than a timer of its own would.
+        exited = in_thread(self.process.wait, "inferry-worker-watch")
         while not exited.done():
             await asyncio.wait([exited], timeout=_WATCH_SECONDS)
-            if not self.is_idle and monotonic() > self._deadline:
-                self.kill(f"gave no answer in {self._patience:g} s")
+            if not self.is_idle:
+                self.process.kill_if_late()
         await asyncio.wait([self._orders.lost], timeout=1)  # what it said last still counts
-        self._ending = self._ending or exited.result()
         self._orders.close()
         self._news.close()
         if self.on_end:
-            self.on_end(self._ending)
+            self.on_end(self.process.ending)
         self._forget_batch()
-        self._conclude(CrashError(self._ending))
+        self._conclude(CrashError(self.process.ending))
         for call in self._open.values():
-            call.settle(WorkerError(f"The worker of {quote(self._name)} {self._ending}."))
+            call.settle(WorkerError(f"The worker of {quote(self._name)} {self.process.ending}."))
         for errand in self._errands.values():
             errand.cancel()

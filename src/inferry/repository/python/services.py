@@ -89,9 +89,9 @@ class Services:
         return None
 
 
-def _reply(number: int, response: Response) -> wire.Reply:
+def _reply(number: int, response: Response) -> wire.PackedReply:
     error = response.error
-    return wire.Reply(
+    return wire.PackedReply(
         number,
         None if response is NO_MORE else wire.pack(response.outputs.items()),
         dict(response.parameters),

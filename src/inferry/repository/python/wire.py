@@ -30,7 +30,7 @@ class _Message(msgspec.Struct, array_like=True, tag=True, gc=False):
     pass
 
 
-class Request(msgspec.Struct, array_like=True, gc=False):
+class PackedRequest(msgspec.Struct, array_like=True, gc=False):
     number: int  # by which it is answered
     inputs: list[Packed]
     outputs: list[str]
@@ -41,7 +41,7 @@ class Request(msgspec.Struct, array_like=True, gc=False):
     timeout_us: int
 
 
-class Reply(_Message):
+class PackedReply(_Message):
     """To a request, in either direction. With no outputs and no error, it only ends a stream."""
 
     number: int
@@ -67,7 +67,7 @@ class Initialize(_Message):
 
 
 class Execute(_Message):
-    requests: list[Request]
+    requests: list[PackedRequest]
 
 
 class Finalize(_Message):
@@ -77,7 +77,7 @@ class Finalize(_Message):
 class Done(_Message):
     began: float = 0.0
     ended: float = 0.0
-    replies: list[Reply] = []
+    replies: list[PackedReply] = []
     config: str | None = None
 
 
@@ -92,7 +92,7 @@ class Infer(_Message):
 
     model: str
     version: str
-    request: Request
+    request: PackedRequest
     streams: bool
 
 
@@ -109,5 +109,5 @@ class Health(_Message):
 
 
 Order: TypeAlias = Import | Initialize | Execute | Finalize
-News: TypeAlias = Reply | Cancel
-FromWorker: TypeAlias = Done | Failed | Reply | Cancel | Infer | Ask | Health
+News: TypeAlias = PackedReply | Cancel
+FromWorker: TypeAlias = Done | Failed | PackedReply | Cancel | Infer | Ask | Health

@@ -9,7 +9,6 @@ from time import monotonic
 from typing import NamedTuple
 
 from inferry.batching.queue import BatchQueue
-from inferry.batching.runner import CrashError
 from inferry.core.errors import (
     DeadlineError,
     InferryError,
@@ -20,8 +19,9 @@ from inferry.core.errors import (
 )
 from inferry.core.model import State
 from inferry.core.statistics import Statistics
+from inferry.core.supervisor import CrashError
 from inferry.repository.config.schema import Message, enum_name
-from inferry.repository.scheduling.call import Call, Executor, Instance, as_answer
+from inferry.repository.scheduling.call import Instance, TensorCall, TensorExecutor, as_answer
 
 
 class QueueRules(NamedTuple):
@@ -41,7 +41,7 @@ class QueueRules(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Policy:
+class BatchSettings:
     max_rows: int = 0  # 0 runs each request alone
     max_delay: float = 0.0
     preferred_rows: Sequence[int] = ()
@@ -52,7 +52,7 @@ class Policy:
     retries: bool = False
 
     @classmethod
-    def read(cls, config: Message, *, retries: bool) -> "Policy":
+    def read(cls, config: Message, *, retries: bool) -> "BatchSettings":
         if not config.HasField("dynamic_batching"):
             return cls(retries=retries)
         batching = config.dynamic_batching
@@ -71,22 +71,22 @@ class Policy:
         )
 
 
-class Batcher(Executor):
+class DynamicBatcher(TensorExecutor):
     """`arrange` has the last word on each batch. `on_release` is told of each call that leaves."""
 
     def __init__(
         self,
         instances: Sequence[Instance],
-        policy: Policy,
+        settings: BatchSettings,
         statistics: Statistics,
-        arrange: Callable[[list[Call]], list[Call]] | None = None,
-        on_release: Callable[[Call], object] | None = None,
+        arrange: Callable[[list[TensorCall]], list[TensorCall]] | None = None,
+        on_release: Callable[[TensorCall], object] | None = None,
     ) -> None:
-        self._instances, self._policy, self._statistics = instances, policy, statistics
+        self._instances, self._settings, self._statistics = instances, settings, statistics
         self._arrange, self._on_release = arrange, on_release
-        rows = policy.max_rows or 1
-        self._queue = BatchQueue[Call](
-            rows, rows, policy.max_delay, policy.preferred_rows, retries=policy.retries
+        rows = settings.max_rows or 1
+        self._queue = BatchQueue[TensorCall](
+            rows, rows, settings.max_delay, settings.preferred_rows, retries=settings.retries
         )
         self._waiting: defaultdict[int, int] = defaultdict(int)  # by level
         self._busy: dict[Instance, asyncio.Task[None]] = {}
@@ -104,10 +104,12 @@ class Batcher(Executor):
             return State.FAILED if State.FAILED in states else State.LOADING
         return next(each for each in (State.READY, State.LOADING, *states) if each in states)
 
-    def submit(self, call: Call) -> None:
-        policy, request = self._policy, call.request
-        level = request.priority if 0 < request.priority <= policy.levels else policy.default_level
-        rules = policy.rules.get(level, policy.default_rules)
+    def submit(self, call: TensorCall) -> None:
+        settings, request = self._settings, call.request
+        level = (
+            request.priority if 0 < request.priority <= settings.levels else settings.default_level
+        )
+        rules = settings.rules.get(level, settings.default_rules)
         if self._waiting[level] >= rules.max_size:
             raise QueueFullError(
                 f"The queue of {quote(call.signature.name)} is full (max_queue_size is "
@@ -169,7 +171,7 @@ class Batcher(Executor):
             del self._busy[instance]
         self._dispatch()
 
-    def _take(self) -> list[Call]:
+    def _take(self) -> list[TensorCall]:
         now = monotonic()
         self._expire(now)
         while batch := self._queue.take(now):
@@ -182,7 +184,7 @@ class Batcher(Executor):
                 return batch
         return []
 
-    async def _run(self, instance: Instance, batch: list[Call]) -> None:
+    async def _run(self, instance: Instance, batch: list[TensorCall]) -> None:
         left = self._running_since[instance] = monotonic()
         for call in batch:
             call.has_run, call.withdraw = True, None
@@ -197,7 +199,7 @@ class Batcher(Executor):
         finally:
             del self._running_since[instance]
 
-    def _recover(self, batch: list[Call], error: Exception) -> None:
+    def _recover(self, batch: list[TensorCall], error: Exception) -> None:
         name, crashed = batch[0].signature.name, isinstance(error, CrashError)
         if crashed:
             error = WorkerError(f"The worker of {quote(name)} {error}.")
@@ -210,7 +212,7 @@ class Batcher(Executor):
         for call in self._queue.overdue(now):
             if call.has_run:
                 continue
-            if self._policy.rules.get(call.level, self._policy.default_rules).demotes:
+            if self._settings.rules.get(call.level, self._settings.default_rules).demotes:
                 self._queue.remove([call])
                 call.priority, call.deadline = call.priority - 1, math.inf
                 self._queue.put(call, call.arrived)
@@ -225,23 +227,23 @@ class Batcher(Executor):
         self._stop_waiting([call for call in calls if not call.has_run])
         self._fail(calls, UnavailableError("The model has no worker. The server's log says why."))
 
-    def _withdraw(self, call: Call) -> None:
+    def _withdraw(self, call: TensorCall) -> None:
         if self._queue.remove([call]):
             self._stop_waiting([call])
             if self._on_release:
                 self._on_release(call)
 
-    def _stop_waiting(self, calls: list[Call]) -> None:
+    def _stop_waiting(self, calls: list[TensorCall]) -> None:
         self._statistics.waiting -= len(calls)
         for call in calls:
             self._waiting[call.level] -= 1
 
-    def _fail(self, calls: list[Call], error: InferryError) -> None:
+    def _fail(self, calls: list[TensorCall], error: InferryError) -> None:
         for call in calls:
             call.settle(error)
         self._release(calls)
 
-    def _release(self, calls: list[Call]) -> None:
+    def _release(self, calls: list[TensorCall]) -> None:
         released = self._queue.remove(calls)
         if self._on_release:
             for call in released:

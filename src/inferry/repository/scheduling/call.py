@@ -18,12 +18,12 @@ from inferry.repository.signature import Layout, Signature
 log = logging.getLogger("inferry")
 
 
-class Call(Ticket):
+class TensorCall(Ticket):
     """It is settled once. The defaults live in the class, and cost a request nothing."""
 
     # Set by whoever holds it, and called if it ends by any way but `settle`.
-    withdraw: "Callable[[Call], object] | None" = None
-    on_end: "Callable[[Call], object] | None" = None
+    withdraw: "Callable[[TensorCall], object] | None" = None
+    on_end: "Callable[[TensorCall], object] | None" = None
     # Sees the model's outputs first, and may return others.
     adjust: Callable[[Tensors], Tensors] | None = None
     cache_key: bytes | None = None
@@ -123,7 +123,7 @@ class Instance(ABC):
         return True
 
     @abstractmethod
-    async def run(self, calls: list[Call]) -> tuple[float, float]:
+    async def run(self, calls: list[TensorCall]) -> tuple[float, float]:
         """Settles the calls, now or later. Returns when the model began and ended.
 
         If it raises, the batch has failed, and the calls that aren't settled are left alone.
@@ -133,7 +133,7 @@ class Instance(ABC):
     async def stop(self) -> None: ...
 
 
-class Executor(ABC):
+class TensorExecutor(ABC):
     """All that stands behind one version of a model."""
 
     @property
@@ -141,7 +141,7 @@ class Executor(ABC):
     def state(self) -> State: ...
 
     @abstractmethod
-    def submit(self, call: Call) -> None:
+    def submit(self, call: TensorCall) -> None:
         """Raises if the call is refused, and otherwise sees that it is settled."""
 
     @abstractmethod
@@ -167,12 +167,12 @@ class Executor(ABC):
         return ()
 
 
-class Stopped(Executor):
+class Stopped(TensorExecutor):
     """Stands in for one that has stopped, so that its memory is freed."""
 
     state = State.STOPPED
 
-    def submit(self, call: Call) -> None:
+    def submit(self, call: TensorCall) -> None:
         raise UnavailableError("The model was stopped.")
 
     async def stop(self) -> None:

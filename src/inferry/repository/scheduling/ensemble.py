@@ -15,10 +15,10 @@ from inferry.core.tensors import Array, Tensors, TensorSpec
 from inferry.repository.config import schema
 from inferry.repository.config.report import Report
 from inferry.repository.config.schema import Message
-from inferry.repository.scheduling.call import Call, Executor
+from inferry.repository.scheduling.call import TensorCall, TensorExecutor
 
 
-class Step(NamedTuple):
+class EnsembleStep(NamedTuple):
     """Its maps lead from the member's name for a tensor to the ensemble's."""
 
     model: str
@@ -44,9 +44,9 @@ class Step(NamedTuple):
         return {self.outputs[own]: array for own, array in response.outputs.items()}
 
 
-def read_steps(config: Message) -> list[Step]:
+def read_steps(config: Message) -> list[EnsembleStep]:
     return [
-        Step(
+        EnsembleStep(
             each.model_name,
             str(each.model_version) if each.model_version > 0 else "",
             dict(each.input_map),
@@ -56,7 +56,7 @@ def read_steps(config: Message) -> list[Step]:
     ]
 
 
-class Ensemble(Executor):
+class Ensemble(TensorExecutor):
     def __init__(self, config: Message, models: Registry, statistics: Statistics) -> None:
         self._steps, self._models, self._statistics = read_steps(config), models, statistics
         self._is_decoupled: bool = config.model_transaction_policy.decoupled
@@ -84,13 +84,13 @@ class Ensemble(Executor):
                 return step.member(self._models).labels_of(own)
         return ()
 
-    def submit(self, call: Call) -> None:
+    def submit(self, call: TensorCall) -> None:
         call.follow(self._answer(call))
 
     async def stop(self) -> None:
         """Its members stop on their own."""
 
-    async def _answer(self, call: Call) -> Response:
+    async def _answer(self, call: TensorCall) -> Response:
         began = monotonic()
         absent = call.signature.inputs.keys() - call.inputs.keys()
         steps = self._steps_towards(set(call.outputs)) if call.request.outputs else self._steps
@@ -98,7 +98,7 @@ class Ensemble(Executor):
         self._statistics.note_batch(1, call.rows, (0, monotonic() - began, 0))
         return response
 
-    def _steps_towards(self, needed: set[str]) -> list[Step]:
+    def _steps_towards(self, needed: set[str]) -> list[EnsembleStep]:
         while True:
             steps = [step for step in self._steps if needed.intersection(step.outputs.values())]
             more = {name for step in steps for name in step.inputs.values()}
@@ -107,11 +107,11 @@ class Ensemble(Executor):
             needed |= more
 
     async def _flow(
-        self, call: Call, tensors: Tensors, steps: list[Step], absent: set[str]
+        self, call: TensorCall, tensors: Tensors, steps: list[EnsembleStep], absent: set[str]
     ) -> Response:
         """Runs all that can run once. Then the rest runs for each response of a decoupled step."""
         steps, fork = list(steps), None
-        running: dict[Answer, Step] = {}
+        running: dict[Answer, EnsembleStep] = {}
         try:
             while True:
                 known = tensors.keys() | absent
@@ -145,7 +145,7 @@ class Ensemble(Executor):
                         call.emit(response._replace(is_last=False))
         return NO_MORE
 
-    def _response(self, call: Call, tensors: Tensors) -> Response:
+    def _response(self, call: TensorCall, tensors: Tensors) -> Response:
         missing = [name for name in call.outputs if name not in tensors]
         if missing and not self._is_decoupled:
             raise InvalidRequestError(

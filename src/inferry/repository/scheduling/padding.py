@@ -9,7 +9,7 @@ from inferry.core.tensors import Array, Shape, Tensors
 from inferry.repository.config import schema
 from inferry.repository.config.extensions import Extensions
 from inferry.repository.config.schema import Message
-from inferry.repository.scheduling.call import Call
+from inferry.repository.scheduling.call import TensorCall
 
 
 class Padding:
@@ -20,7 +20,7 @@ class Padding:
         self._input_axes = {each.name: _free_axes(each) for each in config.input}
         self._output_axes = {each.name: _free_axes(each) for each in config.output}
 
-    def __call__(self, calls: list[Call]) -> list[Call]:
+    def __call__(self, calls: list[TensorCall]) -> list[TensorCall]:
         # From the requests, since a call that is tried again was padded for other company.
         own = [call.signature.for_model(call.request.inputs) for call in calls]
         shapes = {

@@ -19,8 +19,8 @@ from inferry.core.tensors import DTYPES, Array, Tensors, datatype_of, filled, st
 from inferry.repository.config import schema
 from inferry.repository.config.scheduling_rules import false_and_true
 from inferry.repository.config.schema import Message
-from inferry.repository.scheduling.batcher import Batcher, Policy
-from inferry.repository.scheduling.call import Call, Executor, Instance
+from inferry.repository.scheduling.batcher import BatchSettings, DynamicBatcher
+from inferry.repository.scheduling.call import Instance, TensorCall, TensorExecutor
 from inferry.repository.signature import Layout
 
 
@@ -34,8 +34,8 @@ class _Seat(NamedTuple):
 class _Sequence:
     def __init__(self, identity: int | str) -> None:
         self.id = identity
-        self.waiting: deque[Call] = deque()
-        self.running: Call | None = None
+        self.waiting: deque[TensorCall] = deque()
+        self.running: TensorCall | None = None
         self.is_open = True  # its last request is yet to come
         self.seat: _Seat | None = None
         self.state: Tensors = {}
@@ -83,18 +83,18 @@ class Controls:
         return tensors
 
 
-def _policy(config: Message) -> Policy:
+def _settings(config: Message) -> BatchSettings:
     batching, rows = config.sequence_batching, min(config.max_batch_size, limits.SEQUENCE_SEATS)
     if batching.HasField("oldest"):
         delay_us = batching.oldest.max_queue_delay_microseconds
-        return Policy(rows, delay_us / 1e6, tuple(batching.oldest.preferred_batch_size))
+        return BatchSettings(rows, delay_us / 1e6, tuple(batching.oldest.preferred_batch_size))
     if not 0 < (share := batching.direct.minimum_slot_utilization) <= 1:
-        return Policy(rows)
+        return BatchSettings(rows)
     enough = range(math.ceil(round(share * rows, 4)), rows + 1)
-    return Policy(rows, batching.direct.max_queue_delay_microseconds / 1e6, enough)
+    return BatchSettings(rows, batching.direct.max_queue_delay_microseconds / 1e6, enough)
 
 
-class Sequences(Executor):
+class Sequences(TensorExecutor):
     def __init__(
         self,
         config: Message,
@@ -102,10 +102,11 @@ class Sequences(Executor):
         initial_state: Tensors,
         statistics: Statistics,
     ) -> None:
-        batching, policy = config.sequence_batching, _policy(config)
+        batching, settings = config.sequence_batching, _settings(config)
         arrange = None if batching.HasField("oldest") else self._place_in_slots
         self._batchers = [
-            Batcher([each], policy, statistics, arrange, self._on_release) for each in instances
+            DynamicBatcher([each], settings, statistics, arrange, self._on_release)
+            for each in instances
         ]
         slots = max(batching.oldest.max_candidate_sequences, 0) or config.max_batch_size or 1
         slots = min(slots, limits.SEQUENCE_SEATS)
@@ -115,7 +116,7 @@ class Sequences(Executor):
         self._idle_seconds = batching.max_sequence_idle_microseconds / 1e6
         self._live: dict[int | str, _Sequence] = {}
         self._backlog: dict[_Sequence, None] = {}  # those with no seat, oldest first
-        self._running: dict[Call, _Sequence] = {}
+        self._running: dict[TensorCall, _Sequence] = {}
         for index, instance in enumerate(instances):
             instance.watchers.append(partial(self._on_instance_change, instance, index))
 
@@ -133,7 +134,7 @@ class Sequences(Executor):
     def describe(self) -> dict[str, str | int]:
         return self._batchers[0].describe()
 
-    def submit(self, call: Call) -> None:
+    def submit(self, call: TensorCall) -> None:
         request, name = call.request, quote(call.signature.name)
         if not request.sequence_id or call.rows != 1:
             raise InvalidRequestError(
@@ -185,7 +186,7 @@ class Sequences(Executor):
         else:
             self._end(sequence, "")
 
-    def _prepare(self, call: Call, sequence: _Sequence) -> None:
+    def _prepare(self, call: TensorCall, sequence: _Sequence) -> None:
         def keep_state(outputs: Tensors) -> Tensors:
             kept = self._state_inputs.items()
             sequence.state |= {name: outputs[made] for made, name in kept if made in outputs}
@@ -198,7 +199,7 @@ class Sequences(Executor):
         call.key = (call.key, *(array.shape for array in sequence.state.values()))
         call.adjust = keep_state
 
-    def _on_release(self, call: Call) -> None:
+    def _on_release(self, call: TensorCall) -> None:
         sequence = self._running.pop(call)
         sequence.running = None
         if call.answer.cancelled() or self._live.get(sequence.id) is not sequence:
@@ -228,14 +229,14 @@ class Sequences(Executor):
                 sequence.running.abort(UnavailableError("The sequence's worker died."))
             self._end(sequence, "its worker died")
 
-    def _place_in_slots(self, calls: list[Call]) -> list[Call]:
+    def _place_in_slots(self, calls: list[TensorCall]) -> list[TensorCall]:
         """A sequence is always the same row of the batch. Zeros fill the rows between."""
         seats = {self._running[call].seat: call for call in calls}
         by_slot = {seat.slot: call for seat, call in seats.items() if seat is not None}
         return [by_slot.get(slot) or self._filler(calls[0]) for slot in range(max(by_slot) + 1)]
 
-    def _filler(self, model: Call) -> Call:
-        filler = Call(Request({}), model.signature, Layout(1, None, 0))
+    def _filler(self, model: TensorCall) -> TensorCall:
+        filler = TensorCall(Request({}), model.signature, Layout(1, None, 0))
         zeros = {name: filled(each.shape, datatype_of(each)) for name, each in model.inputs.items()}
         filler.inputs, filler.outputs = zeros | self._controls.of(filler.request), model.outputs
         return filler

@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from inferry.core.child import WORKERS_LOG_HERE, flush_output, join_parent
+from inferry.core.process import WORKERS_LOG_HERE, flush_output, join_parent
 from inferry.repository.python import wire
 from inferry.repository.python.worker import pb_utils
 from inferry.repository.python.worker.configs import ModelConfig

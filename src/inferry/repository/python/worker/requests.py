@@ -81,7 +81,7 @@ class ResponseSender:
         if response is None and not (is_last and server.is_decoupled):
             raise TritonModelException("send needs a response, unless it ends a decoupled request.")
         if response is None:
-            reply = wire.Reply(self._number)
+            reply = wire.PackedReply(self._number)
         else:
             reply = _reply(self._number, response, self._outputs)
             reply.is_last = is_last or not server.is_decoupled
@@ -99,7 +99,7 @@ class ResponseSender:
         if not self.is_finished:
             lapse = "The model let go of a request without sending its final response."
             error = None if server.is_decoupled else (lapse, "INTERNAL")
-            server.send_later(wire.Reply(self._number, error=error))
+            server.send_later(wire.PackedReply(self._number, error=error))
             if not self.is_cancelled():
                 server.send_later(wire.Ask(0, "log", [logging.DEBUG, lapse]))
 
@@ -123,7 +123,7 @@ class InferenceRequest:
     ) -> None:
         self._inputs = _tensors(inputs, "inputs")
         self._model = str(model_name), str(model_version) if int(model_version) >= 0 else ""
-        self._wire = wire.Request(
+        self._wire = wire.PackedRequest(
             0,
             [],
             list(map(str, requested_output_names)),
@@ -135,7 +135,7 @@ class InferenceRequest:
         )
 
     @classmethod
-    def received(cls, sent: wire.Request) -> "InferenceRequest":
+    def received(cls, sent: wire.PackedRequest) -> "InferenceRequest":
         request = cls.__new__(cls)
         request._inputs = [Tensor(*each) for each in wire.unpack(sent.inputs).items()]
         request._wire = sent
@@ -185,7 +185,7 @@ class InferenceRequest:
     def has_sender(self) -> bool:
         return self._sender is not None
 
-    def conclude(self, response: InferenceResponse) -> wire.Reply:
+    def conclude(self, response: InferenceResponse) -> wire.PackedReply:
         reply = _reply(self._wire.number, response, self._wire.outputs)
         if self._sender:
             self._sender.is_finished = True
@@ -199,9 +199,9 @@ class InferenceRequest:
         if decoupled:
             return self._send(streams=True)
         loop = asyncio.get_running_loop()
-        answer: asyncio.Future[wire.Reply] = loop.create_future()
+        answer: asyncio.Future[wire.PackedReply] = loop.create_future()
 
-        def resolve(reply: wire.Reply) -> None:
+        def resolve(reply: wire.PackedReply) -> None:
             if not answer.done():
                 answer.set_result(reply)
 
@@ -227,7 +227,7 @@ class ResponseIterator(Iterator[InferenceResponse]):
     """As in Triton, a stream that is ended by a flag alone ends with an empty response."""
 
     def __init__(self) -> None:
-        self._replies: SimpleQueue[wire.Reply] = SimpleQueue()
+        self._replies: SimpleQueue[wire.PackedReply] = SimpleQueue()
         self._has_ended = False
         self.number = server.listen(self._replies.put)
 
@@ -240,7 +240,7 @@ class ResponseIterator(Iterator[InferenceResponse]):
 
     def cancel(self) -> None:
         server.stop_listening(self.number)
-        self._replies.put(wire.Reply(self.number, error=("It was cancelled.", "CANCELLED")))
+        self._replies.put(wire.PackedReply(self.number, error=("It was cancelled.", "CANCELLED")))
 
     def __del__(self) -> None:
         server.stop_listening(self.number)
@@ -268,15 +268,15 @@ def _parameters(given: Parameters) -> dict[str, Any]:
     return parameters
 
 
-def _reply(number: int, response: InferenceResponse, wanted: list[str]) -> wire.Reply:
+def _reply(number: int, response: InferenceResponse, wanted: list[str]) -> wire.PackedReply:
     if error := response.error():
-        return wire.Reply(number, error=(error.message(), error.code().name))
+        return wire.PackedReply(number, error=(error.message(), error.code().name))
     tensors = [(each.name(), each.as_numpy()) for each in response.output_tensors()]
     outputs = wire.pack(each for each in tensors if each[0] in wanted)
-    return wire.Reply(number, outputs, response.parameters())
+    return wire.PackedReply(number, outputs, response.parameters())
 
 
-def _response(reply: wire.Reply) -> InferenceResponse:
+def _response(reply: wire.PackedReply) -> InferenceResponse:
     tensors = [Tensor(*each) for each in wire.unpack(reply.outputs or []).items()]
     error = TritonError(reply.error[0], _Code[reply.error[1]]) if reply.error else None
     return InferenceResponse(tensors, error, reply.parameters)

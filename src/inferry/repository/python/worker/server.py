@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import socket
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
@@ -27,16 +26,16 @@ def _refuse(_: wire.FromWorker) -> NoReturn:
     )
 
 
-class Server:
+class ServerLink:
     def __init__(self) -> None:
         self.is_connected = self.is_decoupled = False
         self.send: Callable[[wire.FromWorker], None] = _refuse
         self._cancelled: dict[int, None] = {}
         self._numbers = itertools.count(1)
-        self._listeners: dict[int, Callable[[wire.Reply], object]] = {}
+        self._listeners: dict[int, Callable[[wire.PackedReply], object]] = {}
         self._later: SimpleQueue[wire.FromWorker] = SimpleQueue()
 
-    def connect(self, orders: socket.socket, news: socket.socket) -> None:
+    def connect(self, orders: int, news: int) -> None:
         self._orders, self._news = BlockingLink(wire.Order, orders), BlockingLink(wire.News, news)
         self.next_order: Callable[[], wire.Order | None] = self._orders.receive
         self.is_connected, self.send = True, self._orders.send
@@ -60,7 +59,7 @@ class Server:
     def is_cancelled(self, number: int) -> bool:
         return number in self._cancelled
 
-    def listen(self, listener: Callable[[wire.Reply], object]) -> int:
+    def listen(self, listener: Callable[[wire.PackedReply], object]) -> int:
         """Returns the number whose replies go to the listener, on another thread."""
         number = next(self._numbers)
         self._listeners[number] = listener
@@ -74,7 +73,7 @@ class Server:
         self.send(wire.Ask(0, service, list(arguments)))
 
     def ask(self, service: str, *arguments: Any) -> Any:
-        replies: SimpleQueue[wire.Reply] = SimpleQueue()
+        replies: SimpleQueue[wire.PackedReply] = SimpleQueue()
         self.send(wire.Ask(self.listen(replies.put), service, list(arguments)))
         reply = replies.get()
         if reply.error:
@@ -83,8 +82,8 @@ class Server:
 
     def _disconnect(self) -> None:
         self.is_connected, self.send = False, _refuse
-        self._orders.abandon()
-        self._news.abandon()
+        self._orders.close()
+        self._news.close()
 
     def _hear_news(self) -> None:
         while message := self._news.receive():
@@ -102,4 +101,4 @@ class Server:
             self.send(self._later.get())
 
 
-server = Server()
+server = ServerLink()

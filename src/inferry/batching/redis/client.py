@@ -1,4 +1,4 @@
-"""The caller's side. In place of a crew, one thread sends items and one takes answers."""
+"""The caller's side. One thread sends items to the remote workers, and one takes their answers."""
 
 import itertools
 import math
@@ -10,15 +10,15 @@ from typing import Any
 
 from msgspec.msgpack import encode
 
-from inferry.batching.calls import Call
-from inferry.batching.dispatcher import Dispatcher
-from inferry.batching.options import Options
+from inferry.batching.calls import ItemCall
+from inferry.batching.dispatcher import BatchDispatcher
+from inferry.batching.options import BatchOptions
 from inferry.batching.redis import messages
 from inferry.batching.redis.broker import BLOCK_SECONDS, FIELD, GROUP, Broker, RedisError
-from inferry.batching.threads import Condition, start_thread, thread_id
 from inferry.core import limits
 from inferry.core.errors import InferryError, QueueFullError, UnavailableError
 from inferry.core.model import State
+from inferry.core.threads import Condition, start_thread, thread_id
 
 _SWEEP_SECONDS = 0.05
 _AT_ONCE = 256
@@ -31,8 +31,8 @@ return id
 """
 
 
-class Courier:
-    def __init__(self, name: str, options: Options) -> None:
+class RedisClient:
+    def __init__(self, name: str, options: BatchOptions) -> None:
         assert options.broker
         self._broker, self._max_queue = Broker(options.broker, name), options.max_queue
         clients = self._broker.connect(), self._broker.connect()
@@ -40,9 +40,9 @@ class Courier:
         at_once = replace(
             options, max_batch_size=_AT_ONCE, max_delay=0, cost=None, max_batch_cost=None
         )
-        self.dispatcher = Dispatcher(name, at_once)
+        self.dispatcher = BatchDispatcher(name, at_once)
         self._id, self._numbers = secrets.token_hex(12), itertools.count()
-        self._sent: dict[int, Call] = {}
+        self._sent: dict[int, ItemCall] = {}
         self._entries: dict[int, bytes] = {}  # their ids in the stream, for the sender alone
         self._is_connected = True
         start_thread(f"inferry-send-{name}", lambda: self._send_all(clients[0]))
@@ -80,7 +80,7 @@ class Courier:
                     self._sweep(client)
             self._sweep(client)
 
-    def _send(self, client: Any, batch: list[Call]) -> None:
+    def _send(self, client: Any, batch: list[ItemCall]) -> None:
         pipeline, sent = client.pipeline(transaction=False), {}
         for call in batch:
             number, seconds = next(self._numbers), max(call.deadline - monotonic(), 0)
@@ -140,7 +140,7 @@ class Courier:
     def _deliver(self, content: bytes) -> None:
         calls, results = [], []
         with suppress(InferryError):  # it is none of our workers'
-            for answer in messages.decode(content, list[messages.Answer]):
+            for answer in messages.decode(content, list[messages.ItemAnswer]):
                 if call := self._sent.pop(answer.number, None):
                     try:
                         if answer.error:
