@@ -29,6 +29,7 @@ from inferry.backends.isolation import in_worker
 from inferry.backends.naming import bind
 from inferry.backends.onnx import provider_options
 from inferry.core.machine import gpu_count, processor
+from inferry.core.tensors import DTYPES
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 ONNX = FOLDER / "model.onnx"
@@ -196,6 +197,20 @@ def test_a_worker_that_dies_is_replaced_and_none_outlives_its_runtime():
     del runtime
     gc.collect()
     assert set(psutil.Process().children()) <= before
+
+
+def test_after_a_failed_restart_calls_are_refused_until_the_pause_is_over(monkeypatch):
+    with inferry.Runtime(FOLDER / "old.pdmodel") as runtime:
+        inputs = {x.name: np.zeros(np.abs(x.shape), DTYPES[x.datatype]) for x in runtime.inputs}
+        runtime.close()
+        with monkeypatch.context() as patch:
+            patch.setattr("inferry.core.supervisor.monotonic", lambda: 0)
+            patch.setattr("inferry.backends.isolation._load", lambda *_: os._exit(3))
+            with pytest.raises(inferry.WorkerError, match="status 3"):
+                runtime.infer(inputs)
+            with pytest.raises(inferry.LoadError, match=r"status 3\. The next try is in 0\.25 s"):
+                runtime.infer(inputs)
+        assert runtime.infer(inputs)
 
 
 def test_an_abort_is_an_error():

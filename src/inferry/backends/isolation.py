@@ -18,7 +18,7 @@ from inferry.batching.options import BatchOptions
 from inferry.batching.process import ProcessRunner
 from inferry.batching.target import WorkerRecipe
 from inferry.core import limits
-from inferry.core.errors import ChangedFileError, InferryError, WorkerError
+from inferry.core.errors import ChangedFileError, InferryError, LoadError, WorkerError
 from inferry.core.files import first_changed, stamps
 from inferry.core.supervisor import CrashError, Supervisor
 from inferry.core.tensors import Tensors, TensorSpec
@@ -39,24 +39,23 @@ class IsolatedWorker:
     """A process that calls functions for one thread at a time. What they print is kept back."""
 
     def __init__(self) -> None:
-        self.parent = os.getpid()
         self._printed, log = tempfile.mkstemp(prefix="inferry-")
         weakref.finalize(self, os.close, self._printed)
         self._runner = ProcessRunner("a runtime", WorkerRecipe(partial(_begin, log)), _PATIENCE)
         # A worker dies with the thread that started it, so that thread is kept.
         self._keeper = ThreadPoolExecutor(1, "inferry-keeper")
-        self.stop = weakref.finalize(self, _stop, self._runner, self._keeper, self.parent)
+        self.stop = weakref.finalize(self, _stop, self._runner, self._keeper)
         try:
-            self._keeper.submit(self._runner.start, lambda: True).result()
+            self._keeper.submit(self._runner.start).result()
         finally:
             Path(log).unlink()
 
     def is_usable(self) -> bool:
-        return self.parent == os.getpid() and self._runner.is_alive()
+        return self._runner.is_alive()
 
     def call(self, function: Callable[..., T], *arguments: object) -> T:
         try:
-            result: T = self._runner.run([partial(function, *arguments)], lambda: True)[0]
+            result: T = self._runner.run([partial(function, *arguments)])[0]
         except CrashError as crash:
             raise WorkerError(f"Its process {crash}{self._last_words()}.") from None
         except (InferryError, LibraryError):
@@ -88,43 +87,33 @@ class Isolated(Backend):
         self._order = entry, file, options
         self._turn = threading.Lock()
         self._supervisor = Supervisor(entry.name)
-        self._failure: Exception | None = None
         self._stamps = stamps(parts(file))
         self.inputs, self.outputs, self.max_batch_size, self.signature = self._start()
 
     def run(self, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
         with self._turn:
             if not self._worker.is_usable():
-                self._restart()
+                self._worker.stop()
+                self._start()
             return self._worker.call(_run, inputs, outputs)
 
     def close(self) -> None:
         with self._turn:
             self._worker.stop()
 
-    def _restart(self) -> None:
-        """During the pause that follows a failed start, calls get that start's error."""
-        self._worker.stop()
-        if self._failure and self._supervisor.delay():
-            raise self._failure.with_traceback(None)
-        try:
-            self._start()
-        except Exception as error:
-            self._failure = error
-            self._supervisor.failed_to_start()
-            raise
-        self._failure = None
-        self._supervisor.started()
-
     def _start(self) -> _Description:
+        self._check_unchanged()
+        if seconds := self._supervisor.delay():
+            raise LoadError(f"{self._supervisor.error} The next try is in {seconds:.2g} s.")
         self._worker = IsolatedWorker()
         try:
-            self._check_unchanged()
             description = self._worker.call(_load, *self._order)
             self._check_unchanged()
-        except BaseException:
+        except BaseException as error:
             self._worker.stop()
+            self._supervisor.failed_to_start(error)
             raise
+        self._supervisor.started()
         return description
 
     def _check_unchanged(self) -> None:
@@ -132,12 +121,9 @@ class Isolated(Backend):
             raise ChangedFileError(changed)
 
 
-def _stop(runner: ProcessRunner, keeper: ThreadPoolExecutor, parent: int) -> None:
-    if os.getpid() == parent:
-        runner.stop()
-        keeper.shutdown(wait=False)
-    else:
-        runner.disown()
+def _stop(runner: ProcessRunner, keeper: ThreadPoolExecutor) -> None:
+    runner.stop()
+    keeper.shutdown(wait=False)
 
 
 # The rest runs in the worker.

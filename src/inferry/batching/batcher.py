@@ -233,18 +233,14 @@ class Batcher:
             priority = check_number("priority", priority, Integral, -(2**63), 2**63 - 1)
         call.timeout, call.deadline, call.priority = timeout, began + timeout, priority
 
-    def _after_fork(self) -> None:
-        workers, self._workers, self._starting = self._workers, None, new_reentrant_lock()
-        if workers:
-            workers.disown()
-
 
 _batchers: weakref.WeakSet[Batcher] = weakref.WeakSet()
 
 
 def _after_fork() -> None:
+    """The child has none of the threads, and the processes are its parent's."""
     for batcher in _batchers:
-        batcher._after_fork()
+        batcher._workers, batcher._starting = None, new_reentrant_lock()
 
 
 @atexit.register

@@ -7,6 +7,7 @@ its parts. The file has no name: the system frees it when both processes have go
 import os
 import pickle
 import tempfile
+import weakref
 from typing import Any
 
 from inferry.batching.pickling import Classes, Codec
@@ -25,6 +26,7 @@ def new_memory_file() -> int:
 class Channel:
     def __init__(self, end: int, memory: int, codec: Codec) -> None:
         self.link, self.memory, self.codec = BlockingLink(list[int], end), memory, codec
+        _channels.add(self)
 
     def send(self, message: object) -> Classes:
         """Returns the classes that went with it."""
@@ -61,3 +63,13 @@ class Channel:
 
 class HangUpError(Exception):
     pass
+
+
+def _close_all() -> None:
+    """A forked child, of either side, has no hold on the sockets or the shared memory."""
+    for channel in _channels:
+        channel.close()
+
+
+_channels = weakref.WeakSet[Channel]()
+os.register_at_fork(after_in_child=_close_all)

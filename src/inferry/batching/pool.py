@@ -12,7 +12,7 @@ from inferry.batching.calls import ItemCall
 from inferry.batching.dispatcher import BatchDispatcher
 from inferry.batching.options import BatchOptions
 from inferry.batching.process import ProcessRunner
-from inferry.batching.runner import LocalRunner, Runner
+from inferry.batching.runner import LocalRunner
 from inferry.batching.target import WorkerRecipe
 from inferry.core.errors import LoadError, ResultError, WorkerError
 from inferry.core.model import State
@@ -23,7 +23,7 @@ log = logging.getLogger("inferry")
 
 
 class _Worker(NamedTuple):
-    runner: Runner
+    runner: LocalRunner | ProcessRunner
     supervisor: Supervisor
     turn: LockType  # held while it runs a batch, which `run_here` may bring from another thread
 
@@ -35,13 +35,14 @@ class WorkerPool:
         self._name, self.dispatcher = name, BatchDispatcher(name, options)
         self._changed = Condition(self.dispatcher.lock)
         self._orphan_seconds = min((each.orphan_seconds for each in recipes), default=math.inf)
-        runners: list[Runner] = [
-            ProcessRunner(name, each, options)
-            if options.workers
-            else LocalRunner(name, each.factory)
-            for each in recipes
-        ]
-        self._workers = [_Worker(each, Supervisor(name), new_lock()) for each in runners]
+        self._workers: list[_Worker] = []
+        for each in recipes:
+            runner = (
+                ProcessRunner(name, each, options)
+                if options.workers
+                else LocalRunner(name, each.factory)
+            )
+            self._workers.append(_Worker(runner, Supervisor(name, self._on_change), new_lock()))
         for worker in self._workers:
             start_thread(f"inferry-{name}", partial(self._work, worker))
 
@@ -68,7 +69,7 @@ class WorkerPool:
         try:
             with turn:
                 dispatcher.check_accepting()
-                results = runner.run(items, is_wanted=lambda: True)
+                results = runner.run(items)
             outcome = "completed"
             return results
         finally:
@@ -83,20 +84,28 @@ class WorkerPool:
             while self._states() - {State.STOPPED} and monotonic() < deadline:
                 self._changed.wait(deadline - monotonic())
 
-    def disown(self) -> None:
-        """In a forked child, where the threads are gone and the processes are the parent's."""
-        for worker in self._workers:
-            if isinstance(worker.runner, ProcessRunner):
-                worker.runner.disown()
-
     def _states(self) -> set[State]:
         return {worker.supervisor.state for worker in self._workers}
+
+    def _on_change(self) -> None:
+        with self.dispatcher.lock:
+            self._changed.notify_all()
+            if self.state is State.READY:
+                self.dispatcher.refusal = None
 
     def _work(self, worker: _Worker) -> None:
         (runner, supervisor, turn), dispatcher = worker, self.dispatcher
         dispatcher.thread_ids.add(thread_id())
         try:
-            while self._start(runner, supervisor):
+            while self._pause(supervisor):
+                try:
+                    runner.start(is_wanted=lambda: dispatcher.is_open)
+                except BaseException as cause:
+                    runner.stop()
+                    self._fail_start(supervisor, cause)
+                    continue
+                with dispatcher.lock:
+                    supervisor.started()
                 while dispatcher.is_open and runner.is_alive():
                     self._run(worker, dispatcher.take(runner.check_seconds))
                 if dispatcher.is_open:
@@ -107,31 +116,14 @@ class WorkerPool:
             with turn:
                 runner.stop()
             dispatcher.thread_ids.discard(thread_id())
-            with dispatcher.lock:
-                supervisor.stopped()
-                self._changed.notify_all()
+            supervisor.stopped()
 
-    def _start(self, runner: Runner, supervisor: Supervisor) -> bool:
-        """Tries until it succeeds, or the function is closed."""
-        dispatcher = self.dispatcher
-        while True:
-            with dispatcher.lock:
-                while dispatcher.is_open and supervisor.delay():
-                    self._changed.wait(supervisor.delay())
-            if not dispatcher.is_open:
-                return False
-            try:
-                runner.start(is_wanted=lambda: dispatcher.is_open)
-                break
-            except BaseException as cause:
-                runner.stop()
-                self._fail_start(supervisor, cause)
-        with dispatcher.lock:
-            supervisor.started()
-            self._changed.notify_all()
-            if dispatcher.is_open:
-                dispatcher.refusal = None
-        return True
+    def _pause(self, supervisor: Supervisor) -> bool:
+        """Waits until the worker's next start. Returns whether the function is still open."""
+        with self.dispatcher.lock:
+            while self.dispatcher.is_open and (seconds := supervisor.delay()):
+                self._changed.wait(seconds)
+            return self.dispatcher.is_open
 
     def _fail_start(self, supervisor: Supervisor, cause: BaseException) -> None:
         """While no worker has loaded or is loading, every call gets the error."""
@@ -140,8 +132,7 @@ class WorkerPool:
         error = LoadError(f"{self._name} failed to load: {_describe(cause)}")
         error.__cause__ = cause
         with dispatcher.lock:
-            supervisor.failed_to_start()
-            self._changed.notify_all()
+            supervisor.failed_to_start(error)
             stranded = dispatcher.refuse(error) if self.state is State.FAILED else None
         if stranded is not None:
             dispatcher.fail(stranded, error)

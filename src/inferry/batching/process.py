@@ -21,13 +21,16 @@ _new_poll = unpatched("select", "poll")
 
 
 class ProcessRunner:
-    check_seconds, ending = 0.1, ""
+    """Raises `CrashError` if its worker is lost, or is ended because its work isn't wanted."""
+
+    check_seconds = 0.1  # how often the worker is looked at
+    ending = ""  # how the last worker ended
+    _process: WorkerProcess | None = None
+    _channel: Channel | None = None
 
     def __init__(self, name: str, recipe: WorkerRecipe, options: BatchOptions) -> None:
         self._name, self._recipe, self._options = name, recipe, options
         self._codec = Codec(is_parent=True)
-        self._process: WorkerProcess | None = None
-        self._channel: Channel | None = None
         self._code: dict[str, int | None] = {}  # the user's modules, as the first worker found them
         # Pickled now, on the caller's thread. That imports the model's module, and the caller may
         # be in the middle of importing it.
@@ -37,7 +40,7 @@ class ProcessRunner:
         except Exception as error:
             self._factory = error
 
-    def start(self, is_wanted: Callable[[], bool]) -> None:
+    def start(self, is_wanted: Callable[[], bool] = lambda: True) -> None:
         if isinstance(self._factory, Exception):
             raise LoadError(
                 f"it can't be sent to a worker process ({self._factory}). Define it in a module "
@@ -47,8 +50,8 @@ class ProcessRunner:
             if digest(Path(file)) != before:
                 raise ChangedFileError(file)
         ours, theirs = socket_pair()
-        self._channel = Channel(ours, new_memory_file(), self._codec)
-        handed, environment = [theirs, os.dup(self._channel.memory)], self._recipe.environment
+        self._channel = channel = Channel(ours, new_memory_file(), self._codec)
+        handed, environment = [theirs, os.dup(channel.memory)], self._recipe.environment
         self._process = WorkerProcess("inferry.batching.worker_main", handed, environment)
         factory, classes = self._factory
         main = sys.modules["__main__"].__file__ if self._codec.shares_main else None
@@ -62,9 +65,9 @@ class ProcessRunner:
         self._code = self._code or {file: digest(Path(file)) for file in modules}
 
     def is_alive(self) -> bool:
-        return self._process is not None and self._process.is_alive()
+        return self._process is not None and not self._process.has_ended()
 
-    def run(self, items: list[Any], is_wanted: Callable[[], bool]) -> list[Any]:
+    def run(self, items: list[Any], is_wanted: Callable[[], bool] = lambda: True) -> list[Any]:
         results, failure = self._ask(items, "worker_timeout", is_wanted)
         if failure is None:
             return list(results)
@@ -76,17 +79,11 @@ class ProcessRunner:
         raise error from RemoteTraceback(traceback)
 
     def stop(self) -> None:
-        if process := self._process:
-            process.kill()
-            process.wait()
-            self.ending = process.ending
-        self.disown()
-
-    def disown(self) -> None:
-        """Lets go of the worker without ending it, as a forked child must."""
-        channel, self._channel, self._process = self._channel, None, None
-        if channel:
-            channel.close()
+        if self._process:
+            self._process.kill()
+            self.ending = self._process.wait()
+        if self._channel:
+            self._channel.close()
 
     def _pickle_factory(self) -> tuple[bytes, Classes]:
         try:
@@ -110,7 +107,7 @@ class ProcessRunner:
             while not poll.poll(1000 * min(self.check_seconds, seconds)):
                 process.kill_if_late()
                 # A dead worker's socket stays open if a child of its own holds it.
-                if not (process.is_alive() and is_wanted()):
+                if process.has_ended() or not is_wanted():
                     raise HangUpError
             value, failure = channel.receive()
         except (BrokenPipeError, ConnectionResetError, HangUpError):

@@ -5,7 +5,7 @@ import inspect
 import logging
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from inferry.core.errors import ResultError, quote
 
@@ -16,24 +16,9 @@ _COLUMNS = " If the tuple holds columns, such as (labels, scores), return list(z
 Factory = Callable[[], Callable[[list[Any]], Any]]
 
 
-class Runner(Protocol):
-    """One copy of a model. One thread uses it."""
-
-    check_seconds: float  # how often to ask `is_alive` when idle
-    ending: str  # how it was lost, once it has been stopped
-
-    def start(self, is_wanted: Callable[[], bool]) -> None:
-        """A runner that can, gives up when its work is no longer wanted."""
-
-    def is_alive(self) -> bool: ...
-
-    def run(self, items: list[Any], is_wanted: Callable[[], bool]) -> list[Any]:
-        """A result for each item. Raises what the model raised, `ResultError` or `CrashError`."""
-
-    def stop(self) -> None: ...
-
-
 class LocalRunner:
+    """One copy of a model, on the thread that uses it. It can't be lost, or give up."""
+
     check_seconds, ending = math.inf, ""
     _has_warned = False
 
@@ -48,6 +33,7 @@ class LocalRunner:
         return True
 
     def run(self, items: list[Any], is_wanted: Callable[[], bool] = lambda: True) -> list[Any]:
+        """A result for each item. Raises what the model raised, or `ResultError`."""
         count = len(items)  # the model may change the list
         result = self._model(items)
         rows = result if type(result) is list else self._rows(result)

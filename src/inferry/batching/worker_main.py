@@ -22,7 +22,6 @@ def main() -> None:
     end, memory = join_parent()
     codec = Codec(is_parent=False)
     channel = Channel(end, memory, codec)
-    os.register_at_fork(after_in_child=channel.close)
     name, sys.path[:], sys.argv[:], script, pickled = channel.receive()
 
     def build() -> Any:

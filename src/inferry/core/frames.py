@@ -5,7 +5,7 @@ import os
 import socket
 import struct
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 
@@ -34,7 +34,8 @@ class Link(asyncio.Protocol):
         self.lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def open(self) -> None:
-        await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=self._socket)
+        connect = asyncio.get_running_loop().create_unix_connection
+        self._transport, _ = await connect(lambda: self, sock=self._socket)
 
     def send(self, message: object) -> None:
         if self._transport and not self._transport.is_closing():
@@ -43,9 +44,6 @@ class Link(asyncio.Protocol):
     def close(self) -> None:
         if self._transport:
             self._transport.close()
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
 
     def connection_lost(self, _: Exception | None) -> None:
         if not self.lost.done():

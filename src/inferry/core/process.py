@@ -45,14 +45,13 @@ class WorkerProcess:
     def __init__(self, module: str, handed: list[int], environment: Mapping[str, str] = {}) -> None:
         """The descriptors that are `handed` to it are closed here."""
         self.ending = ""  # as in "was killed by SIGKILL"
-        self._is_reaped = False
-        self._deadline = math.inf
+        self._parent, self._is_reaped, self._deadline = os.getpid(), False, math.inf
         # Copied to high numbers first, so that moving one into place can't overwrite another.
         copies = [fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, 10) for each in handed]
         actions: list[tuple[Any, ...]] = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)]
         for place, copy in enumerate(copies, _FIRST_DESCRIPTOR):
             actions.append((os.POSIX_SPAWN_DUP2, copy, place))
-        command = [sys.executable, "-m", module, str(os.getpid()), str(len(handed))]
+        command = [sys.executable, "-m", module, str(self._parent), str(len(handed))]
         variables = {**os.environ, **environment}
         try:
             # A group of its own keeps Ctrl-C from it, and lets its children be ended with it.
@@ -74,26 +73,25 @@ class WorkerProcess:
             self.kill()
 
     def kill(self) -> None:
-        if not self._is_reaped:
+        """A fork of its parent can't, and sees it as ended."""
+        if not self._is_reaped and os.getpid() == self._parent:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._pid, signal.SIGKILL)
 
-    def is_alive(self) -> bool:
-        return not (self._is_reaped or self._reap(os.WNOHANG))
+    def wait(self) -> str:
+        self.has_ended(flags=0)
+        return self.ending
 
-    def wait(self) -> None:
+    def has_ended(self, flags: int = os.WNOHANG) -> bool:
         if not self._is_reaped:
-            self._reap(0)
-
-    def _reap(self, flags: int) -> bool:
-        ending = "ended"
-        with suppress(ChildProcessError):  # a handler of SIGCHLD got there first
-            reaped, status = _waitpid(self._pid, flags)
-            if not reaped:
-                return False
-            ending = _describe_exit(os.waitstatus_to_exitcode(status))
-        self.kill()  # what it started
-        self.ending, self._is_reaped = self.ending or ending, True
+            ending = "ended"
+            with suppress(ChildProcessError):  # a handler of SIGCHLD got there first
+                reaped, status = _waitpid(self._pid, flags)
+                if not reaped:
+                    return False
+                ending = _describe_exit(os.waitstatus_to_exitcode(status))
+            self.kill()  # what it started
+            self.ending, self._is_reaped = self.ending or ending, True
         return True
 
 

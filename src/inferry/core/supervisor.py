@@ -21,6 +21,7 @@ class Supervisor:
     def __init__(self, name: str, on_change: Callable[[], object] = lambda: None) -> None:
         self._name, self._on_change = name, on_change
         self.state = State.LOADING
+        self.error: BaseException | None = None  # why it has failed to start
         self.has_run = False  # whether this worker has been given a batch
         self._pause = self._next_start = 0.0
 
@@ -28,10 +29,11 @@ class Supervisor:
         return max(self._next_start - monotonic(), 0)
 
     def started(self) -> None:
-        self.has_run = False
+        self.has_run, self.error = False, None
         self._become(State.READY)
 
-    def failed_to_start(self) -> None:
+    def failed_to_start(self, error: BaseException) -> None:
+        self.error = error
         self._become(State.FAILED, min(max(2 * self._pause, _FIRST_PAUSE), _LONGEST_PAUSE))
 
     def lost(self, ending: str) -> None:

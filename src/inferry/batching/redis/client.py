@@ -60,9 +60,6 @@ class RedisClient:
     def close(self, patience: float) -> None:
         self.dispatcher.close()
 
-    def disown(self) -> None:
-        """A forked child has none of the threads, and so never touches their connections."""
-
     def _send_all(self, client: Any) -> None:
         self.dispatcher.thread_ids.add(thread_id())
         swept = 0.0

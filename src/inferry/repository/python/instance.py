@@ -107,7 +107,7 @@ class PythonInstance(Instance):
                 return await self._initialize()
             except (InferryError, OSError) as error:
                 self._is_outdated = isinstance(error, ChangedFileError)
-                self._supervisor.failed_to_start()
+                self._supervisor.failed_to_start(error)
                 pause = self._supervisor.delay()
                 log.error("Can't restart %r. Trying again in %.2g s. %s", self._name, pause, error)
                 assert self._worker

@@ -4,7 +4,6 @@ import asyncio
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from time import monotonic
 from typing import NamedTuple
 
@@ -40,15 +39,14 @@ class QueueRules(NamedTuple):
         )
 
 
-@dataclass(frozen=True)
-class BatchSettings:
+class BatchSettings(NamedTuple):
     max_rows: int = 0  # 0 runs each request alone
     max_delay: float = 0.0
     preferred_rows: Sequence[int] = ()
     levels: int = 0
     default_level: int = 0
-    default_rules: QueueRules = field(default_factory=QueueRules)
-    rules: Mapping[int, QueueRules] = field(default_factory=dict)
+    default_rules: QueueRules = QueueRules()
+    rules: Mapping[int, QueueRules] = {}
     retries: bool = False
 
     @classmethod
@@ -105,10 +103,8 @@ class DynamicBatcher(TensorExecutor):
         return next(each for each in (State.READY, State.LOADING, *states) if each in states)
 
     def submit(self, call: TensorCall) -> None:
-        settings, request = self._settings, call.request
-        level = (
-            request.priority if 0 < request.priority <= settings.levels else settings.default_level
-        )
+        settings, request, level = self._settings, call.request, call.request.priority
+        level = level if 0 < level <= settings.levels else settings.default_level
         rules = settings.rules.get(level, settings.default_rules)
         if self._waiting[level] >= rules.max_size:
             raise QueueFullError(
