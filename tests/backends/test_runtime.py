@@ -200,16 +200,17 @@ def test_a_worker_that_dies_is_replaced_and_none_outlives_its_runtime():
 
 
 def test_after_a_failed_restart_calls_are_refused_until_the_pause_is_over(monkeypatch):
+    monkeypatch.setattr("inferry.core.supervisor.monotonic", lambda: 0)
     with inferry.Runtime(FOLDER / "old.pdmodel") as runtime:
         inputs = {x.name: np.zeros(np.abs(x.shape), DTYPES[x.datatype]) for x in runtime.inputs}
         runtime.close()
         with monkeypatch.context() as patch:
-            patch.setattr("inferry.core.supervisor.monotonic", lambda: 0)
             patch.setattr("inferry.backends.isolation._load", lambda *_: os._exit(3))
             with pytest.raises(inferry.WorkerError, match="status 3"):
                 runtime.infer(inputs)
             with pytest.raises(inferry.LoadError, match=r"status 3\. The next try is in 0\.25 s"):
                 runtime.infer(inputs)
+        monkeypatch.setattr("inferry.core.supervisor.monotonic", lambda: 0.25)
         assert runtime.infer(inputs)
 
 

@@ -43,9 +43,9 @@ class Channel:
         return classes
 
     def receive(self) -> Any:
-        """Raises `HangUpError` if the other side has gone."""
+        """Raises `BrokenPipeError` if the other side has gone."""
         if (sizes := self.link.receive()) is None:
-            raise HangUpError
+            raise BrokenPipeError
         parts, offset = [bytearray(size) for size in sizes], 0
         for part in [memoryview(each) for each in parts]:
             while part:
@@ -59,10 +59,6 @@ class Channel:
         if self.link.end >= 0:
             self.link.close()
             os.close(self.memory)
-
-
-class HangUpError(Exception):
-    pass
 
 
 def _close_all() -> None:

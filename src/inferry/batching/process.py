@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from inferry.batching.channel import Channel, HangUpError, new_memory_file
+from inferry.batching.channel import Channel, new_memory_file
 from inferry.batching.options import BatchOptions
 from inferry.batching.pickling import Classes, Codec
 from inferry.batching.target import WorkerRecipe
@@ -108,9 +108,9 @@ class ProcessRunner:
                 process.kill_if_late()
                 # A dead worker's socket stays open if a child of its own holds it.
                 if process.has_ended() or not is_wanted():
-                    raise HangUpError
+                    raise BrokenPipeError
             value, failure = channel.receive()
-        except (BrokenPipeError, ConnectionResetError, HangUpError):
+        except (BrokenPipeError, ConnectionResetError):
             self.stop()
             raise CrashError(self.ending) from None
         if failure is None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from inferry.batching import target
-from inferry.batching.channel import Channel, HangUpError
+from inferry.batching.channel import Channel
 from inferry.batching.pickling import Codec
 from inferry.batching.runner import LocalRunner
 from inferry.core.process import flush_output, join_parent
@@ -37,9 +37,11 @@ def main() -> None:
         return _users_modules()
 
     runner = LocalRunner(name, build)
-    _answer(start, channel)
-    while True:
-        _answer(lambda: runner.run(channel.receive()), channel)
+    with suppress(BrokenPipeError):  # not even a failure can be sent, so the parent has gone
+        _answer(start, channel)
+        while True:
+            _answer(lambda: runner.run(channel.receive()), channel)
+    os._exit(0)
 
 
 def _users_modules() -> list[str]:
@@ -61,8 +63,6 @@ def _answer(work: Callable[[], object], channel: Channel) -> None:
         finally:
             flush_output()
         channel.send((value, None))
-    except HangUpError:
-        os._exit(0)
     except Exception as error:
         pickled = b""
         with suppress(Exception):
