@@ -4,12 +4,10 @@ import asyncio
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from time import monotonic
 from typing import NamedTuple
 
 from inferry.batching.queue import BatchQueue
-from inferry.batching.runner import CrashError
 from inferry.core.errors import (
     DeadlineError,
     InferryError,
@@ -20,8 +18,9 @@ from inferry.core.errors import (
 )
 from inferry.core.model import State
 from inferry.core.statistics import Statistics
+from inferry.core.supervisor import CrashError
 from inferry.repository.config.schema import Message, enum_name
-from inferry.repository.scheduling.call import Call, Executor, Instance, as_answer
+from inferry.repository.scheduling.call import Instance, TensorCall, TensorExecutor, as_answer
 
 
 class QueueRules(NamedTuple):
@@ -40,19 +39,18 @@ class QueueRules(NamedTuple):
         )
 
 
-@dataclass(frozen=True)
-class Policy:
+class BatchSettings(NamedTuple):
     max_rows: int = 0  # 0 runs each request alone
     max_delay: float = 0.0
     preferred_rows: Sequence[int] = ()
     levels: int = 0
     default_level: int = 0
-    default_rules: QueueRules = field(default_factory=QueueRules)
-    rules: Mapping[int, QueueRules] = field(default_factory=dict)
+    default_rules: QueueRules = QueueRules()
+    rules: Mapping[int, QueueRules] = {}
     retries: bool = False
 
     @classmethod
-    def read(cls, config: Message, *, retries: bool) -> "Policy":
+    def read(cls, config: Message, *, retries: bool) -> "BatchSettings":
         if not config.HasField("dynamic_batching"):
             return cls(retries=retries)
         batching = config.dynamic_batching
@@ -71,21 +69,23 @@ class Policy:
         )
 
 
-class Batcher(Executor):
+class DynamicBatcher(TensorExecutor):
     """`arrange` has the last word on each batch. `on_release` is told of each call that leaves."""
 
     def __init__(
         self,
         instances: Sequence[Instance],
-        policy: Policy,
+        settings: BatchSettings,
         statistics: Statistics,
-        arrange: Callable[[list[Call]], list[Call]] | None = None,
-        on_release: Callable[[Call], object] | None = None,
+        arrange: Callable[[list[TensorCall]], list[TensorCall]] | None = None,
+        on_release: Callable[[TensorCall], object] | None = None,
     ) -> None:
-        self._instances, self._policy, self._statistics = instances, policy, statistics
+        self._instances, self._settings, self._statistics = instances, settings, statistics
         self._arrange, self._on_release = arrange, on_release
-        rows = policy.max_rows or 1
-        self._queue = BatchQueue[Call](rows, rows, policy.max_delay, policy.preferred_rows)
+        rows = settings.max_rows or 1
+        self._queue = BatchQueue[TensorCall](
+            rows, rows, settings.max_delay, settings.preferred_rows, retries=settings.retries
+        )
         self._waiting: defaultdict[int, int] = defaultdict(int)  # by level
         self._busy: dict[Instance, asyncio.Task[None]] = {}
         self._running_since: dict[Instance, float] = {}
@@ -102,10 +102,10 @@ class Batcher(Executor):
             return State.FAILED if State.FAILED in states else State.LOADING
         return next(each for each in (State.READY, State.LOADING, *states) if each in states)
 
-    def submit(self, call: Call) -> None:
-        policy, request = self._policy, call.request
-        level = request.priority if 0 < request.priority <= policy.levels else policy.default_level
-        rules = policy.rules.get(level, policy.default_rules)
+    def submit(self, call: TensorCall) -> None:
+        settings, request, level = self._settings, call.request, call.request.priority
+        level = level if 0 < level <= settings.levels else settings.default_level
+        rules = settings.rules.get(level, settings.default_rules)
         if self._waiting[level] >= rules.max_size:
             raise QueueFullError(
                 f"The queue of {quote(call.signature.name)} is full (max_queue_size is "
@@ -167,11 +167,11 @@ class Batcher(Executor):
             del self._busy[instance]
         self._dispatch()
 
-    def _take(self) -> list[Call]:
+    def _take(self) -> list[TensorCall]:
         now = monotonic()
         self._expire(now)
         while batch := self._queue.take(now):
-            if not batch[0].attempts:
+            if not batch[0].has_run:
                 self._stop_waiting(batch)
                 waited = sum([now - call.arrived for call in batch])
                 self._statistics.requests["queue"].add(waited, len(batch))
@@ -180,11 +180,10 @@ class Batcher(Executor):
                 return batch
         return []
 
-    async def _run(self, instance: Instance, batch: list[Call]) -> None:
+    async def _run(self, instance: Instance, batch: list[TensorCall]) -> None:
         left = self._running_since[instance] = monotonic()
         for call in batch:
-            call.attempts += 1
-            call.withdraw = None
+            call.has_run, call.withdraw = True, None
         try:
             began, ended = await instance.run(self._arrange(batch) if self._arrange else batch)
         except Exception as error:
@@ -196,30 +195,20 @@ class Batcher(Executor):
         finally:
             del self._running_since[instance]
 
-    def _recover(self, batch: list[Call], error: Exception) -> None:
-        """Tries again in such a way that only the guilty request fails."""
-        name = batch[0].signature.name
-        unanswered = [call for call in batch if not call.answer.done()]
-        again: list[list[Call]] = []
-        if isinstance(error, CrashError):
+    def _recover(self, batch: list[TensorCall], error: Exception) -> None:
+        name, crashed = batch[0].signature.name, isinstance(error, CrashError)
+        if crashed:
             error = WorkerError(f"The worker of {quote(name)} {error}.")
-            if self._policy.retries:
-                again = [[call] for call in unanswered if not call.is_last_try]
-            for call in unanswered:
-                call.is_last_try = True
-        elif self._policy.retries and len(batch) > 1:
-            middle = len(unanswered) // 2
-            again = [half for half in (unanswered[:middle], unanswered[middle:]) if half]
-        self._queue.retry(again)
-        retried = {call for half in again for call in half}
-        if finished := [call for call in batch if call not in retried]:
-            self._fail(finished, finished[0].context.run(as_answer, error, name))
+        self._release([call for call in batch if call.answer.done()])
+        guilty = self._queue.recover(batch, crashed=crashed)
+        if guilty or self._queue.taken.isdisjoint(batch):  # it is logged even if no one waits
+            self._fail(guilty, (guilty or batch)[0].context.run(as_answer, error, name))
 
     def _expire(self, now: float) -> None:
         for call in self._queue.overdue(now):
-            if call.attempts:
+            if call.has_run:
                 continue
-            if self._policy.rules.get(call.level, self._policy.default_rules).demotes:
+            if self._settings.rules.get(call.level, self._settings.default_rules).demotes:
                 self._queue.remove([call])
                 call.priority, call.deadline = call.priority - 1, math.inf
                 self._queue.put(call, call.arrived)
@@ -231,26 +220,26 @@ class Batcher(Executor):
     def _refuse_all(self) -> None:
         running = self._queue.taken if self._busy else ()
         calls = [call for call in self._queue if call not in running]
-        self._stop_waiting([call for call in calls if not call.attempts])
+        self._stop_waiting([call for call in calls if not call.has_run])
         self._fail(calls, UnavailableError("The model has no worker. The server's log says why."))
 
-    def _withdraw(self, call: Call) -> None:
+    def _withdraw(self, call: TensorCall) -> None:
         if self._queue.remove([call]):
             self._stop_waiting([call])
             if self._on_release:
                 self._on_release(call)
 
-    def _stop_waiting(self, calls: list[Call]) -> None:
+    def _stop_waiting(self, calls: list[TensorCall]) -> None:
         self._statistics.waiting -= len(calls)
         for call in calls:
             self._waiting[call.level] -= 1
 
-    def _fail(self, calls: list[Call], error: InferryError) -> None:
+    def _fail(self, calls: list[TensorCall], error: InferryError) -> None:
         for call in calls:
             call.settle(error)
         self._release(calls)
 
-    def _release(self, calls: list[Call]) -> None:
+    def _release(self, calls: list[TensorCall]) -> None:
         released = self._queue.remove(calls)
         if self._on_release:
             for call in released:
