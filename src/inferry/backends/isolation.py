@@ -14,19 +14,19 @@ from typing import Any, TypeVar
 from inferry.backends.base import Backend, Options, gist
 from inferry.backends.catalog import Entry, load
 from inferry.backends.formats import ModelFile, parts
-from inferry.batching.options import Options as Patience
+from inferry.batching.options import BatchOptions
 from inferry.batching.process import ProcessRunner
-from inferry.batching.runner import CrashError
-from inferry.batching.target import Recipe
+from inferry.batching.target import WorkerRecipe
 from inferry.core import limits
-from inferry.core.errors import ChangedFileError, InferryError, WorkerError
+from inferry.core.errors import ChangedFileError, InferryError, LoadError, WorkerError
 from inferry.core.files import first_changed, stamps
+from inferry.core.supervisor import CrashError, Supervisor
 from inferry.core.tensors import Tensors, TensorSpec
 
 T = TypeVar("T")
 _Description = tuple[list[TensorSpec], list[TensorSpec], int | None, str | None]
 
-_PATIENCE = Patience(worker_timeout=limits.RUNTIME_SECONDS)
+_PATIENCE = BatchOptions(worker_timeout=limits.RUNTIME_SECONDS)
 _LAST_WORDS = re.compile(r"(?:what\(\):|^\[?F[ \d].*?\]|\[ERROR\])\s*(.+)", re.MULTILINE)
 _TAIL_BYTES = 1 << 14
 
@@ -35,28 +35,27 @@ class LibraryError(Exception):
     """Stands in for a library's own error, which only a process that imports it could unpickle."""
 
 
-class Worker:
+class IsolatedWorker:
     """A process that calls functions for one thread at a time. What they print is kept back."""
 
     def __init__(self) -> None:
-        self.parent = os.getpid()
         self._printed, log = tempfile.mkstemp(prefix="inferry-")
         weakref.finalize(self, os.close, self._printed)
-        self._runner = ProcessRunner("a runtime", Recipe(partial(_begin, log)), _PATIENCE)
+        self._runner = ProcessRunner("a runtime", WorkerRecipe(partial(_begin, log)), _PATIENCE)
         # A worker dies with the thread that started it, so that thread is kept.
         self._keeper = ThreadPoolExecutor(1, "inferry-keeper")
-        self.stop = weakref.finalize(self, _stop, self._runner, self._keeper, self.parent)
+        self.stop = weakref.finalize(self, _stop, self._runner, self._keeper)
         try:
-            self._keeper.submit(self._runner.start, lambda: True).result()
+            self._keeper.submit(self._runner.start).result()
         finally:
             Path(log).unlink()
 
     def is_usable(self) -> bool:
-        return self.parent == os.getpid() and self._runner.is_alive()
+        return self._runner.is_alive()
 
     def call(self, function: Callable[..., T], *arguments: object) -> T:
         try:
-            result: T = self._runner.run([partial(function, *arguments)], lambda: True)[0]
+            result: T = self._runner.run([partial(function, *arguments)])[0]
         except CrashError as crash:
             raise WorkerError(f"Its process {crash}{self._last_words()}.") from None
         except (InferryError, LibraryError):
@@ -74,7 +73,7 @@ class Worker:
 
 
 def in_worker(function: Callable[..., T], *arguments: object) -> T:
-    worker = Worker()
+    worker = IsolatedWorker()
     try:
         return worker.call(function, *arguments)
     finally:
@@ -87,6 +86,7 @@ class Isolated(Backend):
     def __init__(self, entry: Entry, file: ModelFile, options: Options) -> None:
         self._order = entry, file, options
         self._turn = threading.Lock()
+        self._supervisor = Supervisor(entry.name)
         self._stamps = stamps(parts(file))
         self.inputs, self.outputs, self.max_batch_size, self.signature = self._start()
 
@@ -102,14 +102,18 @@ class Isolated(Backend):
             self._worker.stop()
 
     def _start(self) -> _Description:
-        self._worker = Worker()
+        self._check_unchanged()
+        if seconds := self._supervisor.delay():
+            raise LoadError(f"{self._supervisor.error} The next try is in {seconds:.2g} s.")
+        self._worker = IsolatedWorker()
         try:
-            self._check_unchanged()
             description = self._worker.call(_load, *self._order)
             self._check_unchanged()
-        except BaseException:
+        except BaseException as error:
             self._worker.stop()
+            self._supervisor.failed_to_start(error)
             raise
+        self._supervisor.started()
         return description
 
     def _check_unchanged(self) -> None:
@@ -117,12 +121,9 @@ class Isolated(Backend):
             raise ChangedFileError(changed)
 
 
-def _stop(runner: ProcessRunner, keeper: ThreadPoolExecutor, parent: int) -> None:
-    if os.getpid() == parent:
-        runner.stop()
-        keeper.shutdown(wait=False)
-    else:
-        runner.disown()
+def _stop(runner: ProcessRunner, keeper: ThreadPoolExecutor) -> None:
+    runner.stop()
+    keeper.shutdown(wait=False)
 
 
 # The rest runs in the worker.
