@@ -4,6 +4,7 @@ import base64
 import io
 
 import numpy as np
+import tiny
 import torch
 import transformers
 from PIL import Image
@@ -17,11 +18,7 @@ def save(folder, kind="vit", head="ForImageClassification", **settings):
     """Returns what transformers makes of some pictures: their logits, or their class tokens."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **_SIZES, **_OWN[kind], **settings)
-    model = getattr(transformers, f"AutoModel{head}").from_config(config).eval()
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            is_gain = parameter.ndim == 1 and name.endswith(("weight", "lambda1"))
-            parameter.normal_(float(is_gain), 0.1)
+    model = _randomized(getattr(transformers, f"AutoModel{head}").from_config(config))
     if kind == "vit":
         processor = transformers.ViTImageProcessorPil(size=35)
     else:  # not the size that it was trained on, nor square, nor a multiple of a patch
@@ -30,6 +27,40 @@ def save(folder, kind="vit", head="ForImageClassification", **settings):
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return lambda images: reference(model, processor, images)
+
+
+def save_towers(folder, kind):
+    """Returns what transformers makes of some pictures and texts."""
+    torch.manual_seed(0)
+    words = tiny.word_pieces()
+    sizes = {"hidden_size": 72, "intermediate_size": 100, "num_hidden_layers": 2}
+    text = {**sizes, "num_attention_heads": 6, "max_position_embeddings": 40}
+    text |= {"vocab_size": len(words), "bos_token_id": 2, "eos_token_id": words.sep_token_id}
+    vision = {**sizes, "num_attention_heads": 3, "image_size": 35, "patch_size": 7}
+    config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=vision)
+    model = _randomized(transformers.AutoModel.from_config(config))
+    model.logit_scale.data.fill_(2.5)
+    if kind == "clip":
+        processor = transformers.CLIPImageProcessorPil(size=35, crop_size=35)
+    else:
+        processor = transformers.SiglipImageProcessorPil(size={"height": 35, "width": 35})
+    for part in (model, processor, words):
+        part.save_pretrained(folder)
+
+    def run(images, texts):
+        ids = words(texts, padding="max_length", max_length=40, return_tensors="pt").input_ids
+        with torch.no_grad():
+            return model(input_ids=ids, **processor(images, return_tensors="pt"))
+
+    return run
+
+
+def _randomized(model):
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            is_gain = parameter.ndim == 1 and name.endswith(("weight", "lambda1"))
+            parameter.normal_(float(is_gain), 0.1)
+    return model.eval()
 
 
 def reference(model, processor, images):

@@ -21,12 +21,13 @@ def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("images")
     pictures.save(root / "labels")
     pictures.save(root / "vectors", "dinov2", "")
+    pictures.save_towers(root / "both", "clip")
     return root
 
 
 @pytest.fixture(scope="module")
 def server(root):
-    with serving(root / "labels", root / "vectors") as served:
+    with serving(root / "labels", root / "vectors", root / "both") as served:
         yield served
 
 
@@ -48,6 +49,24 @@ def test_an_address_and_an_upload_get_the_librarys_labels(server, labels):
     assert [each["labels"] for each in answer["data"]] == labels
     assert server.http.post("/predictions/labels", content=FILES[0]).json() == labels[0]
     assert server.http.post("/predictions/labels", files={"data": FILES[1]}).json() == labels[1]
+
+
+def test_labels_may_come_with_a_picture(server, root):
+    body = {"model": "both", "input": address(FILES[0]), "labels": ["the ferry", "a bird"]}
+    with inferry.ZeroShot(root / "both") as chooser:
+        expected = [each._asdict() for each in chooser.classify(FILES[0], body["labels"])]
+    assert server.http.post("/v1/zero-shot", json=body).json()["data"][0]["labels"] == expected
+    assert (
+        "only compares" in server.http.post("/v1/zero-shot", json=body | {"multi_label": True}).text
+    )
+
+    body = {"model": "both", "input": [address(FILES[0]), "data: a word"]}
+    data = server.http.post("/v1/embeddings", json=body).json()["data"]
+    with inferry.Embedder(root / "both") as embedder:
+        expected = embedder.embed([FILES[0], "data: a word"])
+    np.testing.assert_array_equal([each["embedding"] for each in data], expected)
+    refusal = server.http.post("/v1/embeddings", json={"model": "both", "input": server.url})
+    assert "fetches no URL" in refusal.text
 
 
 def test_a_request_cannot_name_a_file_or_a_url(server, root):

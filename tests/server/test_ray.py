@@ -158,7 +158,7 @@ def test_a_stream_flows_until_its_client_leaves(http):
 def test_each_replica_batches_for_itself(http):
     answers = []
 
-    def is_batched():  # which needs the proxy to be quicker than the model, as it may not be at once
+    def is_batched():  # on a busy machine, the proxy may at times be slower than the model
         with ThreadPoolExecutor(64) as pool:
             wave = list(pool.map(lambda n: http.post("/predict/tell", json=n).json(), range(64)))
         assert [each["item"] for each in wave] == list(range(64))

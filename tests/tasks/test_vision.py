@@ -66,6 +66,37 @@ def test_labels_are_those_of_transformers(kind, exact, tmp_path):
     np.testing.assert_allclose(scores(answers, ["ferry", "bird", "cloud"]), expected, atol=1e-4)
 
 
+@pytest.mark.parametrize("kind", ["clip", "siglip"])
+def test_pictures_and_texts_share_transformers_space(kind, exact, tmp_path):
+    labels = ["the ferry", "a bird.", "fog [SEP] rain"]
+    expected = pictures.save_towers(tmp_path, kind)(PICTURES, [f"a {each}" for each in labels])
+    with inferry.Embedder(tmp_path, **exact) as embedder:
+        vectors = embedder.embed(
+            [x for pair in zip(PICTURES, labels, strict=True) for x in (pair[0], f"a {pair[1]}")]
+        )
+    np.testing.assert_allclose(vectors[::2], expected.image_embeds, atol=1e-5)
+    np.testing.assert_allclose(vectors[1::2], expected.text_embeds, atol=1e-5)
+    with inferry.ZeroShot(tmp_path, **exact) as chooser:
+        answers = chooser.classify(PICTURES, labels, hypothesis_template="a {}")
+        with pytest.raises(inferry.InvalidRequestError, match=r"labels\[1\] is too long"):
+            chooser.classify(PICTURES, ["a", "b" * 60])
+    logits = expected.logits_per_image
+    wanted = logits.softmax(1) if kind == "clip" else logits.sigmoid()
+    np.testing.assert_allclose(scores(answers, labels), wanted, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["clip", "siglip"])
+@pytest.mark.parametrize("precision", ["bf16", "int8", "int4"])
+def test_both_towers_keep_their_bits_in_any_company(kind, precision, tmp_path):
+    expected = pictures.save_towers(tmp_path, kind)(PICTURES, texts := ["the ferry", "a b c"])
+    with inferry.Embedder(tmp_path, precision=precision) as embedder:
+        together = embedder.embed([*PICTURES, *texts])
+        np.testing.assert_array_equal(together, [embedder.embed(x) for x in (*PICTURES, *texts)])
+    assert cosines(together, np.vstack([expected.image_embeds, expected.text_embeds])).min() > 0.95
+    sizes = forecast(str(tmp_path), trust_remote_code=False).weight_bytes
+    assert sizes["fp32"] == pytest.approx((tmp_path / "model.safetensors").stat().st_size, rel=0.1)
+
+
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "int8", "int4"])
 def test_a_vector_has_the_same_bits_in_any_company(precision, folder, embedder):
     with inferry.Embedder(folder, precision=precision) as rounded:

@@ -33,6 +33,7 @@ class Graph:
         self.checkpoint: Path | None = None  # whose files hold all of its weights
         self.sample: list[int] = []  # tokens of ordinary text, which int4 is calibrated on
         self.has_large_keys = False  # too large for 16 bits to tell apart
+        self.patch_side = 0  # in pixels, if it reads pictures
         self.operations: list[Operation] = []
         self._results = count()
 
@@ -73,8 +74,12 @@ class Graph:
         last_reader = {result: i for i, results in enumerate(reads) for result in results}
         return [{each for each in own if last_reader[each] == i} for i, own in enumerate(reads)]
 
-    def input(self, width: int) -> Value:
-        return self._add(ops.Input(self._new(width)))
+    def embed_patches(self, convolution: Affine) -> Value:
+        """Each token is fed a patch's pixels. The weight is [outputs, channels, side, side]."""
+        outputs, channels, self.patch_side, _ = convolution.weight.shape
+        pixels = self._add(ops.Input(self._new(channels * self.patch_side**2)))
+        matrix = convolution.weight.derived(lambda x: x.reshape(outputs, -1), outputs, pixels.width)
+        return self.linear(pixels, Affine(matrix, convolution.bias), is_sensitive=True)
 
     def embed(
         self, table: Stored, *, by: Lookup = "token", added: Value | None = None, scale: float = 1

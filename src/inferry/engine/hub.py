@@ -14,7 +14,7 @@ from inferry.core.errors import LoadError, quote
 from inferry.engine.checkpoint import ADAPTER_FILE, Checkpoint, FolderCheckpoint, adapter_error
 from inferry.engine.config import Config
 from inferry.engine.gguf.container import is_gguf, part_names
-from inferry.engine.image_processing import PROCESSOR_FILE, takes_images
+from inferry.engine.image_processing import PROCESSOR_FILE, has_text_tower, takes_images
 from inferry.engine.models.outputs import Output
 from inferry.engine.recording import open_checkpoint, output_of_class
 from inferry.engine.tensor_files import WEIGHT_FILES, weight_files
@@ -164,13 +164,15 @@ def _can_run(name: _Name, snapshot: Path) -> bool:
         output = output_of_class(checkpoint := FolderCheckpoint(snapshot))
     except LoadError:
         return False
-    if takes_images(checkpoint.config):
-        return has_weights and (snapshot / PROCESSOR_FILE).exists()
+    has_tokenizer = any((snapshot / file).exists() for file in _TOKENIZER_FILES)
+    if takes_images(config := checkpoint.config):
+        has_processor = (snapshot / PROCESSOR_FILE).exists()
+        return has_weights and has_processor and (has_tokenizer or not has_text_tower(config))
     # Without its list of modules, an embedding model would run, and give other vectors.
     modules = try_to_load_from_cache(name.repository, "modules.json", revision=snapshot.name)
     if output is Output.STATES and modules is None:
         return False
-    return has_weights and any((snapshot / file).exists() for file in _TOKENIZER_FILES)
+    return has_weights and has_tokenizer
 
 
 def _module_files(listed: set[str]) -> list[str]:

@@ -24,8 +24,13 @@ _BIT = {
     "image_std": [0.26862954, 0.26130258, 0.27577711],
 }
 # By the start of a processor's class: its defaults, and whether a size of one number is a square's.
-_PROCESSORS: dict[str, tuple[dict[str, Any], bool]] = {"ViT": (_VIT, True), "Bit": (_BIT, False)}
-_USUAL_PROCESSORS = {"vit": "ViT", "dinov2": "Bit"}
+_PROCESSORS: dict[str, tuple[dict[str, Any], bool]] = {
+    "ViT": (_VIT, True),
+    "Siglip": ({**_VIT, "resample": _BICUBIC}, True),
+    "Bit": (_BIT, False),
+    "CLIP": (_BIT, False),
+}
+_USUAL_PROCESSORS = {"vit": "ViT", "dinov2": "Bit", "clip": "CLIP", "siglip": "Siglip"}
 
 Pixels = NDArray[np.uint8]  # [height, width, 3]
 
@@ -37,6 +42,10 @@ class Size(NamedTuple):
 
 def takes_images(config: Config) -> bool:
     return config.get("model_type", str) in _USUAL_PROCESSORS
+
+
+def has_text_tower(config: Config) -> bool:
+    return config.get("model_type", str) in ("clip", "siglip")
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Literal
 
 from inferry.core.errors import LoadError, UnimplementedError, missing_extra
 from inferry.engine.checkpoint import Checkpoint, FolderCheckpoint
@@ -77,15 +78,18 @@ def record(
     output: Output | None = None,
     tokens: Sequence[int] = (),
     weights: Weights | None = None,
+    tower: Literal["vision", "text"] = "vision",
 ) -> Graph:
     """The model's forward pass, by default for what its class outputs.
 
     With `tokens`, a language model's classes are their logits at the end of each sequence.
+    `tower` is for a model that has one for pictures and one for texts.
     """
     config = checkpoint.config
     architecture, own = architecture_of(config)
     if takes_images(config):
-        config = config.with_defaults(input_size=list(ImageProcessing.of(checkpoint).size))
+        size = list(ImageProcessing.of(checkpoint).size)
+        config = Config({**config.fields, "input_size": size, "tower": tower}, config.name)
     weights = weights or Weights(checkpoint)
     if (output or own) is Output.TOKENS:
         graph = architecture(config, weights)

@@ -10,15 +10,21 @@ SAMPLE_IMAGE = (
     "data:image/gif;base64,R0lGODdhAQABAIAAAAtyhQAAACwAAAAAAQABAAACAkQBADs="  # one blue pixel
 )
 
+_ADDRESS = re.compile(r"data:\S*,|(https?|file)://\S+\Z", re.IGNORECASE)  # never meant as text
 _PREFIX = re.compile(r"data:[^,]{0,256};base64,", re.IGNORECASE)
 
 
-def images_of(given: str | list[str], name: str) -> Images:
+def images_of(given: str | list[str], name: str, *, allows_text: bool = False) -> Images:
     if not given:
         raise InvalidRequestError(f"{name} is empty.", param=name)
     images = Images.of(given, name)
-    files = [_content(str(each), images.name_of(i), name) for i, each in enumerate(images.items)]
-    return images._replace(items=files)
+    items = [
+        each
+        if allows_text and not _ADDRESS.match(each)
+        else _content(each, images.name_of(i), name)
+        for i, each in enumerate(map(str, images.items))
+    ]
+    return images._replace(items=items)
 
 
 def data_address(content: bytes) -> str:

@@ -6,7 +6,6 @@ import os
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, overload
 
@@ -14,13 +13,14 @@ from inferry.core.errors import InvalidRequestError, LoadError, quote
 from inferry.engine.checkpoint import Checkpoint
 from inferry.engine.executors.base import Floats
 from inferry.engine.hub import find_checkpoint
-from inferry.engine.image_processing import takes_images
+from inferry.engine.image_processing import has_text_tower, takes_images
 from inferry.engine.loading import Settings
 from inferry.engine.models.outputs import Output
 from inferry.engine.recording import output_of_checkpoint, output_of_class, wrong_output
 from inferry.tasks.classification import Classification
 from inferry.tasks.embedding import Embedding
 from inferry.tasks.handle import ModelHandle
+from inferry.tasks.image_text import ImageTextEmbedding
 from inferry.tasks.inputs import Input, Inputs, Text
 from inferry.tasks.queueing import BatchedTask, Work
 from inferry.tasks.reranking import Reranking
@@ -66,6 +66,12 @@ def classifier_kind(checkpoint: Checkpoint) -> type[Classification]:
     if len(labels) == 1 or output_of_class(checkpoint) is Output.TOKENS:
         return Reranking
     return Entailment if Entailment.fits(labels) else Classification
+
+
+def embedder_kind(checkpoint: Checkpoint) -> type[Embedding | ImageEmbedding]:
+    if has_text_tower(checkpoint.config):
+        return ImageTextEmbedding
+    return ImageEmbedding if takes_images(checkpoint.config) else Embedding
 
 
 class _Encoder(ModelHandle[Task], ABC):
@@ -117,8 +123,7 @@ class Embedder(_Encoder[Embedding | ImageEmbedding]):
         A model of images takes those in place of texts: each a Path, bytes or a PIL image.
         """
         if isinstance(self._model, ImageEmbedding):
-            if prompt_name is not None:
-                raise InvalidRequestError("prompt_name is for texts, and this model reads images.")
+            _refuse_for_images(truncate=truncate, prompt_name=prompt_name)
             images = Images.of(texts, "images")
             vectors = self._model.run(self._model.embed(images, dimensions=dimensions))
             return vectors.reshape(-1) if images.is_lone else vectors
@@ -131,8 +136,7 @@ class Embedder(_Encoder[Embedding | ImageEmbedding]):
 
     def _load(self, model: Source, settings: Settings) -> Embedding | ImageEmbedding:
         checkpoint = find_checkpoint(model, Output.STATES)
-        kind = ImageEmbedding if takes_images(checkpoint.config) else Embedding
-        return kind(checkpoint, settings)
+        return embedder_kind(checkpoint)(checkpoint, settings)
 
 
 class Classifier(_Encoder[Classification | ImageClassification]):
@@ -147,6 +151,7 @@ class Classifier(_Encoder[Classification | ImageClassification]):
     def classify(self, texts: Any, *, truncate: bool | None = None) -> Any:
         """All the labels, best first: for one text, pair or image, or for each in a list."""
         if isinstance(self._model, ImageClassification):
+            _refuse_for_images(truncate=truncate)
             images = Images.of(texts, "images")
             answers = self._model.run(self._model.classify(images))
             return answers[0] if images.is_lone else answers
@@ -213,8 +218,8 @@ class Tagger(_Encoder[Tagging]):
         return Tagging(find_checkpoint(model, Output.TAGS), settings)
 
 
-class ZeroShot(_Encoder[ZeroShotTask]):
-    """An NLI checkpoint, or the folder of a UTC export, for which `backend` names a runtime."""
+class ZeroShot(_Encoder[ZeroShotTask | ImageTextEmbedding]):
+    """An NLI checkpoint, CLIP, SigLIP, or a UTC export, for which `backend` names a runtime."""
 
     def __init__(
         self, model: Source, *, backend: str | None = None, **settings: Unpack[_Keywords]
@@ -224,11 +229,11 @@ class ZeroShot(_Encoder[ZeroShotTask]):
 
     @overload
     def classify(
-        self, texts: Input, labels: Sequence[str], **options: Unpack[_Choosing]
+        self, texts: Input | Image, labels: Sequence[str], **options: Unpack[_Choosing]
     ) -> list[Label]: ...
     @overload
     def classify(
-        self, texts: _Many, labels: Sequence[str], **options: Unpack[_Choosing]
+        self, texts: _Many | Sequence[Image], labels: Sequence[str], **options: Unpack[_Choosing]
     ) -> list[list[Label]]: ...
     def classify(self, texts: Any, labels: Sequence[str], **options: Any) -> Any:
         """The labels, best first: for one text or pair, or for each in a list.
@@ -241,20 +246,39 @@ class ZeroShot(_Encoder[ZeroShotTask]):
             truncate: Whether a text that is too long is cut, rather than refused.
             hypothesis_template: For NLI, a sentence with {} where the label goes.
         """
+        if isinstance(self._model, ImageTextEmbedding):
+            _refuse_for_images(**{x: options.pop(x, None) for x in ("max_length", "truncate")})
+            images = Images.of(texts, "images")
+            answers = self._model.run(self._model.choose(images, labels, **options))
+            return answers[0] if images.is_lone else answers
         inputs = Inputs.of(texts, "texts", allows_blank_half=True)
         answers = self._answer(inputs, self._model.choose(inputs, labels, **options))
         return answers[0] if inputs.is_lone else answers
 
-    def _load(self, model: Source, settings: Settings) -> ZeroShotTask:
+    def _load(self, model: Source, settings: Settings) -> ZeroShotTask | ImageTextEmbedding:
         if graph := find_export(Path(model).expanduser()):
             return Utc(graph, settings, self._backend)
         if self._backend is not None:
             raise LoadError("backend is for a UTC export: a folder with vocab.txt and a graph.")
-        vet = partial(_check_kind, model, Entailment, "An NLI model has 'entailment'.")
-        return Entailment(find_checkpoint(model, Output.CLASSES, vet), settings)
+
+        def vet(checkpoint: Checkpoint) -> None:
+            if has_text_tower(checkpoint.config):
+                return
+            if output_of_checkpoint(checkpoint) is not Output.CLASSES:
+                raise wrong_output(checkpoint, Output.CLASSES)
+            _check_kind(model, Entailment, "An NLI model has 'entailment'.", checkpoint)
+
+        checkpoint = find_checkpoint(model, vet=vet)
+        kind = ImageTextEmbedding if has_text_tower(checkpoint.config) else Entailment
+        return kind(checkpoint, settings)
 
 
 _Many = list[str] | list[list[int]] | list[tuple[str, str]] | list[Input]
+
+
+def _refuse_for_images(**options: object) -> None:
+    for name in (name for name, value in options.items() if value):
+        raise InvalidRequestError(f"{name} is of no use to a model that reads images.", param=name)
 
 
 def _check_kind(

@@ -45,7 +45,7 @@ def _opened(given: object, name: str) -> Image.Image:
         with Path(given).expanduser().open("rb") as stream:
             given = stream.read(limits.IMAGE_BYTES + 1)
     if not isinstance(given, bytes | bytearray):
-        advice = "For a file, give a pathlib.Path. This model reads no text"
+        advice = "For a file, give a pathlib.Path"
         raise _refusal(name, f"must be a Path, bytes or a PIL image, not {quote(given)}. {advice}")
     if len(given) > limits.IMAGE_BYTES:
         raise _refusal(name, f"is over the limit of {limits.IMAGE_BYTES} bytes")

@@ -11,12 +11,12 @@ from inferry.engine.models.outputs import Output
 from inferry.engine.recording import output_of_checkpoint
 from inferry.tasks.classification import Classification
 from inferry.tasks.embedding import Embedding
-from inferry.tasks.encoders import classifier_kind
+from inferry.tasks.encoders import classifier_kind, embedder_kind
 from inferry.tasks.generation import TextGeneration
 from inferry.tasks.handle import ModelHandle
 from inferry.tasks.tagging import Tagging
 from inferry.tasks.utc import Utc, find_export
-from inferry.tasks.vision import ImageClassification, ImageEmbedding, ImageTask
+from inferry.tasks.vision import ImageClassification, ImageTask
 
 
 def load_task(source: str, settings: Settings) -> Capability:
@@ -30,14 +30,13 @@ def load_task(source: str, settings: Settings) -> Capability:
 def task_kind(
     checkpoint: Checkpoint,
 ) -> type[TextGeneration | Embedding | Classification | Tagging | ImageTask]:
-    if takes_images(checkpoint.config):
-        is_classifier = output_of_checkpoint(checkpoint) is Output.CLASSES
-        return ImageClassification if is_classifier else ImageEmbedding
     match output_of_checkpoint(checkpoint):
+        case Output.CLASSES if takes_images(checkpoint.config):
+            return ImageClassification
         case Output.TOKENS:
             return TextGeneration
         case Output.STATES:
-            return Embedding
+            return embedder_kind(checkpoint)
         case Output.TAGS:
             return Tagging
     return classifier_kind(checkpoint)

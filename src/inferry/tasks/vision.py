@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from numbers import Integral
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from inferry.engine.executors.base import Floats
 from inferry.engine.image_processing import ImageProcessing, Pixels
 from inferry.engine.loading import Settings
 from inferry.engine.models.outputs import Output
-from inferry.engine.models.vit import patch_side
 from inferry.engine.recording import record
 from inferry.tasks.classification import scoring_of
 from inferry.tasks.embedding import as_vectors
@@ -54,16 +53,18 @@ class _Picture(NamedTuple):
 
 class ImageTask(BatchedTask):
     output: ClassVar[Output]
+    reads_text = False  # beside pictures
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         try:
             from inferry.tasks.images import read_image
         except ImportError as error:
             raise missing_extra("A model that reads images", "images") from error
-        self._processing, self._side = ImageProcessing.of(checkpoint), patch_side(checkpoint.config)
+        self._processing = ImageProcessing.of(checkpoint)
         self._read_image = partial(read_image, processing=self._processing)
         graph = record(checkpoint, self.output)
         self._ids, self._width = [0] * graph.context, graph.output.width
+        self._side = graph.patch_side
         self._encoder = Encoder(checkpoint.path, graph, settings)
         self._runs_anywhere = settings.device == "cpu"  # PyTorch has state for each thread
         self._start_queue(self._run, settings, self._encoder.step_tokens)
@@ -77,15 +78,16 @@ class ImageTask(BatchedTask):
         self._encoder.executor.close()
 
     def _read(self, images: Images) -> Work[list[Floats]]:
-        pictures = [
-            _Picture(self._ids, self._read_image(each, images.name_of(index)))
-            for index, each in enumerate(images.items)
-        ]
-        return Work(pictures, [False] * len(pictures), list)
+        sequences = [self._sequence(each, images.name_of(i)) for i, each in enumerate(images.items)]
+        return Work(sequences, [False] * len(sequences), list)
 
-    def _run(self, pictures: list[_Picture]) -> Floats:
+    def _sequence(self, item: object, name: str) -> object:
+        return _Picture(self._ids, self._read_image(item, name))
+
+    def _run(self, pictures: list[Any]) -> Floats | list[Floats]:
         patches = (self._processing.patches(each.pixels, self._side) for each in pictures)
-        rows = (np.pad(each, ((1, 0), (0, 0))) for each in patches)  # for the class token
+        # A class token comes first, and has no pixels.
+        rows = (np.pad(each, ((len(self._ids) - len(each), 0), (0, 0))) for each in patches)
         return self._encoder.run([Tokens(self._ids, inputs=each) for each in rows])
 
 
@@ -105,13 +107,15 @@ class ImageEmbedding(ImageTask):
     """A picture's vector is the last state of its class token."""
 
     action, output = "embed images", Output.STATES
+    _normalizes = False
 
     def describe(self) -> dict[str, str | int]:
         return {**super().describe(), "dimensions": self._width}
 
     def embed(
-        self, images: Images, *, dimensions: object = None, normalize: bool = False
+        self, images: Images, *, dimensions: object = None, normalize: bool | None = None
     ) -> Work[Floats]:
         width = self._width if dimensions is None else dimensions
         width = check_number("dimensions", width, Integral, 1, self._width)
-        return self._read(images).then(partial(as_vectors, width, normalize))
+        normalizes = self._normalizes if normalize is None else normalize
+        return self._read(images).then(partial(as_vectors, width, normalizes))

@@ -56,11 +56,11 @@ class ZeroShotTask(QueuedTask):
         floor = -math.inf if threshold is None else check_number("threshold", threshold, Real, 0, 1)
         limit = self.usual_length if max_length is None else max_length
         question = Question(
-            _check_labels(labels),
+            check_labels(labels),
             None if multi_label is None else check_flag("multi_label", multi_label, False),
             check_number("max_length", limit, Integral, 1, self.longest),
             self._truncates(truncate, max_length is not None),
-            _check_template(hypothesis_template),
+            check_template(hypothesis_template),
         )
         work = self._score_labels(inputs, question)
         return work.then(lambda scores: [best_first(question.labels, own, floor) for own in scores])
@@ -132,7 +132,7 @@ def _first_only(first: int, second: int, room: int) -> tuple[int, int]:
     return room - second, second
 
 
-def _check_labels(given: object) -> list[str]:
+def check_labels(given: object) -> list[str]:
     is_list = isinstance(given, Sequence | np.ndarray) and not isinstance(given, str | bytes)
     labels = list(given) if is_list else []  # type: ignore[call-overload]
     if not 1 <= len(labels) <= limits.LABELS:
@@ -152,7 +152,7 @@ def _check_labels(given: object) -> list[str]:
     return list(seen)
 
 
-def _check_template(template: object) -> str | None:
+def check_template(template: object) -> str | None:
     name, longest = "hypothesis_template", limits.TEMPLATE_CHARACTERS
     if template is None:
         return None

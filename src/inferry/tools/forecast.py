@@ -11,6 +11,7 @@ from inferry.engine.checkpoint import Checkpoint
 from inferry.engine.config import Config
 from inferry.engine.executors.formats import Formats
 from inferry.engine.graph import Graph
+from inferry.engine.image_processing import has_text_tower
 from inferry.engine.models.outputs import Output
 from inferry.engine.quantized import MXFP4, Coding, Quantized
 from inferry.engine.recording import (
@@ -60,7 +61,11 @@ def forecast(model: str, *, trust_remote_code: bool) -> Forecast:
             count = session.prepare("count_weights")
         sizes = {"bf16": 2 * count, "fp32": 4 * count}
         return Forecast(*about, session.sizes.context, sizes, lack=session.lack)
-    sizes = {each: Formats(graph, each).count_bytes() for each in ("int4", "int8", "bf16", "fp32")}
+    graphs = [graph]
+    if has_text_tower(checkpoint.config):
+        graphs.append(graph := record(checkpoint, weights=_Shapes(checkpoint), tower="text"))
+    precisions = "int4", "int8", "bf16", "fp32"
+    sizes = {each: sum(Formats(x, each).count_bytes() for x in graphs) for each in precisions}
     return Forecast(
         *about, graph.context, sizes, _cache_bytes(graph) if output is Output.TOKENS else {}
     )

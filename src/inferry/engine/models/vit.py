@@ -18,10 +18,6 @@ from inferry.engine.weights import Affine, Weights
 OUTPUTS = {"Model": Output.STATES, "ForImageClassification": Output.CLASSES}
 
 
-def patch_side(config: Config) -> int:
-    return config.size("patch_size", 14 if config.get("model_type", str) == "dinov2" else 16)
-
-
 def record_vit(config: Config, weights: Weights) -> Graph:
     g, h = _embed(config, weights)
     hidden, inner = h.width, config.size("intermediate_size", 3072)
@@ -47,7 +43,7 @@ def record_vit(config: Config, weights: Weights) -> Graph:
 
 
 def record_dinov2(config: Config, weights: Weights) -> Graph:
-    g, h = _embed(config, weights)
+    g, h = _embed(config.with_defaults(patch_size=14), weights)
     hidden, epsilon = h.width, config.positive("layer_norm_eps", 1e-6)
     inner = int(hidden * config.positive("mlp_ratio", 4))
     if is_gated := config.get("use_swiglu_ffn", bool, False):
@@ -82,7 +78,7 @@ def record_dinov2(config: Config, weights: Weights) -> Graph:
 def _embed(config: Config, weights: Weights) -> tuple[Graph, Value]:
     """`input_size` is the width and the height that the checkpoint's processor gives."""
     config.expect(num_channels=3)
-    hidden, side = config.size("hidden_size", 768), patch_side(config)
+    hidden, side = config.size("hidden_size", 768), config.size("patch_size", 16)
     trained = config.size("image_size", 224) // side
     across, down = (each // side for each in config.get("input_size", list))
     if not (across and down and trained):
@@ -102,8 +98,7 @@ def _embed(config: Config, weights: Weights) -> tuple[Graph, Value]:
 
     g = Graph(context=1 + across * down)
     positions = part.tensor("position_embeddings", 1, 1 + trained**2, hidden)
-    matrix = projection.weight.derived(lambda x: x.reshape(hidden, -1), hidden, 3 * side**2)
-    h = g.linear(g.input(3 * side**2), Affine(matrix), is_sensitive=True)
+    h = g.embed_patches(Affine(projection.weight))
     return g, g.embed(positions.derived(with_constants, g.context, hidden), by="position", added=h)
 
 

@@ -12,6 +12,7 @@ from inferry.core.statistics import Duration
 from inferry.tasks.classification import Classification
 from inferry.tasks.embedding import Embedding
 from inferry.tasks.generation import TextGeneration
+from inferry.tasks.image_text import ImageTextEmbedding
 from inferry.tasks.reranking import Reranking
 from inferry.tasks.tagging import Tagging
 from inferry.tasks.vision import ImageClassification, ImageEmbedding
@@ -28,6 +29,7 @@ _TASKS: dict[type[Capability], str] = {
     Classification: "classify",
     Tagging: "tag",
     ImageClassification: "classify-image",
+    ImageTextEmbedding: "zero-shot-image",
     ImageEmbedding: "embed-image",
     ItemBatching: "function",
     TensorModel: "tensors",

@@ -23,6 +23,7 @@ from inferry.protocols.text_fields import (
 )
 from inferry.tasks.classification import Classification
 from inferry.tasks.embedding import Embedding
+from inferry.tasks.image_text import ImageTextEmbedding
 from inferry.tasks.inputs import Inputs
 from inferry.tasks.queueing import Work
 from inferry.tasks.reranking import Reranking
@@ -84,7 +85,14 @@ class ImageRequest(ModelRequest, kw_only=True):
 class ImageEmbeddingRequest(ImageRequest, kw_only=True):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
-    normalize: bool = False
+    normalize: bool | None = None
+
+
+class ImageZeroShotRequest(ImageRequest, kw_only=True):
+    labels: list[str]
+    multi_label: bool | None = None
+    threshold: float | None = None
+    hypothesis_template: str | None = None
 
 
 class Document(Struct):
@@ -124,13 +132,20 @@ def _embed(request: EmbeddingRequest, task: Embedding, model: str) -> Work[Json]
 
 
 def _embed_images(request: ImageEmbeddingRequest, task: ImageEmbedding, model: str) -> Work[Json]:
-    images = images_of(request.input, "input")
+    images = images_of(request.input, "input", allows_text=task.reads_text)
     work = task.embed(images, dimensions=request.dimensions, normalize=request.normalize)
     return _listed(work, partial(_embedded, request.encoding_format), model)
 
 
 def _classify_images(request: ImageRequest, task: ImageClassification, model: str) -> Work[Json]:
     return _listed(task.classify(images_of(request.input, "input")), _labelled, model)
+
+
+def _label_images(
+    request: ImageZeroShotRequest, task: ImageTextEmbedding, model: str
+) -> Work[Json]:
+    options = request.given(["labels", "multi_label", "threshold", "hypothesis_template"])
+    return _listed(task.choose(images_of(request.input, "input"), **options), _labelled, model)
 
 
 def _classify(request: ClassifyRequest, task: Classification, model: str) -> Work[Json]:
@@ -234,6 +249,14 @@ ENDPOINTS: tuple[Endpoint[Any, Any], ...] = (
         ZeroShotTask,
         _zero_shot,
         {**_INPUT, "labels": ["travel", "cooking"]},
+    ),
+    Endpoint(
+        "/v1/zero-shot",
+        "Classify images by the labels given",
+        ImageZeroShotRequest,
+        ImageTextEmbedding,
+        _label_images,
+        is_light=False,
     ),
     Endpoint(
         "/v1/classify",

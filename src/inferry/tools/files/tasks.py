@@ -17,6 +17,7 @@ from inferry.tasks.classification import Classification
 from inferry.tasks.embedding import Embedding
 from inferry.tasks.encoding import QueuedTask
 from inferry.tasks.generation import Prompt, TextGeneration
+from inferry.tasks.image_text import ImageTextEmbedding
 from inferry.tasks.inputs import Inputs
 from inferry.tasks.queueing import Work
 from inferry.tasks.reranking import Reranking
@@ -112,10 +113,14 @@ def _generation(model: TextGeneration, question: TaskOptions) -> Task:
 
 def _vision(model: ImageTask, question: TaskOptions) -> Task:
     """A row's text is the path of a picture."""
-    question.allow(model)
+    chooses = isinstance(model, ImageTextEmbedding) and bool(question.labels)
+    question.allow(model, *(("labels", "multi_label") if chooses else ()))
 
     def prepare(paths: list[str]) -> Work[list[Fields]]:
-        images = Images([*map(Path, paths)], paths[0], is_lone=True)
+        images = Images([*map(Path, paths)], "".join(paths), is_lone=True)
+        if isinstance(model, ImageTextEmbedding) and chooses:
+            apart = question.multi_label or None
+            return model.choose(images, question.labels, multi_label=apart).then(_labels)
         if isinstance(model, ImageEmbedding):
             return model.embed(images).then(_vectors)
         assert isinstance(model, ImageClassification)
@@ -124,8 +129,9 @@ def _vision(model: ImageTask, question: TaskOptions) -> Task:
     async def answer(paths: list[str]) -> list[Fields]:
         return await model.arun(await asyncio.to_thread(prepare, paths))
 
-    columns = ("embedding",) if isinstance(model, ImageEmbedding) else ("label", "score", "scores")
-    return Task(columns, answer)
+    prepare([])
+    embeds = isinstance(model, ImageEmbedding) and not chooses
+    return Task(("embedding",) if embeds else ("label", "score", "scores"), answer)
 
 
 def _encoding(

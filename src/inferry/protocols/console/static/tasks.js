@@ -94,6 +94,14 @@ export const TASKS = {
     request: (model, fields) => named("v1/classify", model, fields),
     show: (answer) => labelBars(answer).slice(0, SHOWN_LABELS),
   },
+  "zero-shot-image": {
+    title: "Zero-shot images",
+    takes: "an image and labels",
+    gives: "labels with scores",
+    fields: () => ({ ...image, labels: text("Labels, one on each line", "a ferry\na bird\na cake") }),
+    request: (model, { input, labels }) => named("v1/zero-shot", model, { input, labels: lines(labels) }),
+    show: labelBars,
+  },
   "embed-image": {
     title: "Image embeddings",
     takes: "an image",
