@@ -9,7 +9,7 @@ from google.protobuf.text_format import Parse
 from support import serving
 
 from inferry.repository import runtimes
-from inferry.repository.building import Options
+from inferry.repository.building import BuildOptions
 from inferry.repository.config.report import Report
 from inferry.repository.config.schema import ModelConfig
 from inferry.tools.check import check
@@ -77,7 +77,7 @@ def test_files_with_flags():
 def test_check_names_what_is_missing(tmp_path):
     copy("model.pt", zoo.folder(tmp_path, "bare") / "1")
     copy("model.pt", zoo.folder(tmp_path, "wrong", 'backend: "openvino"') / "1")
-    bare, wrong = (str(verdict.findings[0]) for verdict in check(tmp_path, Options()))
+    bare, wrong = (str(verdict.findings[0]) for verdict in check(tmp_path, BuildOptions()))
     assert "List them in a config.pbtxt" in bare
     assert "Use the backend torch" in wrong
 

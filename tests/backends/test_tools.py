@@ -17,11 +17,11 @@ from support import INFERRY
 
 import inferry
 from inferry.backends import store
-from inferry.backends.base import Options
+from inferry.backends.base import BuildOptions
 from inferry.backends.formats import identify
 from inferry.backends.openvino import OpenVino
 from inferry.core.tensors import DTYPES, TensorSpec
-from inferry.repository.building import Options as RepositoryOptions
+from inferry.repository.building import BuildOptions as RepositoryOptions
 from inferry.repository.standalone import serve_runtime
 from inferry.tools import convert, tune
 from inferry.tools.check import check
@@ -124,7 +124,7 @@ def test_tune_and_then_auto(tmp_path, monkeypatch, caplog):
 
 
 def test_a_record_of_the_first_version_sets_the_batch(tmp_path):
-    file, options = identify(FOLDER / "model.onnx"), Options(cache=tmp_path)
+    file, options = identify(FOLDER / "model.onnx"), BuildOptions(cache=tmp_path)
     record = store.remember(file, options, store.Tuning("", 0))
     assert record.parent.name == "runtimes-1"
     record.write_text('{"backend": "openvino", "threads": 1, "batch_size": 4}')

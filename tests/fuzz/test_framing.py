@@ -1,4 +1,4 @@
-"""HTTP/2's frames and HTTP/1's short cut, fed with noise in place of a socket."""
+"""HTTP/2's frames and HTTP/1's fast path, fed with noise in place of a socket."""
 
 import asyncio
 import re
@@ -15,13 +15,14 @@ from hypothesis import given
 from uvicorn.server import ServerState
 
 from inferry.core.manager import ModelManager
-from inferry.protocols import http2
-from inferry.protocols.access import Access
-from inferry.protocols.guests import house
-from inferry.protocols.http import ClientLeftError, Exchange, Reply
+from inferry.core.memory import ledger
 from inferry.protocols.kserve.grpc.calls import accept
-from inferry.protocols.kserve.service import Rules, Service
-from inferry.server.connection import connection_class
+from inferry.protocols.kserve.service import Service, ServiceOptions
+from inferry.transport import http2
+from inferry.transport.access import Access
+from inferry.transport.asgi import ClientLeftError, Exchange, HttpReply
+from inferry.transport.connections import connection_limit
+from inferry.transport.fast_path import connection_class
 
 
 def converse(make_connection, pieces):
@@ -30,7 +31,7 @@ def converse(make_connection, pieces):
     async def run():
         failures, transport, connection = [], Transport(), make_connection()
         asyncio.get_running_loop().set_exception_handler(lambda _, what: failures.append(what))
-        before = house().guests, house().bytes
+        before = connection_limit().num_open, ledger().request_bytes
         connection.connection_made(transport)
         for piece in pieces:
             if not transport.is_closed:
@@ -42,7 +43,7 @@ def converse(make_connection, pieces):
         connection.connection_lost(None)
         for _ in range(10):
             await asyncio.sleep(0)
-        assert (failures, house().guests, house().bytes) == ([], *before)
+        assert (failures, connection_limit().num_open, ledger().request_bytes) == ([], *before)
         assert len(asyncio.all_tasks()) == 1
         return transport.written, was_closed
 
@@ -59,8 +60,8 @@ def opening(number, method):
 
 
 def grpc_connection():
-    service = Service(ModelManager(), None, Rules())
-    return http2.Connection(lambda *call: accept(service, Access(), *call))
+    service = Service(ModelManager(), None, ServiceOptions())
+    return http2.Http2Connection(lambda *call: accept(service, Access(), *call))
 
 
 numbers, flags = st.sampled_from([1, 1, 3, 3, 5, 7]), st.sampled_from([0, 0, 1])
@@ -113,18 +114,18 @@ def test_any_frames_are_served_or_end_in_a_goaway(window, noise, data):
 
 
 class Echo:
-    """Stands in for the gate, and answers the same by the short cut as through ASGI."""
+    """Stands in for the application, and answers the same by the fast path as through ASGI."""
 
     metrics_port = None
 
-    def __init__(self, has_short_cut):
-        self.has_short_cut = has_short_cut
+    def __init__(self, has_fast_path):
+        self.has_fast_path = has_fast_path
 
-    def quick(self, path, headers):
+    def fast_handler(self, path, headers):
         def answer(body, on_reply):
             on_reply(self.reply(path, body))
 
-        return answer if self.has_short_cut else None
+        return answer if self.has_fast_path else None
 
     async def __call__(self, scope, receive, send):
         exchange = Exchange(scope, receive, send)
@@ -134,7 +135,7 @@ class Echo:
             return
 
     def reply(self, path, body):
-        return Reply(200, f"<{path.encode().hex()} {body.hex()}>".encode(), "text/plain", [])
+        return HttpReply(200, f"<{path.encode().hex()} {body.hex()}>".encode(), "text/plain", [])
 
     def connect(self):
         config = SimpleNamespace(**vars(CONFIG) | {"loaded_app": self, "asgi_version": "3.0"})
@@ -160,8 +161,8 @@ def chunked(body):
     return b"POST /a HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n%b0\r\na: b\r\n\r\n" % chunks
 
 
-def answers(has_short_cut, pieces):
-    written, was_closed = converse(Echo(has_short_cut).connect, pieces)
+def answers(has_fast_path, pieces):
+    written, was_closed = converse(Echo(has_fast_path).connect, pieces)
     return re.findall(rb"HTTP/1.1 [45]\d\d|<.*?>", written), was_closed
 
 
@@ -181,7 +182,7 @@ odd_requests = st.builds(
 
 @fuzzing(120)
 @given(bodies, odd_requests | odd_requests.flatmap(spoiled_bytes))
-def test_the_short_cut_reads_a_request_as_uvicorn_does(body, odd):
+def test_the_fast_path_reads_a_request_as_uvicorn_does(body, odd):
     """Where they differ, a proxy could be made to see other requests than the server does."""
     pieces = [request(body), odd, request(b"last")]
     (quick, quick_closed), (slow, slow_closed) = answers(True, pieces), answers(False, pieces)

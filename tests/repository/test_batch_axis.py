@@ -10,7 +10,7 @@ import zoo
 from clients import inferry_serving
 
 import inferry
-from inferry.repository.building import Options
+from inferry.repository.building import BuildOptions
 from inferry.repository.standalone import serve_runtime
 from inferry.tools.check import check
 
@@ -66,7 +66,7 @@ def test_an_lstm_gets_its_whole_sequence(tmp_path):
 def test_check_says_why_a_model_is_not_batched(graph, cause, tmp_path):
     zoo.onnx_model(tmp_path / "models", "m", graph)
     for path in (tmp_path / "models", tmp_path / "models/m/1/model.onnx"):
-        [verdict] = check(path, Options())
+        [verdict] = check(path, BuildOptions())
         [note] = verdict.findings
         assert (verdict.config.max_batch_size, note.is_error) == (0, False)
         assert cause in note.text
@@ -76,7 +76,7 @@ def test_whoever_asks_for_batching_or_for_none_gets_it(tmp_path):
     mixing = "(float[N,4] x) => (float[N,4] y) { y = Softmax<axis=0>(x) }"
     zoo.onnx_model(tmp_path, "asked", mixing, "dynamic_batching {}")
     zoo.onnx_model(tmp_path, "none", zoo.times(2), "max_batch_size: 0")
-    assert [each.config.max_batch_size for each in check(tmp_path, Options())] == [4, 0]
+    assert [each.config.max_batch_size for each in check(tmp_path, BuildOptions())] == [4, 0]
     runtime = inferry.Runtime(tmp_path / "asked/1/model.onnx")
     assert [serve_runtime("m", runtime, size).max_batch_size for size in (None, 8)] == [0, 8]
 

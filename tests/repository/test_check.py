@@ -8,7 +8,7 @@ import pytest
 import zoo
 from support import INFERRY
 
-from inferry.repository.building import Options
+from inferry.repository.building import BuildOptions
 from inferry.repository.config import schema
 from inferry.repository.config.report import ConfigError, Report
 from inferry.repository.config.text import read_config, read_labels
@@ -28,7 +28,7 @@ output [{ name: "y", data_type: TYPE_FP32, dims: [128] }]
 
 
 def errors(path):
-    findings = [each for verdict in check(path, Options()) for each in verdict.findings]
+    findings = [each for verdict in check(path, BuildOptions()) for each in verdict.findings]
     return [str(each).partition("/m/")[2] for each in findings if each.is_error]
 
 
@@ -126,7 +126,7 @@ def test_what_a_lone_config_lacks_is_only_noted(tmp_path):
     file.write_text(
         f'name: "far" backend: "fil" instance_group {{ kind: KIND_GPU gpus: 77 }} {GOOD}'
     )
-    (verdict,) = check(file, Options())
+    (verdict,) = check(file, BuildOptions())
     assert [each.is_error for each in verdict.findings] == [False] * 4
     made = zoo.ensemble(tmp_path, "e", GOOD, zoo.step("far", {"x": "x"}, {"y": "y"}))
     assert errors(made / "config.pbtxt") == []
@@ -146,7 +146,7 @@ def test_what_a_lone_config_lacks_is_only_noted(tmp_path):
 )
 def test_completion(tmp_path, shape, config, batch_size, dims, reshape):
     zoo.onnx_model(tmp_path, "m", zoo.times(2, shape), config)
-    config = schema.to_json(check(tmp_path, Options())[0].config)
+    config = schema.to_json(check(tmp_path, BuildOptions())[0].config)
     assert (config["max_batch_size"], "dynamic_batching" in config) == (batch_size, batch_size > 0)
     assert (config["platform"], config["output"][0]["dims"]) == ("onnxruntime_onnx", dims)
     assert config["output"][0].get("reshape", {}).get("shape") == reshape
@@ -155,7 +155,9 @@ def test_completion(tmp_path, shape, config, batch_size, dims, reshape):
 def test_a_graph_that_cannot_batch_and_completion_turned_off(tmp_path):
     zoo.onnx_model(tmp_path, "m", zoo.times(2, "2, 4"), "max_batch_size: 8")
     assert "Write max_batch_size: 0" in errors(tmp_path)[0]
-    assert "List the inputs" in check(tmp_path, Options(auto_complete=False))[0].findings[0].text
+    assert (
+        "List the inputs" in check(tmp_path, BuildOptions(auto_complete=False))[0].findings[0].text
+    )
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -163,7 +165,7 @@ def test_a_graph_that_cannot_batch_and_completion_turned_off(tmp_path):
 def test_files_as_editors_save_them(tmp_path, encoding, newline):
     file = tmp_path / "config.pbtxt"
     file.write_text(GOOD.replace("[ 128 ]", "[0]"), encoding, newline=newline)
-    assert f"{file}:6: " in str(check(file, Options())[0].findings[0])
+    assert f"{file}:6: " in str(check(file, BuildOptions())[0].findings[0])
     file.write_text("gull \n\nhéron, grey\n\n", encoding, newline=newline)
     assert read_labels(file) == ["gull", "", "héron, grey"]
 
@@ -179,7 +181,7 @@ def test_any_text_is_checked_or_refused_with_a_line(tmp_path_factory, edits):
         parts[place : place + replaces] = [word]
     file = tmp_path_factory.getbasetemp() / "fuzzed.pbtxt"
     file.write_text(" ".join(parts))
-    for finding in check(file, Options())[0].findings:
+    for finding in check(file, BuildOptions())[0].findings:
         assert not finding.is_error or finding.place.rpartition(":")[2].isdigit()
 
 

@@ -9,7 +9,7 @@ import zoo
 from skips import need
 
 from inferry.core.errors import InvalidRequestError
-from inferry.repository.building import Options
+from inferry.repository.building import BuildOptions
 from inferry.repository.reading import read_folder
 from inferry.tools.check import check
 
@@ -20,7 +20,9 @@ extern "C" void* RegisterCustomOps(void*, const void*) { fclose(fopen("%s", "w")
 
 
 def errors(path):
-    return [x.text for verdict in check(path, Options()) for x in verdict.findings if x.is_error]
+    return [
+        x.text for verdict in check(path, BuildOptions()) for x in verdict.findings if x.is_error
+    ]
 
 
 @pytest.mark.parametrize(
@@ -66,12 +68,12 @@ def test_op_libraries_are_loaded_unless_a_client_names_them(tmp_path):
 def test_a_model_file_in_the_root_is_pointed_out(tmp_path):
     zoo.onnx_model(tmp_path, "m", zoo.times(2))
     zoo.graph(tmp_path / "stray.onnx", zoo.times(2))
-    assert "keeps it as stray/1/model.onnx" in check(tmp_path, Options())[-1].findings[-1].text
+    assert "keeps it as stray/1/model.onnx" in check(tmp_path, BuildOptions())[-1].findings[-1].text
 
 
 def test_a_saved_model_may_be_named_by_its_graph(tmp_path):
     folder = tmp_path / "m"
     shutil.copytree(formats.FOLDER / "model.savedmodel", folder / "1")
     zoo.folder(tmp_path, "m", 'default_model_filename: "saved_model.pb"')
-    [verdict] = check(folder, Options())
+    [verdict] = check(folder, BuildOptions())
     assert (verdict.config.backend, verdict.versions) == ("tensorflow", ["1"])

@@ -19,7 +19,7 @@ from inferry.backends.runtime import Runtime
 from inferry.core.errors import InvalidRequestError
 from inferry.core.manager import ModelManager
 from inferry.engine.loading import Settings
-from inferry.repository.building import Options
+from inferry.repository.building import BuildOptions
 from inferry.repository.repository import Repository
 from inferry.server.app import App
 from inferry.tasks.tokenizer import Tokenizer
@@ -57,7 +57,7 @@ def test_a_request_has_its_place_from_before_it_is_tokenized(path, llama, tmp_pa
         shutil.copytree(llama, version)
 
     async def ask():
-        models, options = ModelManager(), Options(Settings(max_batch_size=1, max_queue=0))
+        models, options = ModelManager(), BuildOptions(Settings(max_batch_size=1, max_queue=0))
         repository = Repository([tmp_path], models, options, "explicit", ["m"])
         assert not await repository.start()
         tokenizer, transport = SlowTokenizer(monkeypatch), httpx.ASGITransport(App(models))
@@ -81,7 +81,7 @@ def test_a_failed_load_keeps_nothing_that_it_had_loaded(tmp_path):
         return sum(type(each) is Runtime for each in gc.get_objects())
 
     async def load():
-        repository = Repository([tmp_path], ModelManager(), Options(), "explicit")
+        repository = Repository([tmp_path], ModelManager(), BuildOptions(), "explicit")
         with pytest.raises(InvalidRequestError, match="nameless"):
             await repository.load("m")
         return repository

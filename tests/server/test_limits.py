@@ -17,7 +17,7 @@ from support import serving, wait_until
 from tritonclient.grpc import service_pb2
 
 from inferry.core import limits
-from inferry.protocols import guests
+from inferry.transport import connections
 
 CONNECTIONS, HELD_BYTES = 30, 40 << 20
 STINGY = f"""
@@ -341,8 +341,8 @@ def test_large_json_comes_back_the_same_by_every_route(server):
 
 
 def test_a_low_limit_on_files_leaves_half_for_connections(monkeypatch):
-    monkeypatch.setattr(guests, "_most_files", lambda: 256)
-    assert guests.House().most_guests == 128
+    monkeypatch.setattr(connections, "_most_files", lambda: 256)
+    assert connections.ConnectionLimit().maximum == 128
 
 
 def test_json_of_too_many_parts_is_refused_before_it_is_built(server):

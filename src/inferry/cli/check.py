@@ -35,11 +35,11 @@ def check(path: Path, model_config_name: str, trust_remote_code: bool) -> None:
         print(printable("\n".join([str(path), *_describe_forecast(found)])))
         return
 
-    from inferry.repository.building import Options
+    from inferry.repository.building import BuildOptions
     from inferry.tools import check as checking
 
     logging.getLogger("inferry").disabled = True  # it would say everything twice
-    verdicts = checking.check(path, Options(cache_bytes=1, config_name=model_config_name))
+    verdicts = checking.check(path, BuildOptions(cache_bytes=1, config_name=model_config_name))
     for verdict in verdicts:
         print(printable("\n".join(_describe(verdict))), end="\n\n")
     kinds = [finding.is_error for verdict in verdicts for finding in verdict.findings]

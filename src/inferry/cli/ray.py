@@ -16,8 +16,8 @@ from inferry.cli.serve_config import read_server_config
 from inferry.cli.serve_flags import ServeFlags, SpoolFlags
 from inferry.cli.triton_flags import TritonCommand, is_on
 from inferry.core.errors import LoadError, missing_extra, quote
-from inferry.server.ports import Wish
-from inferry.server.ray.order import Order, read_replicas
+from inferry.server.ports import ListenAddress
+from inferry.server.ray.spec import ReplicaSpec, read_replicas
 
 if TYPE_CHECKING:
     from ray.serve import Application
@@ -54,31 +54,31 @@ def serve_on_ray(flags: ServeFlags) -> None:
     _refuse(flags, _NOT_ON_RAY, "with --ray")
     if not find_spec("ray"):
         raise missing_extra("--ray", "ray")
-    wish = Wish(flags.http_address or flags.host, flags.http_port)
-    access, tls = flags.access(is_local=wish.is_local), flags.tls()
+    listen = ListenAddress(flags.http_address or flags.host, flags.http_port)
+    access, tls = flags.access(is_local=listen.is_local), flags.tls()
     _move_keys_off_the_command_line(flags)
     flags.log_starter()()
-    order = replace(_read_order(flags), access=access).from_here()
+    spec = replace(_read_spec(flags), access=access).from_here()
     access.warn_if_open()
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     from inferry.server.ray.driver import run_until_stopped
 
-    run_until_stopped(order, flags.ray or "", wish, tls, flags.announce)
+    run_until_stopped(spec, flags.ray or "", listen, tls, flags.announce)
 
 
 def build(args: Mapping[str, Any]) -> "Application":
     """`args` has `models`, and the flags of `inferry serve` by name, as in `precision: int8`."""
     try:
-        order = _read_config(args)
+        spec = _read_config(args)
     except click.UsageError as error:
         raise LoadError(error.format_message()) from None
-    if not order.access.key:
+    if not spec.access.key:
         logging.getLogger("inferry").warning(
             "Anyone who can reach Serve's port can call these models. Set INFERRY_API_KEY."
         )
     from inferry.server.ray.replica import application
 
-    return application(order)
+    return application(spec)
 
 
 @click.command(cls=TritonCommand, add_help_option=False)
@@ -87,23 +87,23 @@ def _parser(flags: ServeFlags) -> ServeFlags:
     return flags
 
 
-def _read_config(args: Mapping[str, Any]) -> Order:
+def _read_config(args: Mapping[str, Any]) -> ReplicaSpec:
     flags: ServeFlags = _parser.main(list(_words(args)), standalone_mode=False)
     _refuse(flags, _NOT_ON_RAY, "on Ray")
     # The nodes' own variables hold the keys, and an image's host is meant for the plain command.
     ours = {name for name in (*_KEYS, "host", "ray") if flags.source_of(name) == "ENVIRONMENT"}
     _refuse(flags, {k: v for k, v in _NOT_IN_A_CONFIG.items() if k not in ours}, "in a config")
-    return _read_order(flags)
+    return _read_spec(flags)
 
 
-def _read_order(flags: ServeFlags) -> Order:
+def _read_spec(flags: ServeFlags) -> ReplicaSpec:
     if not flags.allow_http:
         raise LoadError("--allow-http=false can't be used on Ray, which serves only HTTP.")
     if re.fullmatch(r"cuda:\d+", flags.device):
         raise LoadError("Ray chooses each replica's GPU. Write --device cuda.")
     if flags.threads is not None and flags.threads < 1:
         raise LoadError(f"--threads must be 1 or more, not {flags.threads}.")
-    return Order(
+    return ReplicaSpec(
         read_server_config(flags, is_replica=True),
         flags.access(is_local=True),  # which asks the most of a page's origin
         flags.log_starter(),

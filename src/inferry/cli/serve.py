@@ -42,10 +42,10 @@ def _serve_here(flags: ServeFlags) -> None:
     flags.log_starter()()
     spool, config = flags.spooling(), read_server_config(flags)
     startup = Startup(config)
-    wishes = flags.wishes(serves_tensors=startup.serves_tensors)
-    if not (wishes.keys() & {"http", "grpc"} or spool):
+    addresses = flags.addresses(serves_tensors=startup.serves_tensors)
+    if not (addresses.keys() & {"http", "grpc"} or spool):
         raise click.UsageError("With neither HTTP nor gRPC, no one could reach the models.")
-    ports = open_ports(wishes, flags.tls())
+    ports = open_ports(addresses, flags.tls())
     access = flags.access(is_local=ports.is_local)
     access.warn_if_open()
     urls = ports.urls() | ({"Spool": str(spool.requests)} if spool else {})
@@ -53,7 +53,9 @@ def _serve_here(flags: ServeFlags) -> None:
     def announce() -> None:
         flags.announce(banner(startup.models, urls, has_key=bool(access.key)))
 
-    process = Process(startup, ports, config.rules, access, flags.seconds_to_drain, announce, spool)
+    process = Process(
+        startup, ports, config.service, access, flags.seconds_to_drain, announce, spool
+    )
     names = ", ".join(model.name for model in startup.models) or "nothing"
     address = urls.get("HTTP") or urls.get("gRPC") or urls["Spool"]
     flags.announce(

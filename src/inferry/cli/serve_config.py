@@ -15,8 +15,8 @@ from inferry.core.machine import resident_bytes
 from inferry.core.slots import LoadPolicy
 from inferry.core.units import show_size
 from inferry.engine.loading import Settings
-from inferry.protocols.kserve.service import Rules
-from inferry.repository.building import Options
+from inferry.protocols.kserve.service import ServiceOptions
+from inferry.repository.building import BuildOptions
 from inferry.server.sources import names_a_model_file
 from inferry.server.startup import Overrides, Repositories, ServerConfig
 
@@ -69,7 +69,7 @@ def read_server_config(flags: ServeFlags, *, is_replica: bool = False) -> Server
         flags.cache_precision,
         flags.trust_remote_code,
     )
-    options = Options(
+    options = BuildOptions(
         settings,
         auto_complete=not (flags.disable_auto_complete_config or flags.strict_model_config),
         default_batch_size=triton_flags.read_default_batch_size(flags.backend_config, ignored),
@@ -87,7 +87,9 @@ def read_server_config(flags: ServeFlags, *, is_replica: bool = False) -> Server
         flags.repository_poll_secs,
         flags.exit_on_error,
     )
-    rules = Rules(flags.http_max_input_size, flags.allow_client_shm, flags.strict_readiness)
+    service = ServiceOptions(
+        flags.http_max_input_size, flags.allow_client_shm, flags.strict_readiness
+    )
     batch_size = None if flags.source_of("max_batch_size") == "DEFAULT" else flags.max_batch_size
     policy = LoadPolicy(flags.on_demand, flags.max_loaded_models, flags.keep_alive)
     overrides = {name: _overrides(flags, own) for name, own in flags.config.models.items()}
@@ -97,7 +99,7 @@ def read_server_config(flags: ServeFlags, *, is_replica: bool = False) -> Server
         open_file,
         batch_size,
         repositories,
-        rules,
+        service,
         policy,
         flags.memory_budget,
         overrides,

@@ -25,8 +25,8 @@ from inferry.engine.loading import Settings
 from inferry.protocols.spool.options import SpoolOptions
 
 if TYPE_CHECKING:
-    from inferry.protocols.access import Access
-    from inferry.server.ports import Tls, Wish
+    from inferry.server.ports import ListenAddress, Tls
+    from inferry.transport.access import Access
 
 _memory = partial(flag, heading="Loading and memory")
 _access = partial(flag, heading="Access")
@@ -183,13 +183,13 @@ class PortFlags:
     def seconds_to_drain(self) -> int:
         return self.drain_seconds if self.exit_timeout_secs is None else self.exit_timeout_secs
 
-    def wishes(self, *, serves_tensors: bool) -> dict[str, "Wish"]:
+    def addresses(self, *, serves_tensors: bool) -> dict[str, "ListenAddress"]:
         """Those who serve no tensors have no use for Triton's other two ports, unless they ask."""
-        from inferry.server.ports import Wish
+        from inferry.server.ports import ListenAddress
 
         metrics_address = self.metrics_address or self.http_address
         return {
-            name: Wish(address or self.host, port)
+            name: ListenAddress(address or self.host, port)
             for name, allowed, address, port in (
                 ("http", self.allow_http, self.http_address, self.http_port),
                 ("grpc", self.allow_grpc, self.grpc_address, self.grpc_port),
@@ -211,7 +211,7 @@ class AccessFlags:
     tls_key: Annotated[Path | None, _access("--tls-key", "That certificate's key.", type=PATH)]
 
     def access(self, *, is_local: bool) -> "Access":
-        from inferry.protocols.access import Access
+        from inferry.transport.access import Access
 
         for variable in ("INFERRY_API_KEY", "INFERRY_ADMIN_KEY"):
             if os.environ.get(variable) == "":  # which would count as not set

@@ -23,11 +23,12 @@ from inferry.core.manager import ModelManager
 from inferry.core.model import Capability, Model
 from inferry.core.registry import Registry
 from inferry.engine.loop import EngineRequest
-from inferry.protocols.http import EVENT_STREAM, STREAM_HEADERS, Exchange, Reply, Route
+from inferry.protocols.json_documents import read_json
 from inferry.tasks.encoding import QueuedTask, Work
 from inferry.tasks.generation import Prompt, TextGeneration
 from inferry.tasks.job import Delta, Job
 from inferry.tasks.text_task import TextTask
+from inferry.transport.asgi import EVENT_STREAM, STREAM_HEADERS, Exchange, HttpReply, Route
 
 B = TypeVar("B", bound=Body)
 T = TypeVar("T", bound=TextTask)
@@ -99,11 +100,11 @@ class Api:
     find: Callable[[Registry, str], Model] = Registry.find
     keep_alive: Callable[[Json], float | None] = lambda _: None  # what a request asks, in seconds
 
-    def refusal(self, error: InferryError) -> Reply:
-        return Reply.json(self.error_json(error), error.status)
+    def refusal(self, error: InferryError) -> HttpReply:
+        return HttpReply.json(self.error_json(error), error.status)
 
 
-class Dispatcher:
+class EndpointRunner:
     def __init__(
         self, models: ModelManager, note_first_token: Callable[[str, float], None]
     ) -> None:
@@ -229,7 +230,7 @@ def model_named(models: Registry, name: object, task: type[Capability] = Capabil
 
 
 async def read_object(exchange: Exchange) -> Json:
-    body = await exchange.read_json()
+    body = await read_json(exchange)
     if not isinstance(body, dict):
         raise InvalidRequestError(f"The body must be a JSON object, not {quote(body)}.")
     return body

@@ -11,9 +11,11 @@ import msgspec
 from inferry.core import limits
 from inferry.core.errors import InvalidRequestError, ResultError
 from inferry.protocols.json_outline import check_outline
+from inferry.transport.asgi import Exchange, by_size
 
 _BOM = b"\xef\xbb\xbf"
 _LARGE_BYTES = 1 << 18
+_GROWTH = 4  # a body, its JSON and its tokens take about so many times its size
 _ANY = msgspec.json.Decoder()
 _STRING_OR_REST = re.compile(rb'"[^"]*"?|[^"]+')
 # msgspec reads these only in quotes. No client escapes a letter, so they can still be told apart.
@@ -56,6 +58,11 @@ def decode_strictly(text: bytes) -> Any:
     finally:
         if pauses:
             gc.enable()
+
+
+async def read_json(exchange: Exchange) -> Any:
+    body = await exchange.read_body(growth=_GROWTH)
+    return await by_size(len(body), decode_strictly, body)
 
 
 def decode_value(text: bytes) -> Any:

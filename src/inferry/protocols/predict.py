@@ -2,9 +2,9 @@
 
 from inferry.batching.capability import ItemBatching
 from inferry.core.manager import ModelManager
-from inferry.protocols.http import Exchange, Route
 from inferry.protocols.instances import call_function
-from inferry.protocols.json_documents import encode_result
+from inferry.protocols.json_documents import encode_result, read_json
+from inferry.transport.asgi import Exchange, Route
 
 
 class PredictProtocol:
@@ -14,7 +14,7 @@ class PredictProtocol:
 
     async def _predict(self, exchange: Exchange) -> None:
         name = self._models.find(exchange.path.removeprefix("/predict/")).name
-        item = await exchange.read_json()
+        item = await read_json(exchange)
         async with self._models.lease(name, wait=exchange.unless_left) as model:
             result = await exchange.unless_left(
                 call_function(name, model.require(ItemBatching), item)

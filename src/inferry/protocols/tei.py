@@ -8,7 +8,6 @@ from inferry.core.bodies import Json
 from inferry.core.errors import InferryError
 from inferry.core.registry import Registry
 from inferry.protocols.endpoints import Api, Endpoint, model_named
-from inferry.protocols.http import Exchange, Route
 from inferry.protocols.openai.encoders import rerank_at
 from inferry.protocols.text_fields import EMPTY, ModelRequest, Texts, inputs_of, vector_json
 from inferry.tasks.classification import Classification
@@ -17,6 +16,7 @@ from inferry.tasks.encoding import QueuedTask, Work
 from inferry.tasks.reranking import Reranking
 from inferry.tasks.scores import Label, Ranked
 from inferry.tasks.tagging import Tagging
+from inferry.transport.asgi import Exchange, Route
 
 _ERRORS = {429: "Overloaded", 500: "Backend", 503: "Unhealthy"}
 _POOLINGS = {"first": "cls", "last": "last_token"}

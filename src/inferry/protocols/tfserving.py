@@ -24,7 +24,6 @@ from inferry.core.model import Model, State
 from inferry.core.statistics import Duration
 from inferry.core.tensors import Array, Tensors, TensorSpec, as_bytes, strings, tensor_error
 from inferry.protocols import instances
-from inferry.protocols.http import Exchange, Reply, Route, by_size
 from inferry.protocols.json_documents import (
     decode_document,
     decode_value,
@@ -34,6 +33,7 @@ from inferry.protocols.json_documents import (
 from inferry.protocols.json_tensors import decode_data, plain, runs_of_rows
 from inferry.protocols.kserve.service import Service
 from inferry.protocols.openai.routes import model_card
+from inferry.transport.asgi import Exchange, HttpReply, Route, by_size
 
 Json = dict[str, Any]
 
@@ -47,13 +47,13 @@ _STATES = {State.LOADING: "LOADING", State.READY: "AVAILABLE", State.UNLOADED: "
 _TYPES = {"FP16": "HALF", "FP32": "FLOAT", "FP64": "DOUBLE", "BF16": "BFLOAT16", "BYTES": "STRING"}
 
 
-class _Body(msgspec.Struct):
+class _PredictBody(msgspec.Struct):
     signature_name: str = ""
     instances: msgspec.Raw = msgspec.Raw()
     inputs: msgspec.Raw = msgspec.Raw()
 
 
-_BODY = msgspec.json.Decoder(_Body)
+_BODY = msgspec.json.Decoder(_PredictBody)
 _ROWS, _NAMED = map(msgspec.json.Decoder, (list[msgspec.Raw], dict[str, msgspec.Raw]))
 
 
@@ -87,7 +87,7 @@ class TFServingProtocol:
         models = self._service.models
         model = models.find(name, version)
         if action == ":predict":
-            body = await exchange.read_body(self._service.rules.max_body_bytes)
+            body = await exchange.read_body(self._service.options.max_body_bytes)
             async with models.lease(name, version, wait=exchange.unless_left) as model:
                 answer = await exchange.unless_left(
                     _predict(model, body, self._service.item_requests)
@@ -102,8 +102,8 @@ class TFServingProtocol:
             await exchange.respond_json({**model_card(model), "model_version_status": statuses})
 
 
-def _refusal(error: InferryError) -> Reply:
-    return Reply.json({"error": str(error)}, error.status)
+def _refusal(error: InferryError) -> HttpReply:
+    return HttpReply.json({"error": str(error)}, error.status)
 
 
 def _status(model: Model) -> Json:
@@ -164,8 +164,10 @@ async def _predict(model: Model, content: bytes, tally: Duration) -> bytes:
     return await by_size(sum(array.nbytes for array in outputs.values()), _write, key, outputs)
 
 
-def _read_body(content: bytes) -> _Body:
-    body: _Body = _decode(content, _BODY, "The body must be an object with instances or inputs")
+def _read_body(content: bytes) -> _PredictBody:
+    body: _PredictBody = _decode(
+        content, _BODY, "The body must be an object with instances or inputs"
+    )
     if bool(body.instances) == bool(body.inputs):
         raise InvalidRequestError("Give either instances or inputs.")
     return body
@@ -185,7 +187,7 @@ def _one_too_many() -> msgspec.json.Decoder[Any]:
     return msgspec.json.Decoder(msgspec.defstruct("Instances", places, array_like=True))
 
 
-def _read(model: TensorModel, body: _Body) -> Tensors:
+def _read(model: TensorModel, body: _PredictBody) -> Tensors:
     given = bytes(body.instances or body.inputs)
     if body.instances and _is_named(given.removeprefix(b"[").lstrip()):
         fault = "Every instance must be an object of inputs, or none"

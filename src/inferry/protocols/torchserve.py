@@ -23,7 +23,6 @@ from inferry.core.tensors import Array, Tensors, strings
 from inferry.protocols import instances
 from inferry.protocols.endpoints import model_named
 from inferry.protocols.forms import Fields, read_fields
-from inferry.protocols.http import Exchange, Reply, Route, by_size
 from inferry.protocols.json_documents import (
     decode_document,
     decode_value,
@@ -32,6 +31,7 @@ from inferry.protocols.json_documents import (
 )
 from inferry.protocols.json_tensors import decode_data, plain
 from inferry.protocols.kserve.service import Service
+from inferry.transport.asgi import Exchange, HttpReply, Route, by_size
 
 _PATH = re.compile(r"/predictions/(.*?)/?|/models/(.+)/invoke|/invocations", re.DOTALL)
 _NAMED = msgspec.json.Decoder(dict[str, msgspec.Raw])
@@ -71,7 +71,7 @@ class TorchServeProtocol:
             raise WrongMethodError(exchange.path, "POST, PUT")
         name = found[1] or found[2] or exchange.query.get("model_name")
         name, version = self._find(name or model_named(self._service.models, None).name)
-        body = await exchange.read_body(self._service.rules.max_body_bytes)
+        body = await exchange.read_body(self._service.options.max_body_bytes)
         content_type = exchange.headers.get(b"content-type", b"").decode("latin-1")
         tally = self._service.item_requests
         async with self._service.models.lease(name, version, wait=exchange.unless_left) as model:
@@ -100,11 +100,11 @@ class TorchServeProtocol:
         return self._service.models.find(name, version).name, version
 
 
-def _refusal(error: InferryError) -> Reply:
+def _refusal(error: InferryError) -> HttpReply:
     """As there, a full queue and a model's own failure are both 503."""
     status = 503 if error.status in (429, 500) else error.status
     kind = _EXCEPTIONS.get(error.status, "InternalServerException")
-    return Reply.json({"code": status, "type": kind, "message": str(error)}, status)
+    return HttpReply.json({"code": status, "type": kind, "message": str(error)}, status)
 
 
 async def _answer(model: Model, body: bytes, content_type: str, tally: Duration) -> Any:

@@ -48,7 +48,7 @@ _NOT_PARAMETERS = ("trust_remote_code", "sampling")
 
 
 @dataclass(frozen=True)
-class Options:
+class BuildOptions:
     """What a server's flags say of all its repository's models."""
 
     settings: Settings = field(default_factory=Settings)
@@ -59,10 +59,10 @@ class Options:
     is_replica: bool = False  # one of several servers, any of which may get a client's next request
 
 
-class Surroundings:
+class BuildContext:
     """What the models of one server share."""
 
-    def __init__(self, options: Options, models: ModelManager, control: Control) -> None:
+    def __init__(self, options: BuildOptions, models: ModelManager, control: Control) -> None:
         self.options, self.models, self.control = options, models, control
         self.cache = ResponseCache(options.cache_bytes) if options.cache_bytes else None
         self.metrics = CustomMetrics()
@@ -70,11 +70,16 @@ class Surroundings:
 
 class Builder:
     def __init__(
-        self, config: Message, folder: Path, report: Report, stats: Statistics, around: Surroundings
+        self,
+        config: Message,
+        folder: Path,
+        report: Report,
+        stats: Statistics,
+        context: BuildContext,
     ) -> None:
         self._config = schema.ModelConfig()
         self._config.CopyFrom(config)
-        self._folder, self._report, self._statistics, self._around = folder, report, stats, around
+        self._folder, self._report, self._statistics, self._context = folder, report, stats, context
         self._instances: list[Instance] = []
         self._runtimes: list[Runtime] = []
 
@@ -130,9 +135,9 @@ class Builder:
 
     def _ensemble(self) -> list[Capability]:
         self._check()
-        check_members(self._config, self._around.models, self._report)
+        check_members(self._config, self._context.models, self._report)
         self._report.raise_errors()
-        return self._finish(Ensemble(self._config, self._around.models, self._statistics))
+        return self._finish(Ensemble(self._config, self._context.models, self._statistics))
 
     async def _engine(self, file: Path) -> list[Capability]:
         names = [each.name for each in fields(Settings) if each.name not in _NOT_PARAMETERS]
@@ -141,14 +146,14 @@ class Builder:
         given = {k: v for k, v in schema.parameters(config).items() if k in names}
         flags = {"true": True, "false": False}
         typed = {k: int(x) if x.isdecimal() else flags.get(x.lower(), x) for k, x in given.items()}
-        settings = replace(self._around.options.settings, **typed)  # type: ignore[arg-type]
+        settings = replace(self._context.options.settings, **typed)  # type: ignore[arg-type]
         task = await in_thread(
             partial(load_task, str(file if is_gguf(file) else file.parent), settings)
         )
         return text_capabilities(task, config, self._folder.name, self._statistics, self._report)
 
     async def _runtime(self, file: Path) -> list[Capability]:
-        config, report, options = self._config, self._report, self._around.options
+        config, report, options = self._config, self._report, self._context.options
         check_instances(config, report)
         report.raise_errors()
         places = place_instances(config, report, can_use_gpus=runtimes.can_use_gpus(config))
@@ -183,12 +188,12 @@ class Builder:
         return self._finish(self._schedule(extensions), extensions)
 
     async def _python(self, file: Path) -> list[Capability]:
-        config, report, around = self._config, self._report, self._around
-        services = Services(config.name, around.models, around.control, around.metrics)
+        config, report, context = self._config, self._report, self._context
+        services = Services(config.name, context.models, context.control, context.metrics)
         sources = await in_thread(partial(Sources, self._folder))
         new = partial(PythonInstance, config.name, file, self._folder, services, sources)
         self._instances.append(first := new())
-        given = json.dumps(schema.to_json(config)) if around.options.auto_complete else None
+        given = json.dumps(schema.to_json(config)) if context.options.auto_complete else None
         if completed := await first.import_model(given):
             config.CopyFrom(schema.from_json(completed))
         extensions = self._check()
@@ -236,7 +241,7 @@ class Builder:
     def _schedule(self, extensions: Extensions) -> Executor:
         config = self._config
         if config.HasField("sequence_batching"):
-            if self._around.options.is_replica:
+            if self._context.options.is_replica:
                 self._report.error(
                     "sequence_batching",
                     "A sequence's state lies in one replica, and its next request may reach "
@@ -251,7 +256,7 @@ class Builder:
         return Batcher(self._instances, policy, self._statistics, padding)
 
     def _finish(self, executor: Executor, extensions: Extensions | None = None) -> list[Capability]:
-        config, cache = self._config, self._around.cache
+        config, cache = self._config, self._context.cache
         if config.response_cache.enable and cache is None:
             self._report.note(
                 "response_cache", "There is no cache. Start with --cache-config local,size=BYTES."

@@ -25,7 +25,7 @@ from inferry.core.errors import (
 from inferry.core.manager import ModelManager
 from inferry.core.model import Listing, Model, State
 from inferry.core.statistics import Family, Statistics
-from inferry.repository.building import Builder, Options, Surroundings
+from inferry.repository.building import BuildContext, Builder, BuildOptions
 from inferry.repository.config.report import Finding, Report
 from inferry.repository.config.schema import Message
 from inferry.repository.layout import (
@@ -43,7 +43,7 @@ log = logging.getLogger("inferry")
 _LOADS_AT_ONCE = 4
 
 
-class Entry:
+class RepositoryEntry:
     """All that is known of one name."""
 
     def __init__(self, name: str) -> None:
@@ -71,18 +71,18 @@ class Repository:
         self,
         roots: Sequence[Path],
         models: ModelManager,
-        options: Options,
+        options: BuildOptions,
         mode: str = "none",
         wanted: Sequence[str] = (),
     ) -> None:
         self._roots, self._models, self._mode = roots, models, mode
-        self._around = Surroundings(options, models, self)
+        self._context = BuildContext(options, models, self)
         self._turns = asyncio.Semaphore(_LOADS_AT_ONCE)
         self._folders = model_folders(roots)
         for note in (note for root in roots for note in stray_files(root)):
             log.warning("%s", note)
         everything = mode != "explicit" or "*" in wanted
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, RepositoryEntry] = {}
         self._wanted = list(self._folders if everything else wanted)
         if models.policy.on_demand:
             self._wanted = [name for name in wanted if name != "*"]
@@ -138,10 +138,10 @@ class Repository:
                     await self.unload(member, dependents=True)
 
     def families(self) -> list[Family]:
-        return self._around.metrics.families()
+        return self._context.metrics.families()
 
     def _require_explicit_mode(self) -> None:
-        if self._around.options.is_replica:
+        if self._context.options.is_replica:
             raise UnsupportedError(
                 "A load or an unload would reach only one of the replicas. Deploy again, or change "
                 "the repository's folder under --model-control-mode=poll."
@@ -149,11 +149,11 @@ class Repository:
         if self._mode != "explicit":
             raise UnavailableError("Loading and unloading need --model-control-mode=explicit.")
 
-    def _entry(self, name: str) -> Entry:
-        return self.entries.get(name) or self.entries.setdefault(name, Entry(name))
+    def _entry(self, name: str) -> RepositoryEntry:
+        return self.entries.get(name) or self.entries.setdefault(name, RepositoryEntry(name))
 
     def _offer_new_folders(self) -> None:
-        async def load(entry: Entry) -> None:
+        async def load(entry: RepositoryEntry) -> None:
             if failure := await self._load(entry):
                 raise LoadError(str(failure))
 
@@ -174,7 +174,7 @@ class Repository:
 
     async def _load(
         self,
-        entry: Entry,
+        entry: RepositoryEntry,
         override: str | None = None,
         *,
         insists: bool = True,
@@ -187,7 +187,7 @@ class Repository:
             state = await in_thread(partial(snapshot, folder))
             if not insists and state == entry.tried and not (entry.failure and entry.members):
                 return entry.failure
-            name = self._around.options.config_name
+            name = self._context.options.config_name
             config, report = await in_thread(partial(read_folder, folder, name, override))
             await self._load_members(entry, config, report, (*ensembles, entry.name))
             async with entry.lock, self._turns:
@@ -204,7 +204,7 @@ class Repository:
         entry.tried = state
         return entry.failure
 
-    def _folder(self, entry: Entry) -> Path:
+    def _folder(self, entry: RepositoryEntry) -> Path:
         folders = self._folders.get(entry.name, [])
         if len(folders) > 1:
             raise LoadError(f"{folders[0]} and {folders[1]} have the same name. Rename one.")
@@ -215,7 +215,7 @@ class Repository:
         return folders[0]
 
     async def _load_members(
-        self, entry: Entry, config: Message, report: Report, ensembles: tuple[str, ...]
+        self, entry: RepositoryEntry, config: Message, report: Report, ensembles: tuple[str, ...]
     ) -> None:
         entry.members = {step.model_name for step in config.ensemble_scheduling.step}
         if circle := entry.members.intersection(ensembles):
@@ -231,7 +231,7 @@ class Repository:
 
     async def _replace(
         self,
-        entry: Entry,
+        entry: RepositoryEntry,
         folder: Path,
         config: Message,
         report: Report,
@@ -247,7 +247,7 @@ class Repository:
         try:
             for number in (number for number in numbers if number not in kept):
                 place, statistics = folder / str(number), entry.statistics[number]
-                builder = Builder(config, place, report, statistics, self._around)
+                builder = Builder(config, place, report, statistics, self._context)
                 built[number] = await self._models.build(entry.name, str(number), builder.build)
         except BaseException:
             self._models.retirement.begin(built.values(), successors=[])
@@ -260,7 +260,7 @@ class Repository:
         for number in built:
             log.info("Loaded %r, version %d", entry.name, number)
 
-    async def _unload(self, entry: Entry) -> set[str]:
+    async def _unload(self, entry: RepositoryEntry) -> set[str]:
         """Returns its members."""
         async with entry.lock:
             if entry.is_published:
@@ -274,7 +274,9 @@ class Repository:
             entry.was_asked_for = False
             return members
 
-    def _note_failure(self, entry: Entry, failure: InferryError, *, is_news: bool) -> None:
+    def _note_failure(
+        self, entry: RepositoryEntry, failure: InferryError, *, is_news: bool
+    ) -> None:
         # It is kept until the next try, and its frames hold whatever had been loaded.
         failure.__traceback__ = failure.__cause__ = failure.__context__ = None
         entry.failure = failure
@@ -289,7 +291,7 @@ class Repository:
             self._models.replace(entry.name, [Model(entry.name, failure=str(failure))])
             entry.is_published = True
 
-    def _log_notes(self, entry: Entry, report: Report) -> None:
+    def _log_notes(self, entry: RepositoryEntry, report: Report) -> None:
         for finding in report.findings:
             if not finding.is_error and finding not in entry.notes:
                 entry.notes.append(finding)
@@ -312,7 +314,7 @@ class Repository:
         return lines
 
 
-def _is_unchanged(entry: Entry, number: int, source: tuple[Snapshot, str | None]) -> bool:
+def _is_unchanged(entry: RepositoryEntry, number: int, source: tuple[Snapshot, str | None]) -> bool:
     if entry.loaded is None or number not in entry.serving:
         return False
     (old, old_override), (new, override) = entry.loaded, source

@@ -13,7 +13,7 @@ from inferry.repository.config import schema
 from inferry.repository.config.report import Report
 from inferry.repository.config.schema import Message
 from inferry.repository.scheduling.call import Call, Instance
-from inferry.repository.signature import Layout, Signature
+from inferry.repository.signature import InputLayout, Signature
 
 
 class Warmup:
@@ -46,7 +46,7 @@ class Warmup:
         specs = self._signature.inputs
         own = {name: each for name, each in inputs.items() if name in specs}
         own = {name: each for name, each in own.items() if specs[name].fits(each.shape)}
-        call = Call(Request(own), self._signature, Layout(1, None, 0))
+        call = Call(Request(own), self._signature, InputLayout(1, None, 0))
         call.inputs = inputs | call.inputs
         return call
 

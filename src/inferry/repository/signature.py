@@ -13,7 +13,7 @@ from inferry.repository.config import schema
 from inferry.repository.config.schema import Message
 
 
-class Layout(NamedTuple):
+class InputLayout(NamedTuple):
     rows: int
     key: Hashable  # equal for requests that can share a batch
     size: int  # in bytes, the content of strings aside
@@ -31,7 +31,7 @@ class Signature:
         self._output_reshapes = _reshapes(config, config.output)
         self._layout_of = lru_cache(maxsize=1024)(self._check)
 
-    def layout(self, inputs: Tensors) -> Layout:
+    def layout(self, inputs: Tensors) -> InputLayout:
         """Raises if the model can't take these inputs."""
         return self._layout_of(*[(name, each.dtype, each.shape) for name, each in inputs.items()])
 
@@ -60,7 +60,7 @@ class Signature:
                     ) from None
         return shown
 
-    def _check(self, *given: tuple[str, np.dtype[np.generic], Shape]) -> Layout:
+    def _check(self, *given: tuple[str, np.dtype[np.generic], Shape]) -> InputLayout:
         shapes = {name: shape for name, _, shape in given}
         for name, dtype, shape in given:
             if name not in self.inputs:
@@ -80,7 +80,7 @@ class Signature:
             (name, None if name in self._uneven else shape[1:]) for name, shape in shapes.items()
         )
         size = sum(dtype.itemsize * math.prod(shape) for _, dtype, shape in given)
-        return Layout(max(rows.values(), default=1), key, size)
+        return InputLayout(max(rows.values(), default=1), key, size)
 
 
 def _reshapes(config: Message, tensors: Iterable[Message]) -> dict[str, Shape]:

@@ -10,21 +10,9 @@ from inferry.core.statistics import Duration
 from inferry.protocols import tei, tokens
 from inferry.protocols.anthropic import routes as anthropic
 from inferry.protocols.console.routes import ConsoleProtocol
-from inferry.protocols.endpoints import Dispatcher
-from inferry.protocols.http import (
-    Cancel,
-    ClientLeftError,
-    Event,
-    Exchange,
-    Quick,
-    Receive,
-    Reply,
-    Route,
-    Send,
-    as_refusal,
-)
+from inferry.protocols.endpoints import EndpointRunner
 from inferry.protocols.kserve.routes import KServeProtocol
-from inferry.protocols.kserve.service import Rules, Service
+from inferry.protocols.kserve.service import Service, ServiceOptions
 from inferry.protocols.monitoring import Monitoring
 from inferry.protocols.ollama import routes as ollama
 from inferry.protocols.openai import routes as openai
@@ -34,6 +22,18 @@ from inferry.protocols.predict import PredictProtocol
 from inferry.protocols.tfserving import TFServingProtocol
 from inferry.protocols.torchserve import TorchServeProtocol
 from inferry.server.sources import capabilities_of
+from inferry.transport.asgi import (
+    Cancel,
+    ClientLeftError,
+    Event,
+    Exchange,
+    FastHandler,
+    HttpReply,
+    Receive,
+    Route,
+    Send,
+    as_refusal,
+)
 
 _CLIENT_LEFT = 499  # the status that nginx logs for it
 
@@ -58,20 +58,20 @@ class App:
         self,
         models: ModelManager,
         control: Control | None = None,
-        rules: Rules | None = None,
+        options: ServiceOptions | None = None,
         *,
         metrics_port: int | None = None,
         owners: object = None,
     ) -> None:
         self._owners = owners  # a generator closes when it is collected
         self.metrics_port = metrics_port
-        self.service = Service(models, control, rules or Rules())
+        self.service = Service(models, control, options or ServiceOptions())
         self._monitoring = Monitoring(models, control)
         self._kserve = KServeProtocol(self.service)
         apis = openai.api(models), anthropic.API, ollama.api(models), tei.api(models), tokens.API
-        dispatcher = Dispatcher(models, self._monitoring.note_first_token)
+        runner = EndpointRunner(models, self._monitoring.note_first_token)
         self._text_paths = {each.path for api in apis for each in api.endpoints} - {"/"}
-        self._text_routes = [route for api in apis for route in dispatcher.routes_of(api)]
+        self._text_routes = [route for api in apis for route in runner.routes_of(api)]
         self._routes = [
             *self._text_routes,
             *self._kserve.routes,
@@ -92,14 +92,14 @@ class App:
             for _ in ("startup", "shutdown"):
                 await send({"type": f"{(await receive())['type']}.complete"})
 
-    def quick(self, path: str, headers: Mapping[bytes, bytes]) -> Quick | None:
+    def fast_handler(self, path: str, headers: Mapping[bytes, bytes]) -> FastHandler | None:
         """What answers a POST without ASGI, for a server that can make use of that."""
-        if (answer := self._kserve.quick(path, headers)) is None:
+        if (answer := self._kserve.fast_handler(path, headers)) is None:
             return None
         note = self._monitoring.note_request
 
-        def counted(body: bytes, on_reply: Callable[[Reply], object]) -> Cancel | None:
-            def finish(reply: Reply) -> None:
+        def counted(body: bytes, on_reply: Callable[[HttpReply], object]) -> Cancel | None:
+            def finish(reply: HttpReply) -> None:
                 note("/v2/", reply.status, time.perf_counter() - started)
                 on_reply(reply)
 
@@ -113,7 +113,7 @@ class App:
 
         return counted
 
-    def refusal(self, path: str, error: InferryError) -> Reply:
+    def refusal(self, path: str, error: InferryError) -> HttpReply:
         """For a request that is turned away before it reaches its route."""
         routes = (each for each in (*self._text_routes, *self._kserve.routes) if each.matches(path))
         return _refusal(next(routes, None), error)
@@ -154,9 +154,9 @@ def _no_route(path: str, routes: list[Route]) -> NotFoundError:
     return NotFoundError(f"There is no route {quote(path)}. Try {', '.join(known)}.")
 
 
-def _refusal(route: Route | None, error: InferryError) -> Reply:
+def _refusal(route: Route | None, error: InferryError) -> HttpReply:
     own = route and route.refusal
-    return own(error) if own else Reply.json(error_json(error), error.status)
+    return own(error) if own else HttpReply.json(error_json(error), error.status)
 
 
 async def _refuse(exchange: Exchange, route: Route | None, error: InferryError) -> int:

@@ -15,7 +15,7 @@ from inferry.core import limits
 from inferry.core.child import WORKERS_LOG_HERE
 from inferry.core.errors import LoadError, printable
 from inferry.core.statistics import PROCESS_COUNTS
-from inferry.protocols.request_log import request_id
+from inferry.transport.request_log import request_id
 
 _FLUSH_SECONDS = 1
 

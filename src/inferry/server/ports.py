@@ -14,7 +14,7 @@ log = logging.getLogger("inferry")
 _USUAL = {"http": 8000, "grpc": 8001, "metrics": 8002}
 
 
-class Wish(NamedTuple):
+class ListenAddress(NamedTuple):
     host: str
     port: int | None  # None takes the usual one
 
@@ -63,11 +63,11 @@ class Ports(NamedTuple):
         }
 
 
-def open_ports(wishes: dict[str, Wish], tls: Tls | None) -> Ports:
+def open_ports(addresses: dict[str, ListenAddress], tls: Tls | None) -> Ports:
     """Beside an HTTP port that isn't the usual one, a usual port that is taken gives way."""
-    http_port = wishes["http"].port if "http" in wishes else None
+    http_port = addresses["http"].port if "http" in addresses else None
     sockets = {}
-    for name, (host, port) in wishes.items():
+    for name, (host, port) in addresses.items():
         if port is None and http_port == 0:
             port = 0
         try:

@@ -10,19 +10,21 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import uvicorn
 import uvloop
 
-from inferry.protocols.access import Access
-from inferry.protocols.kserve.grpc.endpoint import Endpoint
-from inferry.protocols.kserve.service import Rules
+from inferry.protocols.kserve.grpc.calls import accept
+from inferry.protocols.kserve.service import ServiceOptions
 from inferry.protocols.spool.options import SpoolOptions
 from inferry.server.app import App
-from inferry.server.connection import Connection, connection_class
-from inferry.server.gate import Gate
+from inferry.server.middleware import AccessMiddleware
 from inferry.server.ports import Ports
 from inferry.server.startup import Startup
+from inferry.transport.access import Access
+from inferry.transport.fast_path import FastPathConnection, connection_class
+from inferry.transport.http2_server import Http2Server
 
 # After the models have been closed, the time left for clients to read their errors.
 _PARTING_SECONDS = 2
@@ -41,7 +43,7 @@ class Process(uvicorn.Server):
         self,
         startup: Startup,
         ports: Ports,
-        rules: Rules,
+        options: ServiceOptions,
         access: Access,
         drain_seconds: int,
         on_ready: Callable[[], None],
@@ -51,9 +53,9 @@ class Process(uvicorn.Server):
         self._drain_seconds, self._on_ready = drain_seconds, on_ready
         self._failure: Exception | None = None
         metrics_port = ports.metrics.getsockname()[1] if ports.metrics else None
-        app = App(startup.models, startup.repository, rules, metrics_port=metrics_port)
-        gate = Gate(app, access)
-        self._grpc = Endpoint(app.service, access)
+        app = App(startup.models, startup.repository, options, metrics_port=metrics_port)
+        guarded_app = AccessMiddleware(app, access)
+        self._grpc = Http2Server(partial(accept, app.service, access))
         self._parted = asyncio.Event()
         self.has_loaded = False
         self._spool = None
@@ -62,9 +64,9 @@ class Process(uvicorn.Server):
 
             self._spool = SpoolProtocol(spool, startup.models, app, self)
         config = uvicorn.Config(
-            gate,
+            guarded_app,
             interface="asgi3",
-            http=connection_class(gate),
+            http=connection_class(guarded_app),
             ws="none",
             lifespan="off",
             log_config=None,
@@ -130,7 +132,7 @@ class Process(uvicorn.Server):
     def _cut_short(self) -> None:
         self._startup.models.close()
         for connection in list(self.server_state.connections):
-            if isinstance(connection, Connection):
+            if isinstance(connection, FastPathConnection):
                 connection.cut_short()
 
     async def _load(self) -> None:

@@ -18,7 +18,7 @@ from inferry.tasks.downloads import Facts, fetch
 from inferry.tasks.loading import capability_of, load_task
 
 
-class Source(NamedTuple):
+class ModelSource(NamedTuple):
     """A model that is yet to be loaded."""
 
     name: str
@@ -47,16 +47,16 @@ def read_source(
     settings: Callable[[], Settings],
     open_file: Callable[[Path], Runtime],
     batch_size: int | None,
-) -> Source:
+) -> ModelSource:
     """`argument` is `[NAME=]MODEL`, as a user types it."""
     name, source, path = name_of(argument), _split(argument)[1], path_of(argument)
     file, _, function = source.rpartition(":")
     if file.endswith(".py"):  # whose module keeps what it has loaded
-        return Source(name, partial(_load_function, path, function), can_unload=False)
+        return ModelSource(name, partial(_load_function, path, function), can_unload=False)
     if path.suffix == ".py" and path.is_file():
         raise LoadError(f"Name the function to serve, as in {source}:predict.")
     if is_model_file(path):
-        return Source(
+        return ModelSource(
             name, lambda: [serve_runtime(name, open_file(path), batch_size)], takes_tensors=True
         )
     if path.is_dir() and not (path / "config.json").exists() and any(path.glob("*/[0-9]*/")):
@@ -64,8 +64,8 @@ def read_source(
     return checkpoint_source(name, source, settings())
 
 
-def checkpoint_source(name: str, source: str, settings: Settings) -> Source:
-    return Source(
+def checkpoint_source(name: str, source: str, settings: Settings) -> ModelSource:
+    return ModelSource(
         name, lambda: serve_task(name, load_task(source, settings)), partial(fetch, source)
     )
 

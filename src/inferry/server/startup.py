@@ -16,10 +16,10 @@ from inferry.core.memory import ledger
 from inferry.core.model import Model
 from inferry.core.slots import LoadPolicy
 from inferry.engine.loading import Settings
-from inferry.protocols.kserve.service import Rules
-from inferry.repository.building import Options
+from inferry.protocols.kserve.service import ServiceOptions
+from inferry.repository.building import BuildOptions
 from inferry.repository.repository import Repository
-from inferry.server.sources import Source, checkpoint_source, name_of, read_source
+from inferry.server.sources import ModelSource, checkpoint_source, name_of, read_source
 from inferry.tasks.downloads import cached_models
 
 log = logging.getLogger("inferry")
@@ -31,7 +31,7 @@ _CACHE_POLL_SECONDS = 5
 @dataclass(frozen=True)
 class Repositories:
     roots: Sequence[Path] = ()
-    options: Options = field(default_factory=Options)
+    options: BuildOptions = field(default_factory=BuildOptions)
     mode: str = "none"
     wanted: Sequence[str] = ()
     poll_seconds: float = 15
@@ -56,7 +56,7 @@ class ServerConfig:
     open_file: Callable[..., Runtime]
     batch_size: int | None  # of model files, if a flag has given one
     repositories: Repositories
-    rules: Rules
+    service: ServiceOptions
     policy: LoadPolicy = field(default_factory=LoadPolicy)
     memory_budget: int | None = None
     overrides: Mapping[str, Overrides] = field(default_factory=dict)  # by the model's name
@@ -64,7 +64,7 @@ class ServerConfig:
     def overrides_of(self, name: str) -> Overrides:
         return self.overrides.get(name) or Overrides()
 
-    def source(self, argument: str) -> Source:
+    def source(self, argument: str) -> ModelSource:
         own = self.overrides_of(name_of(argument)).settings
         for_files = {key: own[key] for key in ("precision", "device", "threads") if key in own}
         open_file = partial(self.open_file, **for_files)
@@ -118,7 +118,7 @@ class Startup:
         elif self.repository and self._given.mode == "poll":
             await _repeat(self.repository.poll, self._given.poll_seconds)
 
-    def _add(self, source: Source) -> Model:
+    def _add(self, source: ModelSource) -> Model:
         own, placeholder = self._config.overrides_of(source.name), Model(source.name)
 
         async def unload() -> None:
@@ -134,7 +134,7 @@ class Startup:
             self.models.add(placeholder)
         return placeholder
 
-    async def _load(self, source: Source, placeholder: Model) -> None:
+    async def _load(self, source: ModelSource, placeholder: Model) -> None:
         async def make() -> Model:
             return Model(source.name, *await in_thread(source.load))
 

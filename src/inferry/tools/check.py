@@ -8,7 +8,7 @@ from inferry.backends.runtime import Runtime, is_model_file
 from inferry.core.errors import InferryError, LoadError, quote
 from inferry.core.manager import ModelManager
 from inferry.repository import layout
-from inferry.repository.building import Options, is_backend, unknown_backend
+from inferry.repository.building import BuildOptions, is_backend, unknown_backend
 from inferry.repository.config import completion
 from inferry.repository.config.extensions import read_extensions
 from inferry.repository.config.ignored import note_ignored_fields
@@ -19,7 +19,7 @@ from inferry.repository.config.text import read_config
 from inferry.repository.model import ConfiguredModel
 from inferry.repository.placement import missing_gpu
 from inferry.repository.reading import unlike_folder
-from inferry.repository.repository import Entry, Repository
+from inferry.repository.repository import Repository, RepositoryEntry
 from inferry.repository.standalone import serve_runtime
 
 
@@ -33,7 +33,7 @@ class Verdict:
     findings: list[Finding] = field(default_factory=list)
 
 
-def check(path: Path, options: Options) -> list[Verdict]:
+def check(path: Path, options: BuildOptions) -> list[Verdict]:
     """Models are really loaded, so a Python model's code runs."""
     if not path.exists():
         raise LoadError(f"There is no file or folder {quote(str(path))}.")
@@ -64,7 +64,7 @@ def _check_file(file: Path) -> Verdict:
     return Verdict(file.stem, model.message, findings=report.findings)
 
 
-async def _check_repository(root: Path, wanted: str, options: Options) -> list[Verdict]:
+async def _check_repository(root: Path, wanted: str, options: BuildOptions) -> list[Verdict]:
     repository = Repository([root], models := ModelManager(), options, "explicit", [wanted])
     try:
         await repository.start()
@@ -73,7 +73,7 @@ async def _check_repository(root: Path, wanted: str, options: Options) -> list[V
         await models.stop()
 
 
-def _judge(entry: Entry) -> Verdict:
+def _judge(entry: RepositoryEntry) -> Verdict:
     verdict = Verdict(entry.name, findings=[*entry.notes, *_findings(entry.failure)])
     for model in entry.serving.values():
         verdict.versions.append(model.version)

@@ -51,7 +51,7 @@ class ToolResultBlock(Struct, tag="tool_result"):
     is_error: bool | None = None
 
 
-class Turn(Struct):
+class MessageParam(Struct):
     role: Literal["system", "user", "assistant"]
     content: str | list[TextBlock | ThinkingBlock | RedactedBlock | ToolUseBlock | ToolResultBlock]
 
@@ -81,7 +81,7 @@ class ClientTool(Struct):
     strict: bool | None = None
 
 
-class Choice(Struct):
+class ToolChoiceParam(Struct):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
@@ -103,10 +103,10 @@ class CountRequest(ModelRequest, kw_only=True):
         *("user_profile_id", "workspace_id"),
     )
 
-    messages: list[Turn]
+    messages: list[MessageParam]
     system: str | list[TextBlock] = ""
     tools: list[ClientTool] = []
-    tool_choice: Choice | None = None
+    tool_choice: ToolChoiceParam | None = None
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None
     output_format: ResponseFormat | None = None
@@ -115,7 +115,7 @@ class CountRequest(ModelRequest, kw_only=True):
     def conversation(self) -> Conversation:
         messages = [Message("system", _text(self.system))] if self.system else []
         messages += (message for turn in self.messages for message in turn.messages())
-        choice, output = self.tool_choice or Choice(), self.output_config or OutputConfig()
+        choice, output = self.tool_choice or ToolChoiceParam(), self.output_config or OutputConfig()
         wanted = output.format or self.output_format
         is_named = choice.type == "tool"
         thinks = None if self.thinking is None else self.thinking.type != "disabled"

@@ -8,7 +8,7 @@ from inferry.core.manager import ModelManager
 from inferry.core.model import Control
 from inferry.core.statistics import Duration
 from inferry.protocols.console.state import snapshot
-from inferry.protocols.http import Exchange, Route
+from inferry.transport.asgi import Exchange, Route
 
 _STATIC = Path(__file__).with_name("static")
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}

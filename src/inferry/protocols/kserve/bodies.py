@@ -29,7 +29,7 @@ _Parameters = dict[str, str | bool | int | float] | None
 _AS_JSON, _AS_BINARY = Wanted(), Wanted(is_binary=True)
 
 
-class _Input(msgspec.Struct, gc=False):
+class _InferInput(msgspec.Struct, gc=False):
     name: str
     datatype: str
     shape: Shape
@@ -37,14 +37,14 @@ class _Input(msgspec.Struct, gc=False):
     parameters: _Parameters = None
 
 
-class _Output(msgspec.Struct, gc=False):
+class _InferOutput(msgspec.Struct, gc=False):
     name: str
     parameters: _Parameters = None
 
 
-class _Body(msgspec.Struct, gc=False):
-    inputs: list[_Input]
-    outputs: list[_Output] | None = None
+class _InferBody(msgspec.Struct, gc=False):
+    inputs: list[_InferInput]
+    outputs: list[_InferOutput] | None = None
     id: str | None = None
     parameters: _Parameters = None
 
@@ -57,20 +57,22 @@ class _Names(msgspec.Struct):
     inputs: list[_Named]
 
 
-_BODY, _NAMES = msgspec.json.Decoder(_Body), msgspec.json.Decoder(_Names)
+_BODY, _NAMES = msgspec.json.Decoder(_InferBody), msgspec.json.Decoder(_Names)
 
 
-class Asked(msgspec.Struct):
+class ParsedBody(msgspec.Struct):
     model: TensorModel
     request: Request
     wanted: dict[str, Wanted]
     default: Wanted  # for the outputs of a request that lists none
 
 
-def parse(model: TensorModel, body: bytes, json_bytes: int | None, memory: SharedMemory) -> Asked:
+def parse(
+    model: TensorModel, body: bytes, json_bytes: int | None, memory: SharedMemory
+) -> ParsedBody:
     """`json_bytes` is the Inference-Header-Content-Length."""
     if json_bytes == 0:
-        return Asked(model, Request(_lone_tensor(model, body)), {}, _AS_BINARY)
+        return ParsedBody(model, Request(_lone_tensor(model, body)), {}, _AS_BINARY)
     if json_bytes is None:
         json_bytes = len(body)
     elif json_bytes > len(body):
@@ -107,7 +109,7 @@ def parse(model: TensorModel, body: bytes, json_bytes: int | None, memory: Share
             f"{len(body) - end} bytes of the body are left over after {last}."
         )
     if not (head.outputs or head.parameters):
-        return Asked(model, Request(inputs, (), head.id or ""), {}, _AS_JSON)
+        return ParsedBody(model, Request(inputs, (), head.id or ""), {}, _AS_JSON)
     wanted = {
         each.name: calls.read_wanted(model, each.name, each.parameters or {}, memory)
         for each in head.outputs or ()
@@ -115,23 +117,23 @@ def parse(model: TensorModel, body: bytes, json_bytes: int | None, memory: Share
     parameters = head.parameters or {}
     request = calls.new_request(inputs, wanted, head.id or "", parameters)
     default = _AS_BINARY if parameters.get("binary_data_output") else _AS_JSON
-    return Asked(model, request, wanted, default)
+    return ParsedBody(model, request, wanted, default)
 
 
-def is_slow_to_render(asked: Asked, response: Response) -> bool:
+def is_slow_to_render(parsed: ParsedBody, response: Response) -> bool:
     for name, array in response.outputs.items():
         if array.size > PIECE_VALUES:
-            way = asked.wanted.get(name, asked.default)
+            way = parsed.wanted.get(name, parsed.default)
             if way.classes or array.dtype.hasobject or not (way.is_binary or way.span):
                 return True
     return False
 
 
-def render(asked: Asked, response: Response) -> tuple[bytes, int | None]:
+def render(parsed: ParsedBody, response: Response) -> tuple[bytes, int | None]:
     """The body, and the length of its JSON if raw tensors follow."""
-    model, request = asked.model, asked.request
+    model, request = parsed.model, parsed.request
     outputs, raw = [], []
-    for name, array, way in calls.outputs_to_send(model, response, asked.wanted, asked.default):
+    for name, array, way in calls.outputs_to_send(model, response, parsed.wanted, parsed.default):
         output: dict[str, Any] = {
             "name": name,
             "datatype": datatype_of(array),
@@ -154,7 +156,7 @@ def render(asked: Asked, response: Response) -> tuple[bytes, int | None]:
     return (b"".join([head, *raw]), len(head)) if raw else (head, None)
 
 
-def _decode_head(head: bytes) -> _Body:
+def _decode_head(head: bytes) -> _InferBody:
     try:
         return decode_document(head, _BODY)  # type: ignore[no-any-return]
     except msgspec.ValidationError as error:

@@ -10,7 +10,7 @@ from inferry.core import limits
 from inferry.core.errors import InvalidRequestError, quote
 from inferry.core.inference import Request, Response, TensorModel
 from inferry.core.tensors import DTYPES, Array, Shape, Tensors, from_bytes, strings, tensor_error
-from inferry.protocols.kserve.shared_memory import SharedMemory, Span
+from inferry.protocols.kserve.shared_memory import RegionSpan, SharedMemory
 
 WANTS_EMPTY_FINAL = "triton_enable_empty_final_response"
 
@@ -31,7 +31,7 @@ class Wanted(NamedTuple):
 
     is_binary: bool = False
     classes: int = 0
-    span: Span | None = None
+    span: RegionSpan | None = None
 
 
 def new_request(
@@ -65,7 +65,7 @@ def check_input(model: TensorModel, seen: Tensors, name: str, datatype: str, sha
     return model.input_named(name).check(datatype, shape)
 
 
-def read_span(span: Span, datatype: str, shape: Shape, count: int) -> Array:
+def read_span(span: RegionSpan, datatype: str, shape: Shape, count: int) -> Array:
     needed = span.size if datatype == "BYTES" else count * DTYPES[datatype].itemsize
     if span.size != needed or needed > limits.GRPC_MESSAGE_BYTES:
         raise tensor_error(

@@ -8,10 +8,10 @@ import msgspec
 from inferry.core.errors import InferryError, InvalidRequestError, quote
 from inferry.core.inference import NO_MORE, Request, Response, TensorModel
 from inferry.core.tensors import Array, TensorSpec, strings, tensor_error
-from inferry.protocols.http import EVENT_STREAM, STREAM_HEADERS, Exchange, by_size
 from inferry.protocols.json_documents import decode_document, decode_value, encode_document
 from inferry.protocols.json_tensors import decode_data, plain
 from inferry.protocols.kserve.calls import new_request
+from inferry.transport.asgi import EVENT_STREAM, STREAM_HEADERS, Exchange, by_size
 
 _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 

@@ -7,22 +7,22 @@ from functools import partial
 from inferry.core.errors import InferryError, InvalidRequestError, quote
 from inferry.core.inference import Answer, Response, TensorModel
 from inferry.core.memory import ledger
-from inferry.protocols.compression import accepted_encoding, compress
-from inferry.protocols.http import INLINE_BYTES, Cancel, Reply, as_refusal, by_size
 from inferry.protocols.kserve import bodies
 from inferry.protocols.kserve.service import Service
+from inferry.transport.asgi import INLINE_BYTES, Cancel, HttpReply, as_refusal, by_size
+from inferry.transport.compression import accepted_encoding, compress
 
 _LENGTH_HEADER = b"inference-header-content-length"
 # A smaller body fits in one packet as it is.
 _COMPRESSED_BYTES = 1024
 
-OnReply = Callable[[Reply], object]
+OnReply = Callable[[HttpReply], object]
 
 
-def refusal(error: InferryError) -> Reply:
+def refusal(error: InferryError) -> HttpReply:
     """As Triton does, this gives 503 for a full queue and for a timeout."""
     status = 503 if error.status in (429, 504) else error.status
-    return Reply.json({"error": str(error)}, status)
+    return HttpReply.json({"error": str(error)}, status)
 
 
 class Inference:
@@ -51,12 +51,12 @@ class Inference:
                 work.add_done_callback(partial(_pass_on, on_reply))
                 return work.cancel
             model = self._service.model(self._name, self._version)
-            asked = bodies.parse(model, body, json_bytes, self._service.memory)
-            answer = model.submit(asked.request)
+            parsed = bodies.parse(model, body, json_bytes, self._service.memory)
+            answer = model.submit(parsed.request)
         except Exception as error:
             on_reply(refusal(as_refusal(error)))
             return None
-        answer.add_done_callback(partial(self._reply, asked, on_reply))
+        answer.add_done_callback(partial(self._reply, parsed, on_reply))
         return answer.cancel
 
     def _json_bytes(self) -> int | None:
@@ -68,24 +68,24 @@ class Inference:
             )
         return int(self._length)
 
-    async def _answer_slowly(self, body: bytes, json_bytes: int | None) -> Reply:
+    async def _answer_slowly(self, body: bytes, json_bytes: int | None) -> HttpReply:
         """For a large body, or a model that has to be loaded."""
         with ledger().holding(0 if self._is_counted else len(body)):
             async with self._service.models.lease(self._name, self._version) as leased:
                 model, memory = leased.require(TensorModel), self._service.memory
-                asked = await by_size(len(body), bodies.parse, model, body, json_bytes, memory)
-                response = await model.submit(asked.request)
-        return await asyncio.to_thread(self._finished, asked, response)
+                parsed = await by_size(len(body), bodies.parse, model, body, json_bytes, memory)
+                response = await model.submit(parsed.request)
+        return await asyncio.to_thread(self._finished, parsed, response)
 
-    def _reply(self, asked: bodies.Asked, on_reply: OnReply, answer: Answer) -> None:
+    def _reply(self, parsed: bodies.ParsedBody, on_reply: OnReply, answer: Answer) -> None:
         if answer.cancelled():
             return
         try:
             response = answer.result()
-            if bodies.is_slow_to_render(asked, response):
-                _in_thread(on_reply, partial(self._finished, asked, response))
+            if bodies.is_slow_to_render(parsed, response):
+                _in_thread(on_reply, partial(self._finished, parsed, response))
                 return
-            reply = _rendered(asked, response)
+            reply = _rendered(parsed, response)
         except Exception as error:
             on_reply(refusal(as_refusal(error)))
             return
@@ -94,29 +94,29 @@ class Inference:
         else:
             on_reply(reply)
 
-    def _finished(self, asked: bodies.Asked, response: Response) -> Reply:
-        return self._compressed(_rendered(asked, response))
+    def _finished(self, parsed: bodies.ParsedBody, response: Response) -> HttpReply:
+        return self._compressed(_rendered(parsed, response))
 
-    def _compressed(self, reply: Reply) -> Reply:
+    def _compressed(self, reply: HttpReply) -> HttpReply:
         if not self._encoding or len(reply.body) < _COMPRESSED_BYTES:
             return reply
         headers = [*reply.headers, (b"content-encoding", self._encoding)]
         return reply._replace(body=compress(reply.body, self._encoding), headers=headers)
 
 
-def _rendered(asked: bodies.Asked, response: Response) -> Reply:
-    body, json_bytes = bodies.render(asked, response)
+def _rendered(parsed: bodies.ParsedBody, response: Response) -> HttpReply:
+    body, json_bytes = bodies.render(parsed, response)
     if json_bytes is None:
-        return Reply(200, body, "application/json", [])
-    return Reply(200, body, "application/octet-stream", [(_LENGTH_HEADER, b"%d" % json_bytes)])
+        return HttpReply(200, body, "application/json", [])
+    return HttpReply(200, body, "application/octet-stream", [(_LENGTH_HEADER, b"%d" % json_bytes)])
 
 
-def _in_thread(on_reply: OnReply, make: Callable[[], Reply]) -> None:
+def _in_thread(on_reply: OnReply, make: Callable[[], HttpReply]) -> None:
     work = asyncio.get_running_loop().run_in_executor(None, make)
     work.add_done_callback(partial(_pass_on, on_reply))
 
 
-def _pass_on(on_reply: OnReply, work: asyncio.Future[Reply]) -> None:
+def _pass_on(on_reply: OnReply, work: asyncio.Future[HttpReply]) -> None:
     if not work.cancelled():
         error = work.exception()
         on_reply(refusal(as_refusal(error)) if isinstance(error, Exception) else work.result())

@@ -17,12 +17,12 @@ from inferry.core.errors import (
 )
 from inferry.core.inference import TensorModel
 from inferry.core.model import Model
-from inferry.protocols.compression import inflate
-from inferry.protocols.http import Exchange, Quick, Route, by_size
 from inferry.protocols.json_documents import decode_strictly
 from inferry.protocols.kserve.generate import generate, generate_stream
 from inferry.protocols.kserve.inference import Inference, refusal
 from inferry.protocols.kserve.service import NO_CUDA_MEMORY, NO_SETTINGS, Service
+from inferry.transport.asgi import Exchange, FastHandler, Route, by_size
+from inferry.transport.compression import inflate
 
 _MODEL = r"/models/(.+?)(?:/versions/([^/]+))?"
 _INFER = re.compile(f"/v2{_MODEL}/infer")
@@ -73,14 +73,14 @@ class KServeProtocol:
     def example(model: Model) -> tuple[str, None] | None:
         return (f"/v2/models/{model.name}", None) if model.offer(TensorModel) else None
 
-    def quick(self, path: str, headers: Mapping[bytes, bytes]) -> Quick | None:
+    def fast_handler(self, path: str, headers: Mapping[bytes, bytes]) -> FastHandler | None:
         """What answers a POST, if nothing but its body is needed."""
         found = _INFER.fullmatch(path)
         size = int(headers[b"content-length"])
         if (
             found
             and b"content-encoding" not in headers
-            and size <= self._service.rules.max_body_bytes
+            and size <= self._service.options.max_body_bytes
         ):
             return Inference(self._service, found[1], found[2] or "", headers)
         return None
@@ -95,7 +95,7 @@ class KServeProtocol:
         raise NotFoundError(f"There is no route {quote(exchange.path)}.")
 
     async def _read_body(self, exchange: Exchange) -> bytes:
-        limit = self._service.rules.max_body_bytes
+        limit = self._service.options.max_body_bytes
         body = await exchange.read_body(limit)
         encoding = exchange.headers.get(b"content-encoding", b"identity").lower()
         if encoding == b"identity":

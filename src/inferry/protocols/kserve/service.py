@@ -38,16 +38,18 @@ _DURATIONS = ("success", "fail", "queue", *PHASES, "cache_hit", "cache_miss")
 
 
 @dataclass(frozen=True)
-class Rules:
+class ServiceOptions:
     max_body_bytes: int = limits.TENSOR_BODY_BYTES
     allows_shared_memory: bool = False
     is_readiness_strict: bool = True
 
 
 class Service:
-    def __init__(self, models: ModelManager, control: Control | None, rules: Rules) -> None:
-        self.models, self.control, self.rules = models, control, rules
-        self.memory = SharedMemory(is_allowed=rules.allows_shared_memory)
+    def __init__(
+        self, models: ModelManager, control: Control | None, options: ServiceOptions
+    ) -> None:
+        self.models, self.control, self.options = models, control, options
+        self.memory = SharedMemory(is_allowed=options.allows_shared_memory)
         # Those that TF Serving's and TorchServe's routes take to a model that counts none itself.
         self.item_requests = Duration()
 
@@ -66,7 +68,7 @@ class Service:
 
     def is_ready(self) -> bool:
         states = {model.state for model in self.models.every_version()}
-        if self.rules.is_readiness_strict:
+        if self.options.is_readiness_strict:
             return all(state.takes_requests for state in states)
         return any(state.takes_requests for state in states) or State.LOADING not in states
 
@@ -79,7 +81,7 @@ class Service:
     def server_metadata(self) -> Json:
         from importlib.metadata import version
 
-        extensions = _EXTENSIONS + ["system_shared_memory"] * self.rules.allows_shared_memory
+        extensions = _EXTENSIONS + ["system_shared_memory"] * self.options.allows_shared_memory
         return {"name": "inferry", "version": version("inferry"), "extensions": extensions}
 
     async def model_config(self, name: str, version: str) -> Json:

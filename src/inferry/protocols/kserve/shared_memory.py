@@ -43,7 +43,7 @@ class Region:
             )
 
 
-class Span(NamedTuple):
+class RegionSpan(NamedTuple):
     """Where one tensor lies."""
 
     tensor: str
@@ -106,7 +106,7 @@ class SharedMemory:
             raise NotFoundError(f"There is no region {quote(name)}.")
         return [each.facts for each in self._regions.values() if name in ("", each.name)]
 
-    def span(self, tensor: str, parameters: Mapping[str, Any]) -> Span | None:
+    def span(self, tensor: str, parameters: Mapping[str, Any]) -> RegionSpan | None:
         if (name := parameters.get("shared_memory_region")) is None:
             return None
         self._require_allowed()
@@ -123,7 +123,7 @@ class SharedMemory:
                 f"{quote(tensor)} is said to be {quote(size)} bytes at offset {quote(offset)} of "
                 f"the region {quote(name)}, which has {region.size}."
             )
-        return Span(tensor, region, offset, size)
+        return RegionSpan(tensor, region, offset, size)
 
     def _require_allowed(self) -> None:
         if not self._is_allowed:

@@ -13,7 +13,6 @@ from inferry.core.model import Model
 from inferry.core.registry import Registry
 from inferry.core.units import read_duration
 from inferry.protocols.endpoints import Api, Endpoint
-from inferry.protocols.http import Exchange, Route
 from inferry.protocols.ollama.requests import (
     OllamaChat,
     OllamaEmbed,
@@ -27,6 +26,7 @@ from inferry.tasks.embedding import Embedding
 from inferry.tasks.encoding import Work
 from inferry.tasks.generation import TextGeneration
 from inferry.tasks.text_task import TextTask
+from inferry.transport.asgi import Exchange, Route
 
 # Clients turn features on by Ollama's version. These routes follow this one.
 _VERSION = "0.12.11"

@@ -6,13 +6,13 @@ from inferry.core.bodies import Json
 from inferry.core.model import Model
 from inferry.core.registry import Registry
 from inferry.protocols.endpoints import Api
-from inferry.protocols.http import Exchange, Route
 from inferry.protocols.openai.chat import CHAT
 from inferry.protocols.openai.completions import COMPLETIONS
 from inferry.protocols.openai.encoders import ENDPOINTS
 from inferry.protocols.openai.errors import error_json
 from inferry.protocols.openai.responses.routes import Responses
 from inferry.tasks.generation import TextGeneration
+from inferry.transport.asgi import Exchange, Route
 
 
 def api(models: Registry) -> Api:

@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Any
 
 from inferry.protocols.endpoints import Api
-from inferry.protocols.http import Exchange, Route
+from inferry.transport.asgi import Exchange, Route
 
 _PROTOCOLS = ("kserve", "tfserving", "torchserve", "own")
 

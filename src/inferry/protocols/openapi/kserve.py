@@ -9,7 +9,7 @@ from inferry.protocols.openapi.vocabulary import (
     INTEGER,
     OBJECT,
     STRING,
-    Operation,
+    ApiOperation,
     array,
     named,
     one_of,
@@ -43,11 +43,11 @@ SCHEMAS = {
     "Statistics": record({"model_stats": array(record({"name": STRING, "version": STRING}))}),
 }
 _OF_A_MODEL = [
-    Operation("GET", "", "Describe a model's tensors", None, named("ModelMetadata")),
-    Operation("GET", "/ready", "200 if the model is ready", is_a_check=True),
-    Operation("GET", "/config", "Its completed configuration", None, record({"name": STRING})),
-    Operation("GET", "/stats", "Its counts and times", None, named("Statistics")),
-    Operation(
+    ApiOperation("GET", "", "Describe a model's tensors", None, named("ModelMetadata")),
+    ApiOperation("GET", "/ready", "200 if the model is ready", is_a_check=True),
+    ApiOperation("GET", "/config", "Its completed configuration", None, record({"name": STRING})),
+    ApiOperation("GET", "/stats", "Its counts and times", None, named("Statistics")),
+    ApiOperation(
         "POST",
         "/infer",
         "Run it. Raw tensors may follow Inference-Header-Content-Length bytes of JSON",
@@ -56,37 +56,37 @@ _OF_A_MODEL = [
         (BYTES,),
         (BYTES,),
     ),
-    Operation("POST", "/generate", "Run it on a flat object of inputs", OBJECT, OBJECT),
-    Operation("POST", "/generate_stream", "Stream its responses", OBJECT, None, (), (EVENTS,)),
+    ApiOperation("POST", "/generate", "Run it on a flat object of inputs", OBJECT, OBJECT),
+    ApiOperation("POST", "/generate_stream", "Stream its responses", OBJECT, None, (), (EVENTS,)),
 ]
 _SHARED = "/v2/systemsharedmemory"
 
 OPERATIONS = [
-    Operation(
+    ApiOperation(
         "GET",
         "/v2",
         "Describe the server",
         None,
         record({"name": STRING, "version": STRING, "extensions": array(STRING)}),
     ),
-    Operation("GET", "/v2/health/live", "200 while the server runs"),
-    Operation("GET", "/v2/health/ready", "200 if the models are ready", is_a_check=True),
-    Operation("GET", "/v2/models/stats", "Every model's figures", None, named("Statistics")),
+    ApiOperation("GET", "/v2/health/live", "200 while the server runs"),
+    ApiOperation("GET", "/v2/health/ready", "200 if the models are ready", is_a_check=True),
+    ApiOperation("GET", "/v2/models/stats", "Every model's figures", None, named("Statistics")),
     *(
         each._replace(path=f"/v2/models/{{model}}{version}{each.path}")
         for version in ("", "/versions/{version}")
         for each in _OF_A_MODEL
     ),
-    Operation(
+    ApiOperation(
         "POST",
         "/v2/repository/index",
         "List the models, loaded or not",
         record({}, ready=BOOLEAN),
         array(record({"name": STRING}, version=STRING, state=STRING, reason=STRING)),
     ),
-    Operation("POST", "/v2/repository/models/{model}/load", "Load or reload", _PARAMETERS),
-    Operation("POST", "/v2/repository/models/{model}/unload", "Unload", _PARAMETERS),
-    Operation(
+    ApiOperation("POST", "/v2/repository/models/{model}/load", "Load or reload", _PARAMETERS),
+    ApiOperation("POST", "/v2/repository/models/{model}/unload", "Unload", _PARAMETERS),
+    ApiOperation(
         "POST",
         f"{_SHARED}/region/{{region}}/register",
         "Register shared memory, given --allow-client-shm",
@@ -96,8 +96,8 @@ OPERATIONS = [
         operation
         for path, which in ((_SHARED, "every region"), (f"{_SHARED}/region/{{region}}", "a region"))
         for operation in (
-            Operation("GET", f"{path}/status", f"Describe {which}", None, _REGIONS),
-            Operation("POST", f"{path}/unregister", f"Let go of {which}"),
+            ApiOperation("GET", f"{path}/status", f"Describe {which}", None, _REGIONS),
+            ApiOperation("POST", f"{path}/unregister", f"Let go of {which}"),
         )
     ),
 ]

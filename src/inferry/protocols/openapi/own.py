@@ -5,7 +5,7 @@ from inferry.protocols.openapi.vocabulary import (
     ANYTHING,
     BOOLEAN,
     OBJECT,
-    Operation,
+    ApiOperation,
     either,
     named,
     one_of,
@@ -18,8 +18,10 @@ _STATES = {**OBJECT, "additionalProperties": one_of(*(state.value for state in S
 SCHEMAS = {"Health": record({"ready": BOOLEAN, "models": _STATES})}
 
 OPERATIONS = [
-    Operation("POST", "/predict/{model}", "Give a function one item", ANYTHING, ANYTHING),
-    Operation("GET", "/health", "200 if every model is ready, and else 503", None, named("Health")),
-    Operation("GET", "/metrics", "Figures for Prometheus", other_answers=("text/plain",)),
-    Operation("GET", "/openapi.json", "This description", None, OBJECT),
+    ApiOperation("POST", "/predict/{model}", "Give a function one item", ANYTHING, ANYTHING),
+    ApiOperation(
+        "GET", "/health", "200 if every model is ready, and else 503", None, named("Health")
+    ),
+    ApiOperation("GET", "/metrics", "Figures for Prometheus", other_answers=("text/plain",)),
+    ApiOperation("GET", "/openapi.json", "This description", None, OBJECT),
 ]

@@ -17,7 +17,7 @@ from inferry.protocols.openapi.vocabulary import (
     NUMBER,
     OBJECT,
     STRING,
-    Operation,
+    ApiOperation,
     Schema,
     array,
     either,
@@ -83,19 +83,21 @@ _ANSWERS: dict[str, tuple[Any, ...]] = {
 _MODELS = record({"models": array(OBJECT)})
 _OTHERS = {
     "OpenAI": [
-        Operation(
+        ApiOperation(
             "GET", "/v1/models", "List the models", None, record({"data": array(named("Model"))})
         ),
-        Operation("GET", "/v1/models/{model}", "Describe a model", None, named("Model")),
-        Operation("GET", "/v1/responses/{id}", "Fetch a response", None, OBJECT),
-        Operation("DELETE", "/v1/responses/{id}", "Forget a response", None, OBJECT),
+        ApiOperation("GET", "/v1/models/{model}", "Describe a model", None, named("Model")),
+        ApiOperation("GET", "/v1/responses/{id}", "Fetch a response", None, OBJECT),
+        ApiOperation("DELETE", "/v1/responses/{id}", "Forget a response", None, OBJECT),
     ],
     "Ollama": [
-        Operation("GET", "/api/tags", "List the models", None, _MODELS),
-        Operation("GET", "/api/ps", "List the loaded models", None, _MODELS),
-        Operation("GET", "/api/version", "The version of the API", None, OBJECT),
+        ApiOperation("GET", "/api/tags", "List the models", None, _MODELS),
+        ApiOperation("GET", "/api/ps", "List the loaded models", None, _MODELS),
+        ApiOperation("GET", "/api/version", "The version of the API", None, OBJECT),
     ],
-    "Text Embeddings Inference": [Operation("GET", "/info", "Describe an encoder", None, OBJECT)],
+    "Text Embeddings Inference": [
+        ApiOperation("GET", "/info", "Describe an encoder", None, OBJECT)
+    ],
 }
 
 
@@ -116,14 +118,14 @@ def schemas(apis: Sequence[Api]) -> dict[str, Schema]:
     return found | _SCHEMAS
 
 
-def operations(api: Api) -> Iterator[Operation]:
+def operations(api: Api) -> Iterator[ApiOperation]:
     for path, run in groupby(api.endpoints, lambda each: each.path):
         first, *others = run
         body = named(first.request.__name__)
         body = either(body, *(named(x.request.__name__) for x in others)) if others else body
         answer, *streams = _ANSWERS.get(path, (OBJECT,))
         example = {"examples": [first.example]} if first.example else {}
-        yield Operation(
+        yield ApiOperation(
             "POST", path, first.summary, body | example, answer, other_answers=(*streams,)
         )
     yield from _OTHERS.get(api.name, ())

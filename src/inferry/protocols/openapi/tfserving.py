@@ -4,7 +4,7 @@ from inferry.protocols.openapi.vocabulary import (
     ANYTHING,
     OBJECT,
     STRING,
-    Operation,
+    ApiOperation,
     Schema,
     array,
     either,
@@ -22,13 +22,13 @@ _ANSWER = either(record({"predictions": array(ANYTHING)}), record({"outputs": AN
 _VERSIONS = ("/v1/models/{model}/versions/{version}", "/v1/model/{model}/version/{version}")
 
 OPERATIONS = [
-    *(Operation("GET", path, "A version's status", None, _STATUS) for path in _VERSIONS),
+    *(ApiOperation("GET", path, "A version's status", None, _STATUS) for path in _VERSIONS),
     *(
         operation
         for path in ("/v1/models/{model}", "/v1/model/{model}", *_VERSIONS)
         for operation in (
-            Operation("GET", f"{path}/metadata", "A model's signature", None, _METADATA),
-            Operation("POST", f"{path}:predict", "Run rows, or columns", _REQUEST, _ANSWER),
+            ApiOperation("GET", f"{path}/metadata", "A model's signature", None, _METADATA),
+            ApiOperation("POST", f"{path}:predict", "Run rows, or columns", _REQUEST, _ANSWER),
         )
     ),
 ]

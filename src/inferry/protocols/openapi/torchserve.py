@@ -5,7 +5,7 @@ from inferry.protocols.openapi.vocabulary import (
     BYTES,
     INTEGER,
     STRING,
-    Operation,
+    ApiOperation,
     Schema,
     either,
     one_of,
@@ -20,9 +20,9 @@ ERROR = either(record({"code": INTEGER, "type": STRING, "message": STRING}), _HE
 SCHEMAS: dict[str, Schema] = {}
 
 OPERATIONS = [
-    Operation("GET", "/ping", "200 if the server is ready, and else 500", None, _HEALTH),
+    ApiOperation("GET", "/ping", "200 if the server is ready, and else 500", None, _HEALTH),
     *(
-        Operation(
+        ApiOperation(
             "POST",
             path,
             summary,

@@ -11,11 +11,11 @@ from inferry.core.generation import Sampling
 from inferry.core.manager import ModelManager
 from inferry.core.text import decode, with_line_feeds
 from inferry.protocols.endpoints import model_named
-from inferry.protocols.http import BACKGROUND, Event, Receive, Send, by_size
 from inferry.protocols.json_documents import decode_strictly
 from inferry.protocols.openai.encoders import ENDPOINTS
 from inferry.protocols.spool.options import SpoolOptions
 from inferry.tasks.generation import TextGeneration
+from inferry.transport.asgi import BACKGROUND, Event, Receive, Send, by_size
 
 Application = Callable[[Event, Receive, Send], Awaitable[None]]
 

@@ -11,7 +11,7 @@ from inferry.repository.config.report import Report
 from inferry.repository.config.schema import Message
 
 
-class Format(NamedTuple):
+class BackendFormat(NamedTuple):
     backend: str
     platform: str
     file: str
@@ -19,20 +19,20 @@ class Format(NamedTuple):
 
 # In the order in which a version's folder is searched.
 FORMATS = (
-    Format("tensorflow", "tensorflow_savedmodel", "model.savedmodel"),
-    Format("tensorflow", "tensorflow_graphdef", "model.graphdef"),
-    Format("tensorrt", "tensorrt_plan", "model.plan"),
-    Format("onnxruntime", "onnxruntime_onnx", "model.onnx"),
-    Format("openvino", "", "model.xml"),
-    Format("pytorch", "pytorch_libtorch", "model.pt"),
-    Format("pytorch", "torch_aoti", "model.pt2"),
-    Format("python", "", "model.py"),
-    Format("inferry", "", "config.json"),
-    Format("inferry", "", "model.gguf"),
-    Format("paddle", "", "model.pdmodel"),
-    Format("paddle", "", "model.json"),
-    Format("paddle_lite", "", "model.nb"),
-    Format("openvino", "", "model.tflite"),
+    BackendFormat("tensorflow", "tensorflow_savedmodel", "model.savedmodel"),
+    BackendFormat("tensorflow", "tensorflow_graphdef", "model.graphdef"),
+    BackendFormat("tensorrt", "tensorrt_plan", "model.plan"),
+    BackendFormat("onnxruntime", "onnxruntime_onnx", "model.onnx"),
+    BackendFormat("openvino", "", "model.xml"),
+    BackendFormat("pytorch", "pytorch_libtorch", "model.pt"),
+    BackendFormat("pytorch", "torch_aoti", "model.pt2"),
+    BackendFormat("python", "", "model.py"),
+    BackendFormat("inferry", "", "config.json"),
+    BackendFormat("inferry", "", "model.gguf"),
+    BackendFormat("paddle", "", "model.pdmodel"),
+    BackendFormat("paddle", "", "model.json"),
+    BackendFormat("paddle_lite", "", "model.nb"),
+    BackendFormat("openvino", "", "model.tflite"),
 )
 _OTHER_SUFFIXES = {".pb": ".graphdef", ".pth": ".pt", ".torchscript": ".pt", ".engine": ".plan"}
 _NOT_RUNTIMES = ("python", "inferry")

@@ -13,7 +13,7 @@ from inferry.core.errors import InferryError, UnavailableError
 from inferry.core.inference import NO_MORE, Answer, Request, Response, Sink, TensorModel
 from inferry.core.model import State
 from inferry.core.tensors import Tensors
-from inferry.repository.signature import Layout, Signature
+from inferry.repository.signature import InputLayout, Signature
 
 log = logging.getLogger("inferry")
 
@@ -32,7 +32,7 @@ class Call(Ticket):
     is_last_try = False
 
     def __init__(
-        self, request: Request, signature: Signature, layout: Layout, sink: Sink | None = None
+        self, request: Request, signature: Signature, layout: InputLayout, sink: Sink | None = None
     ) -> None:
         self.request, self.signature, self.sink = request, signature, sink
         self.rows, self.key, self.size = layout

@@ -21,7 +21,7 @@ from inferry.repository.config.scheduling_rules import false_and_true
 from inferry.repository.config.schema import Message
 from inferry.repository.scheduling.batcher import Batcher, Policy
 from inferry.repository.scheduling.call import Call, Executor, Instance
-from inferry.repository.signature import Layout
+from inferry.repository.signature import InputLayout
 
 
 class _Seat(NamedTuple):
@@ -235,7 +235,7 @@ class Sequences(Executor):
         return [by_slot.get(slot) or self._filler(calls[0]) for slot in range(max(by_slot) + 1)]
 
     def _filler(self, model: Call) -> Call:
-        filler = Call(Request({}), model.signature, Layout(1, None, 0))
+        filler = Call(Request({}), model.signature, InputLayout(1, None, 0))
         zeros = {name: filled(each.shape, datatype_of(each)) for name, each in model.inputs.items()}
         filler.inputs, filler.outputs = zeros | self._controls.of(filler.request), model.outputs
         return filler

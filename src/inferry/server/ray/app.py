@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable, Mapping
 from inferry.core.errors import InferryError, UnavailableError, UnsupportedError
 from inferry.core.manager import ModelManager
 from inferry.core.model import Control
-from inferry.protocols.http import Event, Exchange, Receive, Reply, Send
 from inferry.protocols.kserve.inference import refusal
-from inferry.protocols.kserve.service import Rules
+from inferry.protocols.kserve.service import ServiceOptions
 from inferry.server.app import App
 from inferry.server.ray.reports import Pages, merger
+from inferry.transport.asgi import Event, Exchange, HttpReply, Receive, Send
 
 _REGISTER = re.compile(r"/v2/systemsharedmemory/region/[^/]+/register")
 _NO_SHARED_MEMORY = "On Ray, a request may reach another machine, so send its tensors in the body."
@@ -23,10 +23,10 @@ class ReplicaApp(App):
         self,
         models: ModelManager,
         control: Control | None,
-        rules: Rules,
-        ask_all: Callable[[str], Awaitable[Mapping[str, Reply]]],
+        options: ServiceOptions,
+        ask_all: Callable[[str], Awaitable[Mapping[str, HttpReply]]],
     ) -> None:
-        super().__init__(models, control, rules)
+        super().__init__(models, control, options)
         self._ask_all = ask_all
 
     async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
@@ -38,7 +38,7 @@ class ReplicaApp(App):
                 return await exchange.respond(*refusal(UnsupportedError(_NO_SHARED_MEMORY)))
         return await super().__call__(scope, receive, send)
 
-    async def own_reply(self, path: str) -> Reply:
+    async def own_reply(self, path: str) -> HttpReply:
         events: list[Event] = []
 
         async def receive() -> Event:
@@ -53,9 +53,9 @@ class ReplicaApp(App):
         headers = dict(start["headers"])
         del headers[b"content-length"]
         content_type = headers.pop(b"content-type").decode()
-        return Reply(start["status"], end["body"], content_type, list(headers.items()))
+        return HttpReply(start["status"], end["body"], content_type, list(headers.items()))
 
-    async def _merged(self, path: str, merge: Callable[[Pages], bytes]) -> Reply:
+    async def _merged(self, path: str, merge: Callable[[Pages], bytes]) -> HttpReply:
         try:
             replies = await self._ask_all(path)
             if not replies:

@@ -17,9 +17,9 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.schema import ApplicationStatusOverview
 
 from inferry.core.errors import LoadError, quote
-from inferry.server.ports import Tls, Wish, join
-from inferry.server.ray.order import Order
+from inferry.server.ports import ListenAddress, Tls, join
 from inferry.server.ray.replica import QUIET, application
+from inferry.server.ray.spec import ReplicaSpec
 
 log = logging.getLogger("inferry")
 
@@ -32,21 +32,25 @@ _LOAD_ERROR = re.compile(r"^inferry\.core\.errors\.LoadError: (.*)", re.MULTILIN
 
 
 def run_until_stopped(
-    order: Order, address: str, wish: Wish, tls: Tls | None, announce: Callable[[str], None]
+    spec: ReplicaSpec,
+    address: str,
+    listen: ListenAddress,
+    tls: Tls | None,
+    announce: Callable[[str], None],
 ) -> None:
     """SIGTERM or SIGINT drains the replicas. A second signal leaves that to the cluster."""
-    options = _http_options(wish, tls)
+    options = _http_options(listen, tls)
     url = f"{'https' if tls else 'http'}://{join(options['host'], options['port'])}"
     _join_cluster(address)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), _proxies(options):
-        announce(f"Listening on {url}, and starting {max(order.replicas.least, 1)} replica(s)")
-        _warn_if_crowded(order)
-        _deploy(order, url, announce)
+        announce(f"Listening on {url}, and starting {max(spec.replicas.least, 1)} replica(s)")
+        _warn_if_crowded(spec)
+        _deploy(spec, url, announce)
 
 
-def _http_options(wish: Wish, tls: Tls | None) -> dict[str, Any]:
-    if wish.port == 0:
+def _http_options(listen: ListenAddress, tls: Tls | None) -> dict[str, Any]:
+    if listen.port == 0:
         raise LoadError("On Ray, --http-port can't be 0: every node listens on the same port.")
     if os.environ.get("RAY_SERVE_ENABLE_HA_PROXY") != "1":
         log.info("For small models, set RAY_SERVE_ENABLE_HA_PROXY=1 here and on every node.")
@@ -57,8 +61,8 @@ def _http_options(wish: Wish, tls: Tls | None) -> dict[str, Any]:
     if tls:
         tls.context("http/1.1")  # for its error, which is clearer than a proxy's
     return {
-        "host": wish.host,
-        "port": wish.port or 8000,
+        "host": listen.host,
+        "port": listen.port or 8000,
         "ssl_certfile": tls and str(tls.certificate.absolute()),
         "ssl_keyfile": tls and str((tls.key or tls.certificate).absolute()),
     }
@@ -112,25 +116,25 @@ def _proxies(options: dict[str, Any]) -> Iterator[None]:
             serve.shutdown()  # type: ignore[no-untyped-call]
 
 
-def _warn_if_crowded(order: Order) -> None:
+def _warn_if_crowded(spec: ReplicaSpec) -> None:
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
-    needs = {"CPU": order.cpus, "GPU": order.gpus}
+    needs = {"CPU": spec.cpus, "GPU": spec.gpus}
     room = sum(min(node.get(kind, 0) // n for kind, n in needs.items() if n) for node in nodes)
-    if room < max(order.replicas.least, 1):
+    if room < max(spec.replicas.least, 1):
         log.warning(
             "The cluster has room for %d replica(s) of %d CPU(s) and %d GPU(s). The rest wait for "
             "more nodes.",
-            *(room, order.cpus, order.gpus),
+            *(room, spec.cpus, spec.gpus),
         )
 
 
-def _deploy(order: Order, url: str, announce: Callable[[str], None]) -> None:
+def _deploy(spec: ReplicaSpec, url: str, announce: Callable[[str], None]) -> None:
     if _status():
         log.warning("Replacing the application %r, which was on the cluster.", APPLICATION)
     deployed_at = None
     try:
         try:
-            handle = serve.run(application(order, max_constructor_retry_count=1), name=APPLICATION)
+            handle = serve.run(application(spec, max_constructor_retry_count=1), name=APPLICATION)
         except (RuntimeError, RayError, RayServeException) as error:
             raise LoadError(_cause_of(error)) from None
         deployed_at = _deployed_at()

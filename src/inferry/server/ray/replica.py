@@ -11,13 +11,13 @@ from ray import serve
 from inferry.core.errors import InferryError, LoadError, UnavailableError, quote
 from inferry.core.machine import THREAD_BUDGET
 from inferry.core.model import State
-from inferry.protocols.access import Access
-from inferry.protocols.http import Reply
 from inferry.server.banner import banner
-from inferry.server.gate import Gate
+from inferry.server.middleware import AccessMiddleware
 from inferry.server.ray.app import ReplicaApp
-from inferry.server.ray.order import Order
+from inferry.server.ray.spec import ReplicaSpec
 from inferry.server.startup import Startup
+from inferry.transport.access import Access
+from inferry.transport.asgi import HttpReply
 
 DEPLOYMENT = "Inferry"
 # Serve would log each request twice, which takes time, and tell of each replica that starts.
@@ -26,9 +26,9 @@ QUIET = {"log_level": "WARNING", "enable_access_log": False}
 _REPORT_SECONDS = 10
 
 
-def application(order: Order, **options: Any) -> serve.Application:
+def application(spec: ReplicaSpec, **options: Any) -> serve.Application:
     """A config file's `deployments` may override any of these settings."""
-    settings, (least, most) = order.config.settings, order.replicas
+    settings, (least, most) = spec.config.settings, spec.replicas
     if least == most:
         options["num_replicas"] = most
     else:
@@ -41,43 +41,43 @@ def application(order: Order, **options: Any) -> serve.Application:
     deployment = serve.deployment(
         serve.ingress()(Replica),
         name=DEPLOYMENT,
-        ray_actor_options={"num_cpus": order.cpus, "num_gpus": order.gpus},
+        ray_actor_options={"num_cpus": spec.cpus, "num_gpus": spec.gpus},
         # Serve's 5 would be the largest batch. Requests wait in the replicas, which batch them.
         max_ongoing_requests=settings.max_batch_size + settings.max_queue,
         max_queued_requests=settings.max_batch_size + settings.max_queue,
-        graceful_shutdown_timeout_s=order.drain_seconds,
+        graceful_shutdown_timeout_s=spec.drain_seconds,
         graceful_shutdown_wait_loop_s=0.5,
         health_check_period_s=2,  # which is how soon a dead replica is found
         logging_config=QUIET,
         **options,
     )
-    bound: serve.Application = deployment.bind(order)
+    bound: serve.Application = deployment.bind(spec)
     return bound
 
 
 class Replica:
     """Serve sends it requests once its models have loaded."""
 
-    def __init__(self, order: Order) -> None:
-        self._order = order
+    def __init__(self, spec: ReplicaSpec) -> None:
+        self._spec = spec
         self._watching: asyncio.Task[None] | None = None
         # Ray reserves a replica's CPUs, but doesn't hold it to them.
         resources = ray.get_runtime_context().get_assigned_resources()  # type: ignore[no-untyped-call]
         os.environ[THREAD_BUDGET] = str(max(1, int(resources.get("CPU", 0))))
-        order.start_logging()
+        spec.start_logging()
 
-    async def __serve_build_asgi_app__(self) -> Gate:
-        config = self._order.config
+    async def __serve_build_asgi_app__(self) -> AccessMiddleware:
+        config = self._spec.config
         try:
-            self._order.settle_in()
-            self._access = _with_keys_of_node(self._order.access)
+            self._spec.settle_in()
+            self._access = _with_keys_of_node(self._spec.access)
             self._startup = startup = Startup(config)
             await startup.load()
         except InferryError as error:
             raise LoadError(str(error)) from None  # the one kind that the driver looks for
         self._watching = asyncio.create_task(startup.watch())
-        self._app = ReplicaApp(startup.models, startup.repository, config.rules, _ask_all)
-        return Gate(self._app, self._access, tells_id=False)  # the proxy does
+        self._app = ReplicaApp(startup.models, startup.repository, config.service, _ask_all)
+        return AccessMiddleware(self._app, self._access, tells_id=False)  # the proxy does
 
     async def check_health(self) -> None:
         """Serve replaces a replica for which this raises."""
@@ -88,7 +88,7 @@ class Replica:
     async def banner(self, url: str) -> str:
         return banner(self._startup.models, {"HTTP": url}, has_key=bool(self._access.key))
 
-    async def own_reply(self, path: str) -> tuple[str, Reply]:
+    async def own_reply(self, path: str) -> tuple[str, HttpReply]:
         return serve.get_replica_context().replica_id.unique_id, await self._app.own_reply(path)
 
     async def __del__(self) -> None:
@@ -98,7 +98,7 @@ class Replica:
             await self._startup.models.stop()
 
 
-async def _ask_all(path: str) -> dict[str, Reply]:
+async def _ask_all(path: str) -> dict[str, HttpReply]:
     """A replica that has died is left out."""
     own = serve.get_replica_context()
     asked = serve.get_deployment_handle(own.deployment, own.app_name).broadcast("own_reply", path)

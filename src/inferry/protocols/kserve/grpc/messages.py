@@ -24,8 +24,7 @@ from inferry.protocols.kserve.calls import Wanted
 from inferry.protocols.kserve.grpc.decoding import decode, decode_around, delimited
 from inferry.protocols.kserve.service import Service
 from inferry.repository import protos
-
-COPIED_BYTES = 1 << 20  # up to which protobuf's copies of a tensor cost little
+from inferry.transport.grpc import COPIED_BYTES
 
 _RAW_INPUTS, _RAW_OUTPUTS = 7, 6  # their fields' numbers
 _CONTENTS = {
@@ -39,7 +38,7 @@ _FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "
 _PLAINLY = Wanted()
 
 
-class Asked(NamedTuple):
+class ParsedMessage(NamedTuple):
     model: TensorModel
     request: Request
     wanted: dict[str, Wanted]
@@ -48,7 +47,7 @@ class Asked(NamedTuple):
 
 def decode_request(content: Buffer, service: Service) -> tuple[Any, Sequence[Buffer]]:
     """The message, and its raw_input_contents. Large ones stay where they are."""
-    kind, most = protos.ModelInferRequest, service.rules.max_body_bytes
+    kind, most = protos.ModelInferRequest, service.options.max_body_bytes
     if len(content) > COPIED_BYTES:
         return decode_around(kind, _RAW_INPUTS, memoryview(content), most)
     message = decode(kind, bytes(content), most)
@@ -62,7 +61,7 @@ def read_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
     return {name: given[0][1] for name, given in fields.items() if given}
 
 
-def parse(message: Any, raw_contents: Sequence[Buffer], service: Service) -> Asked:
+def parse(message: Any, raw_contents: Sequence[Buffer], service: Service) -> ParsedMessage:
     model = service.model(message.model_name, message.model_version)
     inputs: Tensors = {}
     raw = list(raw_contents)[::-1]
@@ -88,18 +87,18 @@ def parse(message: Any, raw_contents: Sequence[Buffer], service: Service) -> Ask
     }
     parameters = read_parameters(message.parameters)
     request = calls.new_request(inputs, wanted, message.id, parameters)
-    return Asked(model, request, wanted, parameters.get(calls.WANTS_EMPTY_FINAL, False))
+    return ParsedMessage(model, request, wanted, parameters.get(calls.WANTS_EMPTY_FINAL, False))
 
 
-def encode(asked: Asked, response: Response) -> list[Buffer]:
+def encode(parsed: ParsedMessage, response: Response) -> list[Buffer]:
     """The parts of a `ModelInferResponse`."""
-    tail = render(asked, response, message := protos.ModelInferResponse())
+    tail = render(parsed, response, message := protos.ModelInferResponse())
     return [message.SerializeToString(), *tail]
 
 
-def render(asked: Asked, response: Response, message: Any) -> list[Buffer]:
+def render(parsed: ParsedMessage, response: Response, message: Any) -> list[Buffer]:
     """Fills in the message. Large outputs aren't copied into it, and are returned to follow it."""
-    model, request, wanted, _ = asked
+    model, request, wanted, _ = parsed
     message.model_name, message.model_version, message.id = model.name, model.version, request.id
     _write_parameters(message, response.parameters)
     tail: list[Buffer] = []

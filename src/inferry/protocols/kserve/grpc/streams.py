@@ -9,11 +9,11 @@ from inferry.core import limits
 from inferry.core.errors import InferryError, QueueFullError
 from inferry.core.inference import NO_MORE, Answer, Response
 from inferry.core.tensors import Buffer
-from inferry.protocols.http import as_refusal
 from inferry.protocols.kserve.grpc import messages
 from inferry.protocols.kserve.grpc.decoding import delimited
 from inferry.protocols.kserve.service import Service
 from inferry.repository import protos
+from inferry.transport.asgi import as_refusal
 
 _INFER_RESPONSE = 2  # its number in a ModelStreamInferResponse
 
@@ -22,7 +22,7 @@ class _Turn:
     """One request of the stream."""
 
     id = ""
-    asked: messages.Asked
+    parsed: messages.ParsedMessage
     answer: Answer | None = None
     last: Response | None = None
 
@@ -64,9 +64,9 @@ class InferenceStream:
         turn.answer.add_done_callback(partial(self._on_answer, turn))
 
     def _submit(self, turn: _Turn, message: Any, raw: Sequence[Buffer]) -> Answer:
-        turn.asked = asked = messages.parse(message, raw, self._service)
-        answer = asked.model.submit(asked.request, partial(self._on_part, turn))
-        if asked.model.is_decoupled:
+        turn.parsed = parsed = messages.parse(message, raw, self._service)
+        answer = parsed.model.submit(parsed.request, partial(self._on_part, turn))
+        if parsed.model.is_decoupled:
             self._leave_line(turn)
         return answer
 
@@ -112,13 +112,13 @@ class InferenceStream:
             self._end(None)
 
     def _send(self, turn: _Turn, response: Response) -> None:
-        if response is NO_MORE and not turn.asked.wants_empty_final:
+        if response is NO_MORE and not turn.parsed.wants_empty_final:
             return
         message, error = protos.ModelStreamInferResponse(), response.error
         tail: list[Buffer] = []
         try:
             if error is None:
-                tail = messages.render(turn.asked, response, message.infer_response)
+                tail = messages.render(turn.parsed, response, message.infer_response)
         except Exception as failure:
             message, error = protos.ModelStreamInferResponse(), as_refusal(failure)
         if error and self._stops_on_error:

@@ -22,19 +22,19 @@ from inferry.tasks.chat.openai_shapes import Function, ResponseFormat
 _LOGPROBS = "message.output_text.logprobs"
 
 
-class Part(Struct):
+class InputPart(Struct):
     type: Literal["input_text", "output_text", "reasoning_text", "summary_text"]
     text: str
 
 
 class MessageItem(Struct, tag="message"):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[Part]
+    content: str | list[InputPart]
 
 
 class ReasoningItem(Struct, tag="reasoning"):
-    content: list[Part] | None = None
-    summary: list[Part] | None = None
+    content: list[InputPart] | None = None
+    summary: list[InputPart] | None = None
 
 
 class CallItem(Struct, tag="function_call"):
@@ -46,7 +46,7 @@ class CallItem(Struct, tag="function_call"):
 
 class ResultItem(Struct, tag="function_call_output"):
     call_id: str
-    output: str | list[Part]
+    output: str | list[InputPart]
 
 
 class ItemReference(Struct, tag="item_reference"):
@@ -172,5 +172,5 @@ def _add(messages: list[Message], item: Item) -> None:
             messages.append(Message("system" if role == "developer" else role, _text(content)))
 
 
-def _text(content: str | list[Part]) -> str:
+def _text(content: str | list[InputPart]) -> str:
     return content if isinstance(content, str) else "\n".join(part.text for part in content)

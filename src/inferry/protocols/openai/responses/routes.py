@@ -3,11 +3,11 @@
 from functools import partial
 
 from inferry.protocols.endpoints import Endpoint
-from inferry.protocols.http import Exchange, Route
 from inferry.protocols.openai.responses.request import ResponseRequest
 from inferry.protocols.openai.responses.store import ResponseStore
 from inferry.protocols.openai.responses.translator import ResponseTranslator
 from inferry.tasks.generation import TextGeneration
+from inferry.transport.asgi import Exchange, Route
 
 _PATH = "/v1/responses"
 

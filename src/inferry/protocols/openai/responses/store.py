@@ -12,7 +12,7 @@ from inferry.core.errors import NotFoundError, quote
 from inferry.protocols.openai.responses.request import Item
 
 
-class _Entry(NamedTuple):
+class _StoredResponse(NamedTuple):
     """As JSON, whose size is known."""
 
     history: bytes  # every item before the response's own
@@ -27,12 +27,12 @@ class ResponseStore:
     """In memory. When it is full, those that were used longest ago make way."""
 
     def __init__(self) -> None:
-        self._entries: OrderedDict[str, _Entry] = OrderedDict()
+        self._entries: OrderedDict[str, _StoredResponse] = OrderedDict()
         self._bytes = 0
         self._lock = threading.Lock()
 
     def add(self, history: list[Item], response: Json) -> None:
-        entry = _Entry(msgspec.json.encode(history), msgspec.json.encode(response))
+        entry = _StoredResponse(msgspec.json.encode(history), msgspec.json.encode(response))
         with self._lock:
             self._entries[response["id"]] = entry
             self._bytes += sum(map(len, entry))
@@ -65,7 +65,7 @@ class ResponseStore:
         with self._lock:
             self._bytes -= sum(map(len, self._entries.pop(response_id, ())))
 
-    def _find(self, response_id: str) -> _Entry:
+    def _find(self, response_id: str) -> _StoredResponse:
         with self._lock:
             if response_id not in self._entries:
                 raise MissingResponseError(

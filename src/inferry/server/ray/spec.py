@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from inferry.core.errors import LoadError, quote
-from inferry.protocols.access import Access
 from inferry.server.sources import path_of
 from inferry.server.startup import ServerConfig
+from inferry.transport.access import Access
 
 _MOST_REPLICAS = 4096
 
@@ -34,7 +34,7 @@ def read_replicas(text: str) -> Replicas:
 
 
 @dataclass(frozen=True)
-class Order:
+class ReplicaSpec:
     config: ServerConfig
     access: Access
     start_logging: Callable[[], None]
@@ -45,7 +45,7 @@ class Order:
     folder: Path | None = None  # from which relative paths start
     paths: Sequence[Path] = ()  # which the command could see, and so every node must
 
-    def from_here(self) -> "Order":
+    def from_here(self) -> "ReplicaSpec":
         """Makes its paths mean on every node what they mean in this process."""
         named = [*map(path_of, self.config.models), *self.config.repositories.roots]
         paths = [path.absolute() for path in named if os.path.lexists(path)]

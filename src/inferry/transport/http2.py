@@ -9,8 +9,8 @@ from typing import Protocol, cast
 
 from inferry.core import limits
 from inferry.core.tensors import Buffer
-from inferry.protocols.guests import Guest
-from inferry.protocols.header_blocks import BlockReader
+from inferry.transport.connections import ConnectionUsage
+from inferry.transport.header_blocks import BlockReader
 
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _TO_HTTP_1 = b"HTTP/1.1 505 Wrong Port\r\nconnection: close\r\n\r\nThis port speaks gRPC.\n"
@@ -61,7 +61,7 @@ class Receiver(Protocol):
         """Nothing more can be received or sent, whether or not all went well."""
 
 
-class Stream:
+class Http2Stream:
     """Once it has closed, what is sent is dropped."""
 
     receiver: Receiver
@@ -70,7 +70,7 @@ class Stream:
     credit = 0  # how much larger its window is than the initial one, which a peer may change
     trailers: bytes | None = None
 
-    def __init__(self, connection: "Connection", number: int) -> None:
+    def __init__(self, connection: "Http2Connection", number: int) -> None:
         self.connection, self.number = connection, number
         self.backlog: deque[memoryview] = deque()
 
@@ -91,8 +91,11 @@ class Stream:
             self.connection.pump(self)
 
 
-class Connection(asyncio.Protocol):
-    def __init__(self, accept: Callable[[Stream, Mapping[bytes, bytes]], Receiver]) -> None:
+Accept = Callable[[Http2Stream, Mapping[bytes, bytes]], Receiver]
+
+
+class Http2Connection(asyncio.Protocol):
+    def __init__(self, accept: Accept) -> None:
         self._accept = accept
         self._loop = asyncio.get_running_loop()
         # Neither happens to one whose TLS handshake fails.
@@ -100,10 +103,10 @@ class Connection(asyncio.Protocol):
         self.closed: asyncio.Future[None] = self._loop.create_future()
         self.unsent = 0  # bytes, of all its streams
         self._input, self._output = bytearray(), list[Buffer]()
-        self._has_begun = self._is_leaving = self._is_paused = self._owes_table_size = False
+        self._has_begun = self._is_going_away = self._is_paused = self._owes_table_size = False
         self._has_more_room = False
-        self._streams: dict[int, Stream] = {}
-        self._blocked: dict[Stream, None] = {}
+        self._streams: dict[int, Http2Stream] = {}
+        self._blocked: dict[Http2Stream, None] = {}
         self._last_number = self._unacknowledged = self._output_bytes = 0
         self._window = self._initial_window = _FIRST_WINDOW
         self._max_frame = _FIRST_FRAME
@@ -112,15 +115,17 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self.guest = Guest(self._transport, self._check)  # where receivers count what they hold
+        self.usage = ConnectionUsage(
+            self._transport, self._check
+        )  # where receivers count what they hold
         self.opened.set_result(None)
-        if not self.guest.admit():
+        if not self.usage.admit():
             self._transport.close()
 
     def connection_lost(self, _: Exception | None) -> None:
         for stream in list(self._streams.values()):
             self._close(stream)
-        self.guest.leave()
+        self.usage.close()
         self.closed.set_result(None)
 
     def pause_writing(self) -> None:
@@ -153,9 +158,9 @@ class Connection(asyncio.Protocol):
             self._hang_up(*violation.args)
         del buffer[:start]
 
-    def leave(self, code: Code = Code.NO_ERROR) -> None:
+    def go_away(self, code: Code = Code.NO_ERROR) -> None:
         """Takes no new streams, and closes once the others have ended."""
-        self._is_leaving = True
+        self._is_going_away = True
         if not self._has_begun:
             self._transport.close()
         self._send(_GO_AWAY, 0, 0, _WORD.pack(self._last_number) + _WORD.pack(code))
@@ -163,17 +168,17 @@ class Connection(asyncio.Protocol):
     def abort(self) -> None:
         self._transport.abort()
 
-    def reset(self, stream: Stream, code: Code) -> None:
+    def reset(self, stream: Http2Stream, code: Code) -> None:
         if stream.is_open:
             self._send(_RESET, 0, stream.number, _WORD.pack(code))
             self._close(stream)
 
-    def send_headers(self, stream: Stream, block: bytes, flags: int) -> None:
+    def send_headers(self, stream: Http2Stream, block: bytes, flags: int) -> None:
         if self._owes_table_size:  # a peer that has limited our table must hear that it is empty
             block, self._owes_table_size = b"\x20" + block, False
         self._send(_HEADERS, flags | _END_HEADERS, stream.number, block)
 
-    def pump(self, stream: Stream) -> None:
+    def pump(self, stream: Http2Stream) -> None:
         """Sends as much as the peer has room for."""
         while stream.backlog:
             room = min(self._initial_window + stream.credit, self._window, self._max_frame)
@@ -181,7 +186,7 @@ class Connection(asyncio.Protocol):
                 room = 0
             if room <= 0 or self._is_paused:
                 self._blocked[stream] = None
-                self.guest.note_unread(self.unsent)
+                self.usage.note_unread(self.unsent)
                 return
             data = stream.backlog.popleft()
             if len(data) > room:
@@ -191,7 +196,7 @@ class Connection(asyncio.Protocol):
             stream.credit -= len(data)
             stream.unsent -= len(data)
             self.unsent -= len(data)
-            self.guest.waited = 0
+            self.usage.waited = 0
             self._window -= len(data)
             self._output_bytes += len(data)
         if stream.trailers is not None and stream.is_open:
@@ -203,14 +208,14 @@ class Connection(asyncio.Protocol):
 
     def _check(self) -> None:
         """It may be idle for days, but not in the middle of something."""
-        is_halfway = self._input or self._partial_head or self.guest.arriving or self.unsent
+        is_halfway = self._input or self._partial_head or self.usage.arriving or self.unsent
         if self._has_begun and not is_halfway:
-            self.guest.waited = 0
-        elif self.guest.waited > limits.CLIENT_SECONDS:
+            self.usage.waited = 0
+        elif self.usage.waited > limits.CLIENT_SECONDS:
             self._hang_up(Code.ENHANCE_YOUR_CALM)
 
     def _hang_up(self, code: Code) -> None:
-        self.leave(code)
+        self.go_away(code)
         self._flush()
         self._transport.close()
 
@@ -271,7 +276,7 @@ class Connection(asyncio.Protocol):
         if (stream := self._streams.get(number)) is None:  # it crossed our reset
             return
         _require(stream.is_receiving, Code.STREAM_CLOSED)
-        self.guest.waited = 0
+        self.usage.waited = 0
         stream.unacknowledged += len(payload)
         if stream.unacknowledged > _OUR_WINDOW // 2:
             self._send(_WINDOW, 0, number, _WORD.pack(stream.unacknowledged))
@@ -303,10 +308,10 @@ class Connection(asyncio.Protocol):
         elif number > self._last_number:
             self._last_number = number
             is_full = len(self._streams) >= limits.GRPC_STREAMS
-            if self._is_leaving or is_full or (self.unsent and self.guest.is_crowding):
+            if self._is_going_away or is_full or (self.unsent and self.usage.is_over_budget):
                 self._send(_RESET, 0, number, _WORD.pack(Code.REFUSED_STREAM))
                 return
-            stream = self._streams[number] = Stream(self, number)
+            stream = self._streams[number] = Http2Stream(self, number)
             stream.receiver = self._accept(stream, headers)
         if stream and first_flags & _END_STREAM:
             stream.is_receiving = False
@@ -337,7 +342,7 @@ class Connection(asyncio.Protocol):
         for stream in blocked:
             self.pump(stream)
 
-    def _close(self, stream: Stream) -> None:
+    def _close(self, stream: Http2Stream) -> None:
         del self._streams[stream.number]
         self._blocked.pop(stream, None)
         stream.is_open = False
@@ -345,7 +350,7 @@ class Connection(asyncio.Protocol):
         self.unsent -= stream.unsent
         stream.receiver.on_close()
         del stream.receiver  # which holds the stream
-        if self._is_leaving or stream.unsent:
+        if self._is_going_away or stream.unsent:
             self._loop.call_soon(self._flush)
 
     def _send(self, kind: int, flags: int, number: int, payload: Buffer) -> None:
@@ -360,8 +365,8 @@ class Connection(asyncio.Protocol):
         if not self._transport.is_closing():
             self._transport.write(b"".join(output))
             buffered = self._transport.get_write_buffer_size() if self._is_paused else 0
-            self.guest.note_unread(self.unsent + buffered)
-            if self._is_leaving and not self._streams:
+            self.usage.note_unread(self.unsent + buffered)
+            if self._is_going_away and not self._streams:
                 self._transport.close()
             elif was_full:
                 self._pump_blocked()

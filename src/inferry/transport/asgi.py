@@ -13,7 +13,6 @@ import msgspec
 from inferry.core import limits
 from inferry.core.errors import InferryError, TooLargeError, TooSlowError
 from inferry.core.memory import ledger
-from inferry.protocols.json_documents import decode_strictly
 
 T = TypeVar("T")
 Event = MutableMapping[str, Any]
@@ -26,7 +25,6 @@ EVENT_STREAM = "text/event-stream; charset=utf-8"
 STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 # JSON of more than this would hold up the event loop for some milliseconds.
 INLINE_BYTES = 1 << 18
-_JSON_GROWTH = 4  # a body, its JSON and its tokens take about so many times its size
 
 log = logging.getLogger("inferry")
 
@@ -35,20 +33,20 @@ class ClientLeftError(Exception):
     """There is no one left to answer."""
 
 
-class Reply(NamedTuple):
+class HttpReply(NamedTuple):
     status: int
     body: bytes
     content_type: str
     headers: Headers
 
     @classmethod
-    def json(cls, content: object, status: int) -> "Reply":
+    def json(cls, content: object, status: int) -> "HttpReply":
         return cls(status, msgspec.json.encode(content), "application/json", [])
 
 
 Cancel = Callable[[], object]
 # Takes a request's body, and calls back with its reply, now or later, unless it is cancelled.
-Quick = Callable[[bytes, Callable[[Reply], object]], Cancel | None]
+FastHandler = Callable[[bytes, Callable[[HttpReply], object]], Cancel | None]
 
 
 def as_refusal(error: Exception) -> InferryError:
@@ -97,10 +95,6 @@ class Exchange:
         self._held.enter_context(ledger().holding(growth * len(body)))
         return body
 
-    async def read_json(self) -> Any:
-        body = await self.read_body(growth=_JSON_GROWTH)
-        return await by_size(len(body), decode_strictly, body)
-
     def close(self) -> None:
         self._held.close()
 
@@ -116,9 +110,9 @@ class Exchange:
     ) -> None:
         await self.respond(status, msgspec.json.encode(content), "application/json", headers)
 
-    async def respond_through(self, quick: Quick, body: bytes) -> None:
-        outcomes: asyncio.Queue[Reply | ClientLeftError] = asyncio.Queue()
-        cancel = quick(body, outcomes.put_nowait)
+    async def respond_through(self, handler: FastHandler, body: bytes) -> None:
+        outcomes: asyncio.Queue[HttpReply | ClientLeftError] = asyncio.Queue()
+        cancel = handler(body, outcomes.put_nowait)
         try:
             with self.on_leaving(outcomes.put_nowait):
                 outcome = await outcomes.get()
@@ -185,7 +179,7 @@ class Route(NamedTuple):
     method: str  # "*" takes any
     path: str  # unless it is the root, one that ends in "/" takes every path that starts with it
     handler: Callable[[Exchange], Awaitable[None]]
-    refusal: Callable[[InferryError], Reply] | None = None  # if not in OpenAI's shape
+    refusal: Callable[[InferryError], HttpReply] | None = None  # if not in OpenAI's shape
 
     def matches(self, path: str) -> bool:
         is_prefix = self.path.endswith("/") and self.path != "/"

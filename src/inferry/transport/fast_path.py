@@ -1,18 +1,18 @@
-"""An HTTP connection, with a short cut for inferences.
+"""An HTTP connection, with a fast path for inferences.
 
 For a small model, ASGI's task, scope and events cost more than all else together. So a POST
 whose head arrives in one read, and has nothing unusual in it, goes straight to its handler.
 """
 
 import re
+from collections.abc import Mapping
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, Protocol
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from inferry.protocols.http import Cancel, Quick, Reply
-from inferry.server.bounded import BoundedConnection
-from inferry.server.gate import Gate
+from inferry.transport.asgi import Cancel, FastHandler, HttpReply
+from inferry.transport.http1 import Http1Connection
 
 _HEAD_BYTES = 4096
 _PLAIN_HEAD = re.compile(rb"POST (/[\w./-]+) HTTP/1\.1((?:\r\n[\w-]+:[\t -~]*)+)")
@@ -20,15 +20,22 @@ _UNUSUAL = (b"transfer-encoding", b"expect", b"upgrade", b"proxy-connection")
 _H2_OFFER = re.compile(rb"\r\nupgrade: *h2c(?=\r\n)", re.IGNORECASE)
 
 
-def connection_class(gate: Gate) -> type[HttpToolsProtocol]:
-    class GatedConnection(Connection):
-        _find = staticmethod(lru_cache(1024)(partial(_find_quick, gate)))  # clients repeat heads
-        metrics_port = gate.metrics_port
+class FastPathApp(Protocol):
+    metrics_port: int | None
 
-    return GatedConnection
+    def fast_handler(self, path: str, headers: Mapping[bytes, bytes]) -> FastHandler | None:
+        """What answers such a POST without ASGI, if anything can."""
 
 
-def _find_quick(gate: Gate, head: bytes) -> tuple[Quick, int] | None:
+def connection_class(app: FastPathApp) -> type[HttpToolsProtocol]:
+    class AppConnection(FastPathConnection):
+        _find = staticmethod(lru_cache(1024)(partial(_find_handler, app)))  # clients repeat heads
+        metrics_port = app.metrics_port
+
+    return AppConnection
+
+
+def _find_handler(app: FastPathApp, head: bytes) -> tuple[FastHandler, int] | None:
     """The handler of a request with this head, and the length of its body."""
     if not (found := _PLAIN_HEAD.fullmatch(head)):
         return None
@@ -42,14 +49,14 @@ def _find_quick(gate: Gate, head: bytes) -> tuple[Quick, int] | None:
         or headers.get(b"connection", b"keep-alive").lower() != b"keep-alive"
     ):
         return None
-    quick = gate.quick(found[1].decode(), headers)
-    return (quick, int(length)) if quick else None
+    handler = app.fast_handler(found[1].decode(), headers)
+    return (handler, int(length)) if handler else None
 
 
-class Connection(BoundedConnection):
+class FastPathConnection(Http1Connection):
     _find: Any
     _parts: list[bytes]
-    _is_answering = False  # by the short cut
+    _is_answering = False  # by the fast path
     _is_last = False
     _cancel: Cancel | None = None
     _missing = 0  # bytes of the body
@@ -63,7 +70,7 @@ class Connection(BoundedConnection):
             self.flow.pause_reading()
         elif self.is_parsing or not (self.cycle is None or self.cycle.response_complete):
             super().data_received(data)
-        elif not self._take_short_cut(data):
+        elif not self._take_fast_path(data):
             # An offer of HTTP/2, as from Java's client, would make the parser drop the body.
             head, gap, rest = data.partition(b"\r\n\r\n")
             super().data_received(_H2_OFFER.sub(b"", head) + gap + rest)
@@ -88,18 +95,18 @@ class Connection(BoundedConnection):
         if self._missing:
             self.check_arrival()
         elif self._is_answering:
-            self.guest.waited = 0
+            self.usage.waited = 0
         else:
             super().check()
 
-    def _take_short_cut(self, data: bytes) -> bool:
+    def _take_fast_path(self, data: bytes) -> bool:
         end = data.find(b"\r\n\r\n", 0, _HEAD_BYTES)
         found = self._find(data[:end]) if end > 0 else None
         if not found or self.flow.write_paused or self.is_for_metrics:
             return False
         self._is_answering = True
-        self.guest.waited = 0
-        self._quick, self._missing = found
+        self.usage.waited = 0
+        self._handler, self._missing = found
         self._parts = []
         self._take_body(data[end + 4 :])
         return True
@@ -110,16 +117,16 @@ class Connection(BoundedConnection):
         if self._missing:
             self.hold(len(data))
             return
-        if self.guest.arriving:
+        if self.usage.arriving:
             self.release()
         body, self._parts = b"".join(self._parts), []
-        self._cancel = self._quick(body, self._reply)
+        self._cancel = self._handler(body, self._reply)
 
-    def _reply(self, reply: Reply) -> None:
+    def _reply(self, reply: HttpReply) -> None:
         """A batch's replies are written back to back, which wakes their clients fewer times."""
         self.loop.call_soon(self._write, reply)
 
-    def _write(self, reply: Reply) -> None:
+    def _write(self, reply: HttpReply) -> None:
         self._is_answering, self._cancel = False, None
         self.write_reply(reply, self._is_last)
         if self._held and not self.transport.is_closing():

@@ -1,4 +1,4 @@
-"""What clients' connections may take of the process: its files, its memory and its patience."""
+"""Limits on clients' connections: how many there are, the memory they hold, and their slowness."""
 
 import asyncio
 import logging
@@ -12,7 +12,7 @@ from inferry.core.memory import ledger
 from inferry.core.statistics import PROCESS_COUNTS
 from inferry.core.throttle import Throttle
 
-CROWDED = (
+MEMORY_FULL = (
     "Unfinished requests and unread responses fill a quarter of the server's memory, or all that "
     "its models leave."
 )
@@ -23,51 +23,50 @@ _OWN_FILES = 256  # for loading models and starting workers
 _CHECKS = 12  # of each connection, in the time that a client is given
 
 
-class House:
-    """What all the connections of the process share, whatever their port."""
+class ConnectionLimit:
+    """How many connections the process has and may have, on all its ports together."""
 
     def __init__(self) -> None:
         self._files = files = _most_files()
-        self.most_guests = min(limits.CONNECTIONS, files - min(_OWN_FILES, files // 2))
+        self.maximum = min(limits.CONNECTIONS, files - min(_OWN_FILES, files // 2))
+        self.num_open = 0
         self._warnings = Throttle()
-        self.guests = 0
 
     def note_refusal(self) -> None:
         PROCESS_COUNTS["connections_refused"] += 1
         if self._warnings.allows():
-            is_for_files = self.most_guests < limits.CONNECTIONS
+            is_for_files = self.maximum < limits.CONNECTIONS
             cause = f", since `ulimit -n` is {self._files}" if is_for_files else ""
-            log.warning(
-                "Connections are being refused: the limit is %d%s.", self.most_guests, cause
-            )
+            log.warning("Connections are being refused: the limit is %d%s.", self.maximum, cause)
 
 
 @cache
-def house() -> House:
-    return House()
+def connection_limit() -> ConnectionLimit:
+    return ConnectionLimit()
 
 
-class Guest:
-    """One connection. It is looked at now and then, so that a request needs no timer of its own.
+class ConnectionUsage:
+    """The memory that one connection holds, and how long it has kept the server waiting.
 
-    `waited` grows until the connection sets it to 0. `check` is called each time that it has grown.
+    One timer per connection adds to `waited` and calls `check`, so a request needs no timer of its
+    own. The connection sets `waited` back to 0 whenever its client makes progress.
     """
 
     def __init__(self, transport: asyncio.Transport, check: Callable[[], None]) -> None:
-        self._house, self._transport, self._check = house(), transport, check
-        self._house.guests += 1
+        self._limit, self._transport, self._check = connection_limit(), transport, check
+        self._limit.num_open += 1
         self.waited = self._stalled = 0.0
         self.arriving = self._unread = self._unsent = 0  # bytes
-        self._look_later()
+        self._schedule_check()
 
-    def admit(self, spare_places: int = 0) -> bool:
+    def admit(self, extra: int = 0) -> bool:
         """Whether there is room for it. A refusal is counted and logged."""
-        if not (has_room := self._house.guests <= self._house.most_guests + spare_places):
-            self._house.note_refusal()
+        if not (has_room := self._limit.num_open <= self._limit.maximum + extra):
+            self._limit.note_refusal()
         return has_room
 
     @property
-    def is_crowding(self) -> bool:
+    def is_over_budget(self) -> bool:
         """It holds some of the memory, and too much of that is held."""
         return self.arriving + self._unread > 0 and ledger().is_full_of_requests
 
@@ -80,19 +79,19 @@ class Guest:
         ledger().request_bytes += total - self._unread
         self._unread = total
 
-    def leave(self) -> None:
+    def close(self) -> None:
         self._timer.cancel()
-        self._house.guests -= 1
+        self._limit.num_open -= 1
         self.note_arriving(-self.arriving)
         self.note_unread(0)
         del self._check  # which holds the connection
 
-    def _look_later(self) -> None:
+    def _schedule_check(self) -> None:
         seconds = limits.CLIENT_SECONDS / _CHECKS
-        self._timer = asyncio.get_running_loop().call_later(seconds, self._look, seconds)
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._on_timer, seconds)
 
-    def _look(self, seconds: float) -> None:
-        self._look_later()
+    def _on_timer(self, seconds: float) -> None:
+        self._schedule_check()
         unsent = self._transport.get_write_buffer_size()
         if unsent != self._unsent:  # a client that is reading isn't idle
             self._unsent, self.waited, self._stalled = unsent, 0, 0

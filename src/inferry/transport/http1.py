@@ -9,8 +9,8 @@ from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from inferry.core import limits
-from inferry.protocols.guests import CROWDED, Guest
-from inferry.protocols.http import Reply
+from inferry.transport.asgi import HttpReply
+from inferry.transport.connections import MEMORY_FULL, ConnectionUsage
 
 _STATUS_LINES = {each.value: f"HTTP/1.1 {each.value} {each.phrase}".encode() for each in HTTPStatus}
 
@@ -27,7 +27,7 @@ class _Flow(FlowControl):
             super().resume_reading()
 
 
-class BoundedConnection(HttpToolsProtocol):
+class Http1Connection(HttpToolsProtocol):
     metrics_port: int | None = None
     is_parsing = False  # the parser is inside a request
     _is_past_head = False
@@ -37,23 +37,23 @@ class BoundedConnection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.flow = _Flow(transport, self.pipeline)
-        self.guest = Guest(transport, self.check)
+        self.usage = ConnectionUsage(transport, self.check)
         self.is_for_metrics = bool(self.server and self.server[1] == self.metrics_port)
-        if not self.guest.admit(limits.METRICS_CONNECTIONS * self.is_for_metrics):
+        if not self.usage.admit(limits.METRICS_CONNECTIONS * self.is_for_metrics):
             self._refuse(503, "The server has as many connections as it can take.")
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._withdraw()
-        self.guest.leave()
+        self.usage.close()
         super().connection_lost(exc)
         self._unset_keepalive_if_required()  # after a reset, uvicorn's timer would hold all of it
 
     def pause_writing(self) -> None:
-        self.guest.note_unread(self.transport.get_write_buffer_size())
+        self.usage.note_unread(self.transport.get_write_buffer_size())
         super().pause_writing()
 
     def resume_writing(self) -> None:
-        self.guest.note_unread(0)
+        self.usage.note_unread(0)
         super().resume_writing()
 
     def data_received(self, data: bytes) -> None:
@@ -72,7 +72,7 @@ class BoundedConnection(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         self.is_parsing = True
-        self.guest.waited = 0
+        self.usage.waited = 0
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
@@ -95,7 +95,7 @@ class BoundedConnection(HttpToolsProtocol):
         super().on_message_complete()
 
     def on_response_complete(self) -> None:
-        self.guest.waited = 0
+        self.usage.waited = 0
         self._running = self.pipeline[-1][0] if self.pipeline else None
         if self._running is None:
             self.release()  # what remains of its body is dropped
@@ -109,29 +109,29 @@ class BoundedConnection(HttpToolsProtocol):
 
     def check(self) -> None:
         if self._running:  # which keeps the time for its own body
-            self.guest.waited = 0
+            self.usage.waited = 0
         elif self.is_parsing:
             self.check_arrival()
-        elif self.guest.waited > limits.IDLE_SECONDS:
+        elif self.usage.waited > limits.IDLE_SECONDS:
             self.transport.close()
 
     def check_arrival(self) -> None:
-        if self.guest.waited > limits.CLIENT_SECONDS:
+        if self.usage.waited > limits.CLIENT_SECONDS:
             self._refuse(408, f"The request took over {limits.CLIENT_SECONDS} s to arrive.")
 
     def hold(self, size: int) -> None:
         """Counts that much more of a body that isn't whole."""
-        self.guest.note_arriving(size)
-        if self.guest.is_crowding:
-            self._refuse(503, CROWDED)
+        self.usage.note_arriving(size)
+        if self.usage.is_over_budget:
+            self._refuse(503, MEMORY_FULL)
 
     def release(self) -> None:
-        self.guest.note_arriving(-self.guest.arriving)
+        self.usage.note_arriving(-self.usage.arriving)
 
-    def write_reply(self, reply: Reply, is_last: bool) -> None:
+    def write_reply(self, reply: HttpReply, is_last: bool) -> None:
         if self.transport.is_closing():
             return
-        self.guest.waited = 0
+        self.usage.waited = 0
         status, body, content_type, headers = reply
         if is_last:
             headers = [*headers, (b"connection", b"close")]
@@ -152,7 +152,7 @@ class BoundedConnection(HttpToolsProtocol):
         """Ends the connection. The cause is given unless it would pass for another's response."""
         own = self.cycle if self._is_past_head else None
         if self._running in (None, own) and not (own and own.response_started):
-            self.write_reply(Reply.json({"error": cause}, status), True)
+            self.write_reply(HttpReply.json({"error": cause}, status), True)
         self._withdraw()
         self.release()
         self.transport.close()

@@ -1,20 +1,16 @@
-"""The gRPC port."""
+"""A port that speaks HTTP/2: listening, and draining its connections."""
 
 import asyncio
 import socket
 import ssl
-from functools import partial
 
-from inferry.protocols.access import Access
-from inferry.protocols.http2 import Connection
-from inferry.protocols.kserve.grpc.calls import accept
-from inferry.protocols.kserve.service import Service
+from inferry.transport.http2 import Accept, Http2Connection
 
 
-class Endpoint:
-    def __init__(self, service: Service, access: Access) -> None:
-        self._accept = partial(accept, service, access)
-        self._connections: set[Connection] = set()
+class Http2Server:
+    def __init__(self, accept: Accept) -> None:
+        self._accept = accept
+        self._connections: set[Http2Connection] = set()
         self._server: asyncio.Server | None = None
 
     async def listen(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
@@ -29,14 +25,14 @@ class Endpoint:
             self._server.close()
         await asyncio.sleep(0)  # for a connection that has just been accepted
         for connection in self._connections:
-            connection.leave()
+            connection.go_away()
         while self._connections and not deadline.is_set():
             await asyncio.sleep(0.02)
         for connection in self._connections:
             connection.abort()
 
-    def _connect(self) -> Connection:
-        connection = Connection(self._accept)
+    def _connect(self) -> Http2Connection:
+        connection = Http2Connection(self._accept)
         connection.opened.add_done_callback(lambda _: self._connections.add(connection))
         connection.closed.add_done_callback(lambda _: self._connections.discard(connection))
         return connection

@@ -1,24 +1,24 @@
-"""What stands before the application on an HTTP port: keys, origins, and the log of requests."""
+"""ASGI middleware for an HTTP port: it checks keys and origins, and logs each request."""
 
 import re
 from collections.abc import Mapping
 
 from inferry.core.errors import InferryError, UnauthorizedError
-from inferry.protocols.access import Access, Need
-from inferry.protocols.http import Event, Exchange, Headers, Quick, Receive, Reply, Send
-from inferry.protocols.request_log import RequestLog, is_logging_requests
 from inferry.server.app import App
+from inferry.transport.access import Access, Need
+from inferry.transport.asgi import Event, Exchange, FastHandler, Headers, HttpReply, Receive, Send
+from inferry.transport.request_log import RequestLog, is_logging_requests
 
 _HEALTH = re.compile(r"/health|/ping|/v2/health/(live|ready)|/v2/models/.+/ready")
 _CHALLENGE = (b"www-authenticate", b'Basic realm="Inferry: any name, and the key as password"')
 
 
-class Gate:
+class AccessMiddleware:
     def __init__(self, app: App, access: Access, *, tells_id: bool = True) -> None:
         self._app, self._access, self._tells_id = app, access, tells_id
         self.metrics_port = app.metrics_port
 
-    def quick(self, path: str, headers: Mapping[bytes, bytes]) -> Quick | None:
+    def fast_handler(self, path: str, headers: Mapping[bytes, bytes]) -> FastHandler | None:
         """Only for a request about which there is nothing more to say."""
         if b"origin" in headers or is_logging_requests():
             return None
@@ -26,7 +26,7 @@ class Gate:
             self._access.check_key(_need("POST", path), headers)
         except InferryError:
             return None
-        return self._app.quick(path, headers)
+        return self._app.fast_handler(path, headers)
 
     async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -47,14 +47,14 @@ class Gate:
             added.append((b"x-request-id", entry.id.encode()))
         try:
             with entry.current():
-                if reply := self._turn_away(exchange, added):
+                if reply := self._screen(exchange, added):
                     await exchange.respond(*reply)
                 else:
                     await self._app(scope, receive, send_with_headers)
         finally:
             entry.close(status)
 
-    def _turn_away(self, exchange: Exchange, added: Headers) -> Reply | None:
+    def _screen(self, exchange: Exchange, added: Headers) -> HttpReply | None:
         """The reply to a request that goes no further."""
         headers = exchange.headers
         try:
@@ -63,7 +63,9 @@ class Gate:
                 added.append((b"access-control-expose-headers", b"*"))
                 if exchange.method == "OPTIONS":  # a browser's question, which carries no key
                     asked = headers.get(b"access-control-request-headers", b"")
-                    return Reply(200, b"", "text/plain", [(b"access-control-allow-headers", asked)])
+                    return HttpReply(
+                        200, b"", "text/plain", [(b"access-control-allow-headers", asked)]
+                    )
             self._access.check_key(_need(exchange.method, exchange.path), headers)
         except InferryError as error:
             added += [_CHALLENGE] * isinstance(error, UnauthorizedError)
