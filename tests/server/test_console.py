@@ -171,9 +171,9 @@ def description(server):
 def test_the_description_is_valid_and_has_every_route(description):
     openapi_spec_validator.validate(description)
     paths = [re.sub(r"\{\w+\}", "x", path) for path in description["paths"]]
-    routes = inferry.Server({}).asgi._routes
-    missing = {route.path for route in routes if not any(map(route.matches, paths))}
-    assert missing == {"/console/", "/console/state"}
+    routes = inferry.Server({}).asgi._router.routes
+    described = {route.label for route in routes if any(map(route.pattern.fullmatch, paths))}
+    assert {route.label for route in routes} - described == {"/console/", "/console/state"}
 
 
 def test_real_answers_fit_their_descriptions(server, description):

@@ -8,7 +8,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from typing import Any, ClassVar, Generic, TypeVar
@@ -28,7 +28,8 @@ from inferry.tasks.encoding import QueuedTask, Work
 from inferry.tasks.generation import Prompt, TextGeneration
 from inferry.tasks.job import Delta, Job
 from inferry.tasks.text_task import TextTask
-from inferry.transport.asgi import EVENT_STREAM, STREAM_HEADERS, Exchange, HttpReply, Route
+from inferry.transport.asgi import EVENT_STREAM, STREAM_HEADERS, Exchange, HttpReply
+from inferry.transport.routing import Route
 
 B = TypeVar("B", bound=Body)
 T = TypeVar("T", bound=TextTask)
@@ -117,7 +118,7 @@ class EndpointRunner:
     def routes_of(self, api: Api) -> list[Route]:
         by_path = groupby(api.endpoints, lambda each: each.path)
         posts = [Route("POST", path, partial(self._answer, api, [*own])) for path, own in by_path]
-        return [route._replace(refusal=api.refusal) for route in (*posts, *api.routes)]
+        return [replace(route, refusal=api.refusal) for route in (*posts, *api.routes)]
 
     async def _answer(self, api: Api, kinds: list[Endpoint[Any, Any]], exchange: Exchange) -> None:
         body = await read_object(exchange)

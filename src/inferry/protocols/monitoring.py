@@ -19,7 +19,8 @@ from inferry.core.manager import ModelManager
 from inferry.core.model import Control
 from inferry.core.statistics import PROCESS_COUNTS, Duration
 from inferry.protocols.kserve.metrics import TritonMetrics
-from inferry.transport.asgi import Exchange, Route
+from inferry.transport.asgi import Exchange
+from inferry.transport.routing import Route
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0)
 

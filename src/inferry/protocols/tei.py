@@ -16,7 +16,8 @@ from inferry.tasks.encoding import QueuedTask, Work
 from inferry.tasks.reranking import Reranking
 from inferry.tasks.scores import Label, Ranked
 from inferry.tasks.tagging import Tagging
-from inferry.transport.asgi import Exchange, Route
+from inferry.transport.asgi import Exchange
+from inferry.transport.routing import Route
 
 _ERRORS = {429: "Overloaded", 500: "Backend", 503: "Unhealthy"}
 _POOLINGS = {"first": "cls", "last": "last_token"}

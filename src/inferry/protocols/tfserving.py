@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cache
-from itertools import chain
+from itertools import chain, product
 from typing import Any
 
 import msgspec
@@ -32,16 +32,14 @@ from inferry.protocols.json_documents import (
 )
 from inferry.protocols.json_tensors import decode_data, plain, runs_of_rows
 from inferry.protocols.kserve.service import Service
+from inferry.protocols.openai.errors import error_json
 from inferry.protocols.openai.routes import model_card
-from inferry.transport.asgi import Exchange, HttpReply, Route, by_size
+from inferry.transport.asgi import Exchange, HttpReply, by_size
+from inferry.transport.routing import Handler, Route
 
 Json = dict[str, Any]
 
-_PATH = re.compile(
-    r"/v1/models?/(?P<name>.+?)(?:/versions?/(?P<version>[^/:]+)|/labels/(?P<label>[^/:]+))?"
-    r"(?P<action>/metadata|:predict|:classify|:regress)?",
-    re.DOTALL,
-)
+_WHICH_VERSION = ("/versions/{version}", "/version/{version}", "/labels/{label}", "")
 _SIGNATURE = "serving_default"
 _STATES = {State.LOADING: "LOADING", State.READY: "AVAILABLE", State.UNLOADED: "AVAILABLE"}
 _TYPES = {"FP16": "HALF", "FP32": "FLOAT", "FP64": "DOUBLE", "BF16": "BFLOAT16", "BYTES": "STRING"}
@@ -60,50 +58,61 @@ _ROWS, _NAMED = map(msgspec.json.Decoder, (list[msgspec.Raw], dict[str, msgspec.
 class TFServingProtocol:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self.routes = [
-            Route("GET", "/v1/models/", self._show),
-            *(Route("*", path, self._route, _refusal) for path in ("/v1/models/", "/v1/model/")),
+        actions: list[tuple[str, str, Handler]] = [
+            ("POST", ":predict", self._predict),
+            ("GET", "/metadata", self._show_metadata),
+            ("*", ":classify", _refuse_unserved),
+            ("*", ":regress", _refuse_unserved),
+            ("GET", "", self._show_status),
         ]
-
-    async def _show(self, exchange: Exchange) -> None:
-        """OpenAI's clients also ask for a bare name, and there an error has their shape."""
-        try:
-            await self._route(exchange)
-        except InferryError as error:
-            found = _PATH.fullmatch(exchange.path)
-            if not found or found.lastgroup == "name":
-                raise
-            await exchange.respond(*_refusal(error))
-
-    async def _route(self, exchange: Exchange) -> None:
-        if not (found := _PATH.fullmatch(exchange.path)):
-            raise InvalidRequestError(f"Name a model after {quote(exchange.path)}.")
-        name, version, label, action = found.groups("")
-        if label or action in (":classify", ":regress"):
-            raise UnsupportedError("Labels, :classify and :regress aren't served. Use :predict.")
-        method = "POST" if action == ":predict" else "GET"
-        if exchange.method.replace("HEAD", "GET") != method:
-            raise WrongMethodError(exchange.path, method)
-        models = self._service.models
-        model = models.find(name, version)
-        if action == ":predict":
-            body = await exchange.read_body(self._service.options.max_body_bytes)
-            async with models.lease(name, version, wait=exchange.unless_left) as model:
-                answer = await exchange.unless_left(
-                    _predict(model, body, self._service.item_requests)
+        self.routes = [Route("GET", "/v1/models/", _ask_for_name)]
+        for root in ("/v1/models/", "/v1/model/"):
+            self.routes.append(Route("*", root, _ask_for_name, _refusal))
+            for which, (methods, action, handler) in product(_WHICH_VERSION, actions):
+                path = root + "{name:segments}" + which + action
+                if "{label}" in path:
+                    methods, handler = "*", _refuse_unserved
+                is_shared = path == "/v1/models/{name:segments}"
+                self.routes.append(
+                    Route(methods, path, handler, _shared_refusal if is_shared else _refusal)
                 )
-            await exchange.respond(200, answer, "application/json")
-        elif action:
-            async with models.lease(name, version) as model:
-                await exchange.respond_json(_metadata(model))
-        else:
-            versions = [model] if version else models.versions(name)
-            statuses = [_status(each) for each in reversed(versions)]
-            await exchange.respond_json({**model_card(model), "model_version_status": statuses})
+
+    async def _predict(self, exchange: Exchange, name: str, version: str = "") -> None:
+        models, tally = self._service.models, self._service.item_requests
+        models.find(name, version)  # an unknown model is refused before its body is read
+        body = await exchange.read_body(self._service.options.max_body_bytes)
+        async with models.lease(name, version, wait=exchange.unless_left) as model:
+            answer = await exchange.unless_left(_predict(model, body, tally))
+        await exchange.respond(200, answer, "application/json")
+
+    async def _show_metadata(self, exchange: Exchange, name: str, version: str = "") -> None:
+        async with self._service.models.lease(name, version) as model:
+            await exchange.respond_json(_metadata(model))
+
+    async def _show_status(self, exchange: Exchange, name: str, version: str = "") -> None:
+        model = self._service.models.find(name, version)
+        versions = [model] if version else self._service.models.versions(name)
+        statuses = [_status(each) for each in reversed(versions)]
+        await exchange.respond_json({**model_card(model), "model_version_status": statuses})
+
+
+async def _ask_for_name(exchange: Exchange) -> None:
+    raise InvalidRequestError(f"Name a model after {quote(exchange.path)}.")
+
+
+async def _refuse_unserved(_: Exchange, **names: str) -> None:
+    raise UnsupportedError("Labels, :classify and :regress aren't served. Use :predict.")
 
 
 def _refusal(error: InferryError) -> HttpReply:
     return HttpReply.json({"error": str(error)}, error.status)
+
+
+def _shared_refusal(error: InferryError) -> HttpReply:
+    """OpenAI's clients also GET a model by its bare name, so there an error has their shape."""
+    if isinstance(error, WrongMethodError):
+        return _refusal(error)
+    return HttpReply.json(error_json(error), error.status)
 
 
 def _status(model: Model) -> Json:

@@ -1,7 +1,6 @@
 """TorchServe's inference API. A request is one instance, and its answer has no envelope."""
 
 import asyncio
-import re
 import uuid
 from typing import Any
 
@@ -13,7 +12,6 @@ from inferry.core.errors import (
     InvalidRequestError,
     NotFoundError,
     UnknownModelError,
-    WrongMethodError,
     quote,
 )
 from inferry.core.inference import TensorModel
@@ -31,9 +29,9 @@ from inferry.protocols.json_documents import (
 )
 from inferry.protocols.json_tensors import decode_data, plain
 from inferry.protocols.kserve.service import Service
-from inferry.transport.asgi import Exchange, HttpReply, Route, by_size
+from inferry.transport.asgi import Exchange, HttpReply, by_size
+from inferry.transport.routing import Route
 
-_PATH = re.compile(r"/predictions/(.*?)/?|/models/(.+)/invoke|/invocations", re.DOTALL)
 _NAMED = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _RAW = msgspec.json.Decoder(msgspec.Raw)
 _JSON = "application/json"
@@ -53,9 +51,11 @@ class TorchServeProtocol:
         self._service = service
         self.routes = [
             Route("GET", "/ping", self._ping, _refusal),
-            Route("*", "/predictions/", self._predict, _refusal),
-            Route("*", "/invocations", self._predict, _refusal),
-            Route("*", "/models/", self._predict, _refusal),
+            Route("POST, PUT", "/predictions/{name:path}/", self._predict, _refusal),
+            Route("POST, PUT", "/predictions/{name:path}", self._predict, _refusal),
+            Route("POST, PUT", "/invocations", self._predict, _refusal),
+            Route("POST, PUT", "/models/{name:segments}/invoke", self._predict, _refusal),
+            Route("*", "/models/{rest:path}", _refuse_management, _refusal),
         ]
 
     async def _ping(self, exchange: Exchange) -> None:
@@ -64,12 +64,8 @@ class TorchServeProtocol:
         else:
             await exchange.respond_json({"status": "Unhealthy"}, 500)
 
-    async def _predict(self, exchange: Exchange) -> None:
-        if not (found := _PATH.fullmatch(exchange.path)):
-            raise NotFoundError("Under /models/ there is only NAME/invoke. /v2 manages models.")
-        if exchange.method not in ("POST", "PUT"):
-            raise WrongMethodError(exchange.path, "POST, PUT")
-        name = found[1] or found[2] or exchange.query.get("model_name")
+    async def _predict(self, exchange: Exchange, name: str = "") -> None:
+        name = name or exchange.query.get("model_name", "")
         name, version = self._find(name or model_named(self._service.models, None).name)
         body = await exchange.read_body(self._service.options.max_body_bytes)
         content_type = exchange.headers.get(b"content-type", b"").decode("latin-1")
@@ -98,6 +94,10 @@ class TorchServeProtocol:
                 raise
         version = version.removesuffix(".0")
         return self._service.models.find(name, version).name, version
+
+
+async def _refuse_management(_: Exchange, rest: str) -> None:
+    raise NotFoundError("Under /models/ there is only NAME/invoke. /v2 manages models.")
 
 
 def _refusal(error: InferryError) -> HttpReply:

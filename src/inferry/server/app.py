@@ -11,7 +11,7 @@ from inferry.protocols import tei, tokens
 from inferry.protocols.anthropic import routes as anthropic
 from inferry.protocols.console.routes import ConsoleProtocol
 from inferry.protocols.endpoints import EndpointRunner
-from inferry.protocols.kserve.routes import KServeProtocol
+from inferry.protocols.kserve import routes as kserve
 from inferry.protocols.kserve.service import Service, ServiceOptions
 from inferry.protocols.monitoring import Monitoring
 from inferry.protocols.ollama import routes as ollama
@@ -30,10 +30,10 @@ from inferry.transport.asgi import (
     FastHandler,
     HttpReply,
     Receive,
-    Route,
     Send,
     as_refusal,
 )
+from inferry.transport.routing import Route, Router
 
 _CLIENT_LEFT = 499  # the status that nginx logs for it
 
@@ -67,14 +67,13 @@ class App:
         self.metrics_port = metrics_port
         self.service = Service(models, control, options or ServiceOptions())
         self._monitoring = Monitoring(models, control)
-        self._kserve = KServeProtocol(self.service)
+        self._kserve = kserve.KServeProtocol(self.service)
         apis = openai.api(models), anthropic.API, ollama.api(models), tei.api(models), tokens.API
         runner = EndpointRunner(models, self._monitoring.note_first_token)
         self._text_paths = {each.path for api in apis for each in api.endpoints} - {"/"}
-        self._text_routes = [route for api in apis for route in runner.routes_of(api)]
-        self._routes = [
-            *self._text_routes,
-            *self._kserve.routes,
+        routes = [route for api in apis for route in runner.routes_of(api)] + self._kserve.routes
+        self._refusal_router = Router(routes)  # these refuse a wrong key in their own shapes
+        routes += [
             *PredictProtocol(models).routes,
             *TFServingProtocol(self.service).routes,
             *TorchServeProtocol(self.service).routes,
@@ -82,12 +81,13 @@ class App:
             *OpenApiProtocol(apis).routes,
             *ConsoleProtocol(models, control, self._text_requests).routes,
         ]
+        self._router, self._metrics_router = Router(routes), Router(self._monitoring.routes)
 
     async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
             monitors = self.metrics_port and scope["server"][1] == self.metrics_port
-            routes = self._monitoring.routes if monitors else self._routes
-            await self._serve(Exchange(scope, receive, send), routes)
+            router = self._metrics_router if monitors else self._router
+            await self._serve(Exchange(scope, receive, send), router)
         elif scope["type"] == "lifespan":
             for _ in ("startup", "shutdown"):
                 await send({"type": f"{(await receive())['type']}.complete"})
@@ -100,12 +100,12 @@ class App:
 
         def counted(body: bytes, on_reply: Callable[[HttpReply], object]) -> Cancel | None:
             def finish(reply: HttpReply) -> None:
-                note("/v2/", reply.status, time.perf_counter() - started)
+                note(kserve.LABEL, reply.status, time.perf_counter() - started)
                 on_reply(reply)
 
             def leave() -> None:
                 if cancel and cancel():
-                    note("/v2/", _CLIENT_LEFT, time.perf_counter() - started)
+                    note(kserve.LABEL, _CLIENT_LEFT, time.perf_counter() - started)
 
             started = time.perf_counter()
             cancel = answer(body, finish)
@@ -115,8 +115,7 @@ class App:
 
     def refusal(self, path: str, error: InferryError) -> HttpReply:
         """For a request that is turned away before it reaches its route."""
-        routes = (each for each in (*self._text_routes, *self._kserve.routes) if each.matches(path))
-        return _refusal(next(routes, None), error)
+        return _refusal(self._refusal_router.find("POST", path)[0], error)
 
     def _text_requests(self) -> Duration:
         """Those that are counted by their routes. A model of tensors keeps its own count."""
@@ -124,18 +123,16 @@ class App:
         total.add(self.service.item_requests.seconds, self.service.item_requests.count)
         return total
 
-    async def _serve(self, exchange: Exchange, routes: list[Route]) -> None:
+    async def _serve(self, exchange: Exchange, router: Router) -> None:
         started = time.perf_counter()
-        methods = ("*", exchange.method.replace("HEAD", "GET"))
-        matches = [route for route in routes if route.matches(exchange.path)]
-        route = min(matches, key=lambda each: each.method not in methods, default=None)
+        route, parameters = router.find(exchange.method, exchange.path)
         try:
             try:
                 if route is None:
-                    raise _no_route(exchange.path, routes)
-                if route.method not in methods:
-                    raise WrongMethodError(exchange.path, route.method)
-                await route.handler(exchange)
+                    raise _no_route(exchange.path, router)
+                if not route.allows(exchange.method):
+                    raise WrongMethodError(exchange.path, route.methods)
+                await route.handler(exchange, **parameters)
                 status = exchange.status or 200
             except ClientLeftError:
                 raise
@@ -146,11 +143,12 @@ class App:
         finally:
             exchange.close()
         seconds = time.perf_counter() - started
-        self._monitoring.note_request(route.path if route else "other", status, seconds)
+        self._monitoring.note_request(route.label if route else "other", status, seconds)
 
 
-def _no_route(path: str, routes: list[Route]) -> NotFoundError:
-    known = dict.fromkeys(each.path + "..." * each.matches(f"{each.path}x") for each in routes)
+def _no_route(path: str, router: Router) -> NotFoundError:
+    labels = dict.fromkeys(route.label for route in router.routes)
+    known = (f"{each}..." if each.endswith("/") and each != "/" else each for each in labels)
     return NotFoundError(f"There is no route {quote(path)}. Try {', '.join(known)}.")
 
 

@@ -1,4 +1,4 @@
-"""The little that the protocols need over bare ASGI: bodies, answers and routes."""
+"""The little that the protocols need over bare ASGI: reading a request, and answering it."""
 
 import asyncio
 import logging
@@ -173,14 +173,3 @@ class Exchange:
             if not event.get("more_body") and size <= limit:
                 return b"".join(parts)
         raise TooLargeError(f"The body is larger than the limit of {limit} bytes.")
-
-
-class Route(NamedTuple):
-    method: str  # "*" takes any
-    path: str  # unless it is the root, one that ends in "/" takes every path that starts with it
-    handler: Callable[[Exchange], Awaitable[None]]
-    refusal: Callable[[InferryError], HttpReply] | None = None  # if not in OpenAI's shape
-
-    def matches(self, path: str) -> bool:
-        is_prefix = self.path.endswith("/") and self.path != "/"
-        return path.startswith(self.path) if is_prefix else path == self.path

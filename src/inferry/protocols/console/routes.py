@@ -8,7 +8,8 @@ from inferry.core.manager import ModelManager
 from inferry.core.model import Control
 from inferry.core.statistics import Duration
 from inferry.protocols.console.state import snapshot
-from inferry.transport.asgi import Exchange, Route
+from inferry.transport.asgi import Exchange
+from inferry.transport.routing import Route
 
 _STATIC = Path(__file__).with_name("static")
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
@@ -30,7 +31,7 @@ class ConsoleProtocol:
         self.routes = [
             Route("GET", "/", _send_file),
             Route("GET", "/console/state", self._send_state),
-            Route("GET", "/console/", _send_file),
+            Route("GET", "/console/{name:path}", _send_file),
         ]
 
     async def _send_state(self, exchange: Exchange) -> None:
@@ -39,10 +40,10 @@ class ConsoleProtocol:
         await exchange.respond_json(state, headers=_HEADERS)
 
 
-async def _send_file(exchange: Exchange) -> None:
-    files = {f"/console/{file.name}": file for file in _STATIC.iterdir()}
-    files["/"] = files.pop("/console/index.html")
-    if not (file := files.get(exchange.path)) or file.suffix not in _TYPES:
+async def _send_file(exchange: Exchange, name: str | None = None) -> None:
+    files: dict[str | None, Path] = {file.name: file for file in _STATIC.iterdir()}
+    files[None] = files.pop("index.html")  # its links are relative to the root
+    if not (file := files.get(name)) or file.suffix not in _TYPES:
         raise NotFoundError(f"The console has no file {quote(exchange.path)}.")
     await exchange.respond(
         200, file.read_bytes(), f"{_TYPES[file.suffix]}; charset=utf-8", _HEADERS

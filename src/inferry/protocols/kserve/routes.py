@@ -12,7 +12,6 @@ from inferry.core.errors import (
     InvalidRequestError,
     NotFoundError,
     UnsupportedError,
-    WrongMethodError,
     quote,
 )
 from inferry.core.inference import TensorModel
@@ -21,12 +20,12 @@ from inferry.protocols.json_documents import decode_strictly
 from inferry.protocols.kserve.generate import generate, generate_stream
 from inferry.protocols.kserve.inference import Inference, refusal
 from inferry.protocols.kserve.service import NO_CUDA_MEMORY, NO_SETTINGS, Service
-from inferry.transport.asgi import Exchange, FastHandler, Route, by_size
+from inferry.transport.asgi import Exchange, FastHandler, by_size
 from inferry.transport.compression import inflate
+from inferry.transport.routing import Handler, Route
 
-_MODEL = r"/models/(.+?)(?:/versions/([^/]+))?"
-_INFER = re.compile(f"/v2{_MODEL}/infer")
-_REGION = r"(?:/region/([^/]+))?"
+LABEL = "/v2/"  # of all these routes, in metrics
+_INFER = re.compile(r"/v2/models/(.+?)(?:/versions/([^/]+))?/infer")
 
 Generate = Callable[[Exchange, TensorModel, bytes], Awaitable[None]]
 
@@ -44,30 +43,47 @@ class _Options(msgspec.Struct):
 class KServeProtocol:
     def __init__(self, service: Service) -> None:
         self._service = service
-        table: list[tuple[str, str, Callable[..., Awaitable[None]]]] = [
-            ("POST", f"{_MODEL}/infer", self._infer),
-            ("POST", f"{_MODEL}/generate", partial(self._generate, generate)),
-            ("POST", f"{_MODEL}/generate_stream", partial(self._generate, generate_stream)),
+        memory = service.memory
+        of_model: list[tuple[str, str, Handler]] = [
+            ("POST", "/infer", self._infer),
+            ("POST", "/generate", partial(self._generate, generate)),
+            ("POST", "/generate_stream", partial(self._generate, generate_stream)),
+            ("GET", "/ready", _check(service.is_model_ready)),
+            ("GET", "/config", _fetch(service.model_config)),
+            ("GET", "/stats", _show(service.statistics)),
+            ("*", "/trace/setting", _refuse_settings),
+            ("GET", "", _fetch(service.model_metadata)),
+        ]
+        table: list[tuple[str, str, Handler]] = [
+            *(
+                (methods, "/models/{name:segments}" + version + action, handler)
+                for methods, action, handler in of_model
+                for version in ("/versions/{version}", "")
+            ),
+            ("GET", "/", _show(service.server_metadata)),
             ("GET", "/health/live", _check(lambda: True)),
             ("GET", "/health/ready", _check(service.is_ready)),
-            ("GET", f"{_MODEL}/ready", _check(service.is_model_ready)),
-            ("GET", f"{_MODEL}/config", _fetch(service.model_config)),
-            ("GET", f"(?:{_MODEL}|/models)/stats", _show(service.statistics)),
-            ("*", "/logging|(?:/models/.+)?/trace/setting", _refuse_settings),
-            ("GET", _MODEL, _fetch(service.model_metadata)),
-            ("GET", "/?", _show(service.server_metadata)),
+            ("GET", "/models/stats", _show(service.statistics)),
+            ("*", "/logging", _refuse_settings),
+            ("*", "/trace/setting", _refuse_settings),
             ("POST", "/repository/index", self._index),
-            ("POST", "/repository/models/(.+)/load", partial(self._manage, service.load)),
-            ("POST", "/repository/models/(.+)/unload", partial(self._manage, service.unload)),
-            ("GET", f"/systemsharedmemory{_REGION}/status", _show(service.memory.status)),
-            ("POST", "/systemsharedmemory/region/([^/]+)/register", self._register),
-            ("POST", f"/systemsharedmemory{_REGION}/unregister", self._unregister),
-            ("GET", f"/cudasharedmemory{_REGION}/status", _show(lambda _: [])),
-            ("POST", "/cudasharedmemory/region/[^/]+/register", _refuse_cuda),
-            ("POST", f"/cudasharedmemory{_REGION}/unregister", _check(lambda _: True)),
+            ("POST", "/repository/models/{name:segments}/load", self._load),
+            ("POST", "/repository/models/{name:segments}/unload", self._unload),
+            ("POST", "/systemsharedmemory/region/{name}/register", self._register),
+            ("POST", "/cudasharedmemory/region/{name}/register", _refuse_cuda),
         ]
-        self._table = [(verb, re.compile(path), handler) for verb, path, handler in table]
-        self.routes = [Route("*", path, self._route, refusal) for path in ("/v2/", "/v2")]
+        for region in ("/region/{name}", ""):
+            table += [
+                ("GET", f"/systemsharedmemory{region}/status", _show(memory.status)),
+                ("POST", f"/systemsharedmemory{region}/unregister", self._unregister),
+                ("GET", f"/cudasharedmemory{region}/status", _show(lambda **_: [])),
+                ("POST", f"/cudasharedmemory{region}/unregister", _check(lambda **_: True)),
+            ]
+        table.append(("*", "/{rest:path}", _refuse_unknown))
+        self.routes = [
+            *(Route(methods, f"/v2{path}", act, refusal, LABEL) for methods, path, act in table),
+            Route("GET", "/v2", _show(service.server_metadata), refusal),
+        ]
 
     @staticmethod
     def example(model: Model) -> tuple[str, None] | None:
@@ -85,15 +101,6 @@ class KServeProtocol:
             return Inference(self._service, found[1], found[2] or "", headers)
         return None
 
-    async def _route(self, exchange: Exchange) -> None:
-        path = exchange.path.removeprefix("/v2")
-        for method, pattern, handler in self._table:
-            if found := pattern.fullmatch(path):
-                if method not in ("*", exchange.method.replace("HEAD", "GET")):
-                    raise WrongMethodError(exchange.path, method)
-                return await handler(exchange, *found.groups(""))
-        raise NotFoundError(f"There is no route {quote(exchange.path)}.")
-
     async def _read_body(self, exchange: Exchange) -> bytes:
         limit = self._service.options.max_body_bytes
         body = await exchange.read_body(limit)
@@ -102,12 +109,12 @@ class KServeProtocol:
             return body
         return await asyncio.to_thread(inflate, body, encoding, limit)
 
-    async def _infer(self, exchange: Exchange, name: str, version: str) -> None:
+    async def _infer(self, exchange: Exchange, name: str, version: str = "") -> None:
         inference = Inference(self._service, name, version, exchange.headers, is_counted=True)
         await exchange.respond_through(inference, await self._read_body(exchange))
 
     async def _generate(
-        self, answer: Generate, exchange: Exchange, name: str, version: str
+        self, answer: Generate, exchange: Exchange, name: str, version: str = ""
     ) -> None:
         body = await self._read_body(exchange)
         async with self._service.models.lease(name, version, wait=exchange.unless_left) as model:
@@ -124,10 +131,12 @@ class KServeProtocol:
         options = await self._read_options(exchange)
         await exchange.respond_json(await self._service.index(only_ready=options.ready))
 
-    async def _manage(
-        self, act: Callable[[str, dict[str, Any]], Awaitable[None]], exchange: Exchange, name: str
-    ) -> None:
-        await act(name, (await self._read_options(exchange)).parameters)
+    async def _load(self, exchange: Exchange, name: str) -> None:
+        await self._service.load(name, (await self._read_options(exchange)).parameters)
+        await _say(exchange, True)
+
+    async def _unload(self, exchange: Exchange, name: str) -> None:
+        await self._service.unload(name, (await self._read_options(exchange)).parameters)
         await _say(exchange, True)
 
     async def _register(self, exchange: Exchange, name: str) -> None:
@@ -135,7 +144,7 @@ class KServeProtocol:
         self._service.memory.register(name, options.key, options.offset, options.byte_size)
         await _say(exchange, True)
 
-    async def _unregister(self, exchange: Exchange, name: str) -> None:
+    async def _unregister(self, exchange: Exchange, name: str = "") -> None:
         self._service.memory.unregister(name)
         await _say(exchange, True)
 
@@ -144,24 +153,28 @@ async def _say(exchange: Exchange, verdict: bool) -> None:
     await exchange.respond(200 if verdict else 400, b"", "text/plain")
 
 
-def _check(ask: Callable[..., bool]) -> Callable[..., Awaitable[None]]:
-    return lambda exchange, *names: _say(exchange, ask(*names))
+def _check(ask: Callable[..., bool]) -> Handler:
+    return lambda exchange, **names: _say(exchange, ask(**names))
 
 
-def _show(describe: Callable[..., object]) -> Callable[..., Awaitable[None]]:
-    return lambda exchange, *names: exchange.respond_json(describe(*names))
+def _show(describe: Callable[..., object]) -> Handler:
+    return lambda exchange, **names: exchange.respond_json(describe(**names))
 
 
-def _fetch(describe: Callable[..., Awaitable[object]]) -> Callable[..., Awaitable[None]]:
-    async def handle(exchange: Exchange, *names: str) -> None:
-        await exchange.respond_json(await describe(*names))
+def _fetch(describe: Callable[..., Awaitable[object]]) -> Handler:
+    async def handle(exchange: Exchange, **names: str) -> None:
+        await exchange.respond_json(await describe(**names))
 
     return handle
 
 
-async def _refuse_settings(_: Exchange) -> None:
+async def _refuse_settings(_: Exchange, **names: str) -> None:
     raise UnsupportedError(NO_SETTINGS)
 
 
-async def _refuse_cuda(_: Exchange) -> None:
+async def _refuse_unknown(exchange: Exchange, rest: str) -> None:
+    raise NotFoundError(f"There is no route {quote(exchange.path)}.")
+
+
+async def _refuse_cuda(_: Exchange, **names: str) -> None:
     raise UnsupportedError(NO_CUDA_MEMORY)

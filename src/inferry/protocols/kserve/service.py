@@ -72,7 +72,7 @@ class Service:
             return all(state.takes_requests for state in states)
         return any(state.takes_requests for state in states) or State.LOADING not in states
 
-    def is_model_ready(self, name: str, version: str) -> bool:
+    def is_model_ready(self, name: str, version: str = "") -> bool:
         try:
             return self.models.find(name, version).state.takes_requests
         except UnknownModelError:
@@ -84,11 +84,11 @@ class Service:
         extensions = _EXTENSIONS + ["system_shared_memory"] * self.options.allows_shared_memory
         return {"name": "inferry", "version": version("inferry"), "extensions": extensions}
 
-    async def model_config(self, name: str, version: str) -> Json:
+    async def model_config(self, name: str, version: str = "") -> Json:
         async with self.models.lease(name, version):
             return self.model(name, version).config()
 
-    async def model_metadata(self, name: str, version: str) -> Json:
+    async def model_metadata(self, name: str, version: str = "") -> Json:
         async with self.models.lease(name, version):
             model = self.model(name, version)
         versions = [version] if version else [each.version for each in self.models.versions(name)]
@@ -101,7 +101,7 @@ class Service:
         }
         return {"name": model.name, "versions": versions, "platform": model.platform, **tensors}
 
-    def statistics(self, name: str, version: str) -> Json:
+    def statistics(self, name: str = "", version: str = "") -> Json:
         if version:
             models = [self.models.find(name, version)]
         else:

@@ -101,7 +101,7 @@ class SharedMemory:
         else:
             self._regions.clear()
 
-    def status(self, name: str) -> list[dict[str, Any]]:
+    def status(self, name: str = "") -> list[dict[str, Any]]:
         if name and name not in self._regions:
             raise NotFoundError(f"There is no region {quote(name)}.")
         return [each.facts for each in self._regions.values() if name in ("", each.name)]

@@ -26,7 +26,8 @@ from inferry.tasks.embedding import Embedding
 from inferry.tasks.encoding import Work
 from inferry.tasks.generation import TextGeneration
 from inferry.tasks.text_task import TextTask
-from inferry.transport.asgi import Exchange, Route
+from inferry.transport.asgi import Exchange
+from inferry.transport.routing import Route
 
 # Clients turn features on by Ollama's version. These routes follow this one.
 _VERSION = "0.12.11"

@@ -12,7 +12,8 @@ from inferry.protocols.openai.encoders import ENDPOINTS
 from inferry.protocols.openai.errors import error_json
 from inferry.protocols.openai.responses.routes import Responses
 from inferry.tasks.generation import TextGeneration
-from inferry.transport.asgi import Exchange, Route
+from inferry.transport.asgi import Exchange
+from inferry.transport.routing import Route
 
 
 def api(models: Registry) -> Api:

@@ -6,7 +6,8 @@ from importlib import import_module
 from typing import Any
 
 from inferry.protocols.endpoints import Api
-from inferry.transport.asgi import Exchange, Route
+from inferry.transport.asgi import Exchange
+from inferry.transport.routing import Route
 
 _PROTOCOLS = ("kserve", "tfserving", "torchserve", "own")
 

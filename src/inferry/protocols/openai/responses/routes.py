@@ -7,7 +7,8 @@ from inferry.protocols.openai.responses.request import ResponseRequest
 from inferry.protocols.openai.responses.store import ResponseStore
 from inferry.protocols.openai.responses.translator import ResponseTranslator
 from inferry.tasks.generation import TextGeneration
-from inferry.transport.asgi import Exchange, Route
+from inferry.transport.asgi import Exchange
+from inferry.transport.routing import Route
 
 _PATH = "/v1/responses"
 
@@ -24,17 +25,13 @@ class Responses:
             is_light=False,  # an id can stand for a long conversation
         )
         self.routes = [
-            Route("GET", f"{_PATH}/", self._show),
-            Route("DELETE", f"{_PATH}/", self._delete),
+            Route("GET", _PATH + "/{response_id:path}", self._show),
+            Route("DELETE", _PATH + "/{response_id:path}", self._delete),
         ]
 
-    async def _show(self, exchange: Exchange) -> None:
-        await exchange.respond(200, self._store.response(_id_in(exchange)), "application/json")
+    async def _show(self, exchange: Exchange, response_id: str) -> None:
+        await exchange.respond(200, self._store.response(response_id), "application/json")
 
-    async def _delete(self, exchange: Exchange) -> None:
-        self._store.remove(_id_in(exchange))
-        await exchange.respond_json({"id": _id_in(exchange), "object": "response", "deleted": True})
-
-
-def _id_in(exchange: Exchange) -> str:
-    return exchange.path.removeprefix(f"{_PATH}/")
+    async def _delete(self, exchange: Exchange, response_id: str) -> None:
+        self._store.remove(response_id)
+        await exchange.respond_json({"id": response_id, "object": "response", "deleted": True})
