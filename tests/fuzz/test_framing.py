@@ -61,7 +61,7 @@ def opening(number, method):
 
 def grpc_connection():
     service = Service(ModelManager(), None, ServiceOptions())
-    return http2.Http2Connection(lambda *call: accept(service, Access(), *call))
+    return http2.Http2Connection(lambda *call: accept(service, Access(), *call), set())
 
 
 numbers, flags = st.sampled_from([1, 1, 3, 3, 5, 7]), st.sampled_from([0, 0, 1])

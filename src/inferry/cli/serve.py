@@ -53,9 +53,7 @@ def _serve_here(flags: ServeFlags) -> None:
     def announce() -> None:
         flags.announce(banner(startup.models, urls, has_key=bool(access.key)))
 
-    process = Process(
-        startup, ports, config.service, access, flags.seconds_to_drain, announce, spool
-    )
+    process = Process(startup, ports, access, flags.seconds_to_drain, announce, spool)
     names = ", ".join(model.name for model in startup.models) or "nothing"
     address = urls.get("HTTP") or urls.get("gRPC") or urls["Spool"]
     flags.announce(

@@ -70,16 +70,11 @@ class BuildContext:
 
 class Builder:
     def __init__(
-        self,
-        config: Message,
-        folder: Path,
-        report: Report,
-        stats: Statistics,
-        context: BuildContext,
+        self, config: Message, folder: Path, report: Report, stats: Statistics, shared: BuildContext
     ) -> None:
         self._config = schema.ModelConfig()
         self._config.CopyFrom(config)
-        self._folder, self._report, self._statistics, self._context = folder, report, stats, context
+        self._folder, self._report, self._statistics, self._context = folder, report, stats, shared
         self._instances: list[Instance] = []
         self._runtimes: list[Runtime] = []
 
@@ -287,12 +282,16 @@ class Builder:
         return labels
 
 
+def _backends() -> list[str]:
+    return ["python", "inferry", *runtimes.backends()]
+
+
 def is_backend(name: str) -> bool:
-    return name in ("python", "inferry") or runtimes.is_backend(name)
+    return name in _backends()
 
 
 def unknown_backend(config: Message) -> str:
-    known = ", ".join(["python", "inferry", *runtimes.backends()])
+    known = ", ".join(_backends())
     return (
         f"Inferry has no backend {quote(config.backend)}. It has {known}. Export the "
         "model to ONNX, or call it from a model.py."

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -97,6 +98,10 @@ class ConfiguredModel(TensorModel):
         return []
 
     def config(self) -> dict[str, Any]:
+        return self._json
+
+    @cached_property
+    def _json(self) -> dict[str, Any]:
         return schema.to_json(self.message)
 
     def submit(self, request: Request, sink: Sink | None = None) -> Answer:

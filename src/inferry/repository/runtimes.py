@@ -67,10 +67,6 @@ def backends() -> list[str]:
     return [*(each.name for each in catalog.entries()), *_ALIASES, "auto"]
 
 
-def is_backend(name: str) -> bool:
-    return name in (*_ALIASES, "auto") or any(each.name == name for each in catalog.entries())
-
-
 def can_use_gpus(config: Message) -> bool:
     """Whether a group that doesn't say where it runs may be put on one."""
     if not gpu_count() or "device" in config.parameters:
@@ -85,16 +81,16 @@ def can_use_gpus(config: Message) -> bool:
 def loader(
     config: Message, file: Path, device: str, threads: int | None, report: Report
 ) -> Callable[[], Runtime]:
-    wishes = _Wishes(config, report, {"device": device, "threads": threads})
+    gathered = _RuntimeArguments(config, report, {"device": device, "threads": threads})
     accelerators = config.optimization.execution_accelerators
     kind, other = ("cpu", "gpu") if device == "cpu" else ("gpu", "cpu")
     for accelerator in getattr(accelerators, f"{kind}_execution_accelerator"):
-        wishes.accelerate(accelerator.name, dict(accelerator.parameters), kind)
+        gathered.accelerate(accelerator.name, dict(accelerator.parameters), kind)
     kinds = {schema.enum_name(group, "kind") for group in config.instance_group}
     if getattr(accelerators, f"{other}_execution_accelerator") and len(kinds) == 1:
         report.note(_ACCELERATORS, f"No instance is on a {other.upper()}, so its list is unused.")
-    wishes.read_parameters()
-    arguments = wishes.arguments()
+    gathered.read_parameters()
+    arguments = gathered.arguments()
     report.raise_errors()
     return partial(Runtime, file, **arguments)
 
@@ -116,7 +112,7 @@ def note_signature(config: Message, runtime: Runtime) -> None:
         config.parameters["TF_SIGNATURE_DEF"].string_value = name
 
 
-class _Wishes:
+class _RuntimeArguments:
     """The arguments of a `Runtime`, as they are gathered from a config."""
 
     def __init__(self, config: Message, report: Report, options: dict[str, Any]) -> None:

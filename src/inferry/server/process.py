@@ -16,7 +16,6 @@ import uvicorn
 import uvloop
 
 from inferry.protocols.kserve.grpc.calls import accept
-from inferry.protocols.kserve.service import ServiceOptions
 from inferry.protocols.spool.options import SpoolOptions
 from inferry.server.app import App
 from inferry.server.middleware import AccessMiddleware
@@ -43,7 +42,6 @@ class Process(uvicorn.Server):
         self,
         startup: Startup,
         ports: Ports,
-        options: ServiceOptions,
         access: Access,
         drain_seconds: int,
         on_ready: Callable[[], None],
@@ -53,6 +51,7 @@ class Process(uvicorn.Server):
         self._drain_seconds, self._on_ready = drain_seconds, on_ready
         self._failure: Exception | None = None
         metrics_port = ports.metrics.getsockname()[1] if ports.metrics else None
+        options = startup.config.service
         app = App(startup.models, startup.repository, options, metrics_port=metrics_port)
         guarded_app = AccessMiddleware(app, access)
         self._grpc = Http2Server(partial(accept, app.service, access))

@@ -74,7 +74,7 @@ class ServerConfig:
 
 class Startup:
     def __init__(self, config: ServerConfig) -> None:
-        self._config, self._given = config, config.repositories
+        self.config, self._given = config, config.repositories
         ledger().budget = config.memory_budget or ledger().budget
         self.models = ModelManager(policy=config.policy)
         self._sources = list(map(config.source, config.models))
@@ -119,12 +119,12 @@ class Startup:
             await _repeat(self.repository.poll, self._given.poll_seconds)
 
     def _add(self, source: ModelSource) -> Model:
-        own, placeholder = self._config.overrides_of(source.name), Model(source.name)
+        own, placeholder = self.config.overrides_of(source.name), Model(source.name)
 
         async def unload() -> None:
             self.models.replace(source.name, [])
 
-        is_on_demand = self._config.policy.on_demand if own.on_demand is None else own.on_demand
+        is_on_demand = self.config.policy.on_demand if own.on_demand is None else own.on_demand
         if is_on_demand:
             load = partial(self._load, source, placeholder)
             self.models.offer(
@@ -150,7 +150,7 @@ class Startup:
         for name in self.models.slots.keys() - found.keys():
             self.models.withdraw(name)
         for name in sorted(found.keys() - self.models.slots.keys()):
-            settings = replace(self._config.settings, **self._config.overrides_of(name).settings)
+            settings = replace(self.config.settings, **self.config.overrides_of(name).settings)
             source = checkpoint_source(name, str(found[name].path), settings)
             self._add(source).facts = found[name].facts
 

@@ -18,9 +18,10 @@ T = TypeVar("T")
 Event = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Event]]
 Send = Callable[[Event], Awaitable[None]]
+AsgiApp = Callable[[Event, Receive, Send], Awaitable[None]]
 Headers = list[tuple[bytes, bytes]]
 
-BACKGROUND = "inferry.background"  # in the scope of a request that no client is waiting for
+_BACKGROUND = "inferry.background"  # in the scope of a request that no client is waiting for
 EVENT_STREAM = "text/event-stream; charset=utf-8"
 STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 # JSON of more than this would hold up the event loop for some milliseconds.
@@ -62,6 +63,25 @@ async def by_size(size: int, work: Callable[..., T], *arguments: Any) -> T:
     return work(*arguments) if size <= INLINE_BYTES else await asyncio.to_thread(work, *arguments)
 
 
+async def call_in_background(app: AsgiApp, method: str, path: str, body: bytes = b"") -> HttpReply:
+    """Makes a request of an application in this process."""
+    incoming: asyncio.Queue[Event] = asyncio.Queue()
+    incoming.put_nowait({"type": "http.request", "body": body})
+    sent: list[Event] = []
+
+    async def send(event: Event) -> None:
+        sent.append(event)
+
+    scope = {"type": "http", "method": method, "path": path, "headers": [], "server": ("", 0)}
+    await app({**scope, _BACKGROUND: True}, incoming.get, send)
+    start, *parts = sent
+    headers = dict(start["headers"])
+    headers.pop(b"content-length", None)
+    content_type = headers.pop(b"content-type").decode()
+    content = b"".join(part["body"] for part in parts)
+    return HttpReply(start["status"], content, content_type, list(headers.items()))
+
+
 class Exchange:
     """One request, and its response."""
 
@@ -70,7 +90,7 @@ class Exchange:
         self.method: str = scope["method"]
         # An app that is mounted in another is told the whole path, and where it was mounted.
         self.path: str = scope["path"].removeprefix(scope.get("root_path", ""))
-        self.is_background: bool = scope.get(BACKGROUND, False)
+        self.is_background: bool = scope.get(_BACKGROUND, False)
         self.status: int | None = None  # once the response has begun
         self.body_bytes = 0  # once the body has been read
         self._held = ExitStack()

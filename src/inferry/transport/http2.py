@@ -95,12 +95,11 @@ Accept = Callable[[Http2Stream, Mapping[bytes, bytes]], Receiver]
 
 
 class Http2Connection(asyncio.Protocol):
-    def __init__(self, accept: Accept) -> None:
-        self._accept = accept
+    """It is a member of `open_connections` while it is open."""
+
+    def __init__(self, accept: Accept, open_connections: set["Http2Connection"]) -> None:
+        self._accept, self._open_connections = accept, open_connections
         self._loop = asyncio.get_running_loop()
-        # Neither happens to one whose TLS handshake fails.
-        self.opened: asyncio.Future[None] = self._loop.create_future()
-        self.closed: asyncio.Future[None] = self._loop.create_future()
         self.unsent = 0  # bytes, of all its streams
         self._input, self._output = bytearray(), list[Buffer]()
         self._has_begun = self._is_going_away = self._is_paused = self._owes_table_size = False
@@ -115,10 +114,8 @@ class Http2Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self.usage = ConnectionUsage(
-            self._transport, self._check
-        )  # where receivers count what they hold
-        self.opened.set_result(None)
+        self.usage = ConnectionUsage(self._transport, self._check)
+        self._open_connections.add(self)
         if not self.usage.admit():
             self._transport.close()
 
@@ -126,7 +123,7 @@ class Http2Connection(asyncio.Protocol):
         for stream in list(self._streams.values()):
             self._close(stream)
         self.usage.close()
-        self.closed.set_result(None)
+        self._open_connections.remove(self)
 
     def pause_writing(self) -> None:
         self._is_paused = True

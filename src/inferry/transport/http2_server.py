@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import ssl
+from functools import partial
 
 from inferry.transport.http2 import Accept, Http2Connection
 
@@ -16,23 +17,18 @@ class Http2Server:
     async def listen(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
         # A client may keep a connection idle for days, so the system watches for dead ones.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        connect = partial(Http2Connection, self._accept, self._connections)
         loop = asyncio.get_running_loop()
-        self._server = await loop.create_server(self._connect, sock=listener, backlog=2048, ssl=tls)
+        self._server = await loop.create_server(connect, sock=listener, backlog=2048, ssl=tls)
 
     async def drain(self, deadline: asyncio.Event) -> None:
         """Takes no new calls, and returns when those in flight have ended, or at the deadline."""
         if self._server:
             self._server.close()
         await asyncio.sleep(0)  # for a connection that has just been accepted
-        for connection in self._connections:
+        for connection in list(self._connections):
             connection.go_away()
         while self._connections and not deadline.is_set():
             await asyncio.sleep(0.02)
-        for connection in self._connections:
+        for connection in list(self._connections):
             connection.abort()
-
-    def _connect(self) -> Http2Connection:
-        connection = Http2Connection(self._accept)
-        connection.opened.add_done_callback(lambda _: self._connections.add(connection))
-        connection.closed.add_done_callback(lambda _: self._connections.discard(connection))
-        return connection

@@ -1,7 +1,7 @@
 """From a request's bytes to its answer's, by way of the server's own HTTP routes."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -15,16 +15,14 @@ from inferry.protocols.json_documents import decode_strictly
 from inferry.protocols.openai.encoders import ENDPOINTS
 from inferry.protocols.spool.options import SpoolOptions
 from inferry.tasks.generation import TextGeneration
-from inferry.transport.asgi import BACKGROUND, Event, Receive, Send, by_size
-
-Application = Callable[[Event, Receive, Send], Awaitable[None]]
+from inferry.transport.asgi import AsgiApp, by_size, call_in_background
 
 _LATE_TOKENS = 20  # follow a prompt that has used up the total by itself
 _RETRY_SECONDS = 0.05
 
 
 class Answerer:
-    def __init__(self, options: SpoolOptions, models: ModelManager, app: Application) -> None:
+    def __init__(self, options: SpoolOptions, models: ModelManager, app: AsgiApp) -> None:
         self._options, self._models, self._app = options, models, app
 
     async def answer(self, name: str, content: bytes) -> bytes:
@@ -83,25 +81,12 @@ class Answerer:
 
     async def _post(self, path: str, body: object) -> bytes:
         """A file can wait, so a full queue is no reason to fail it."""
-        while (reply := await _call(self._app, path, msgspec.json.encode(body)))[0] == 429:
+        post = partial(call_in_background, self._app, "POST", path, msgspec.json.encode(body))
+        while (reply := await post()).status == 429:
             await asyncio.sleep(_RETRY_SECONDS)
-        status, content = reply
-        if status == 200:
-            return content
-        cause = msgspec.json.decode(content)["error"]
+        if reply.status == 200:
+            return reply.body
+        cause = msgspec.json.decode(reply.body)["error"]
         error = InferryError(cause if isinstance(cause, str) else cause["message"])
-        error.status = status
+        error.status = reply.status
         raise error
-
-
-async def _call(app: Application, path: str, body: bytes) -> tuple[int, bytes]:
-    incoming: asyncio.Queue[Event] = asyncio.Queue()
-    incoming.put_nowait({"type": "http.request", "body": body})
-    sent: list[Event] = []
-
-    async def send(event: Event) -> None:
-        sent.append(event)
-
-    scope = {"type": "http", "method": "POST", "path": path, "headers": [], "server": ("", 0)}
-    await app({**scope, BACKGROUND: True}, incoming.get, send)
-    return sent[0]["status"], b"".join(event["body"] for event in sent[1:])

@@ -16,12 +16,12 @@ from inferry.core.errors import InferryError, LoadError, WorkerError
 from inferry.core.manager import ModelManager
 from inferry.core.model import Lifecycle
 from inferry.core.throttle import Throttle
-from inferry.protocols.spool.answering import Answerer, Application
+from inferry.protocols.spool.answering import Answerer
 from inferry.protocols.spool.backlog import Backlog
 from inferry.protocols.spool.claims import Desk
 from inferry.protocols.spool.options import SpoolOptions
 from inferry.protocols.spool.watching import Change, Watcher
-from inferry.transport.asgi import as_refusal
+from inferry.transport.asgi import AsgiApp, as_refusal
 
 log = logging.getLogger("inferry")
 
@@ -35,7 +35,7 @@ _complaints = Throttle()
 
 class SpoolProtocol:
     def __init__(
-        self, options: SpoolOptions, models: ModelManager, app: Application, lifecycle: Lifecycle
+        self, options: SpoolOptions, models: ModelManager, app: AsgiApp, lifecycle: Lifecycle
     ) -> None:
         self._flags, self._lifecycle = options.flags, lifecycle
         self._in_flight: dict[str, Future[bytes]] = {}

@@ -10,7 +10,7 @@ from inferry.protocols.kserve.inference import refusal
 from inferry.protocols.kserve.service import ServiceOptions
 from inferry.server.app import App
 from inferry.server.ray.reports import Pages, merger
-from inferry.transport.asgi import Event, Exchange, HttpReply, Receive, Send
+from inferry.transport.asgi import Event, Exchange, HttpReply, Receive, Send, call_in_background
 
 _REGISTER = re.compile(r"/v2/systemsharedmemory/region/[^/]+/register")
 _NO_SHARED_MEMORY = "On Ray, a request may reach another machine, so send its tensors in the body."
@@ -39,21 +39,7 @@ class ReplicaApp(App):
         return await super().__call__(scope, receive, send)
 
     async def own_reply(self, path: str) -> HttpReply:
-        events: list[Event] = []
-
-        async def receive() -> Event:
-            return {"type": "http.request"}
-
-        async def send(event: Event) -> None:
-            events.append(event)
-
-        scope = {"type": "http", "method": "GET", "path": path, "headers": []}
-        await super().__call__(scope, receive, send)
-        start, end = events
-        headers = dict(start["headers"])
-        del headers[b"content-length"]
-        content_type = headers.pop(b"content-type").decode()
-        return HttpReply(start["status"], end["body"], content_type, list(headers.items()))
+        return await call_in_background(super().__call__, "GET", path)
 
     async def _merged(self, path: str, merge: Callable[[Pages], bytes]) -> HttpReply:
         try:

@@ -18,7 +18,7 @@ from inferry.transport.asgi import as_refusal
 _INFER_RESPONSE = 2  # its number in a ModelStreamInferResponse
 
 
-class _Turn:
+class _PendingRequest:
     """One request of the stream."""
 
     id = ""
@@ -43,31 +43,32 @@ class InferenceStream:
     ) -> None:
         self._service, self._write, self._end = service, write, end
         self._stops_on_error = stops_on_error
-        self._line: OrderedDict[_Turn, None] = OrderedDict()
-        self._streaming: set[_Turn] = set()
+        self._in_order: OrderedDict[_PendingRequest, None] = OrderedDict()
+        self._streaming: set[_PendingRequest] = set()
         self._expects_more = True
 
     def receive(self, content: Buffer) -> None:
-        if len(self._line) >= limits.GRPC_STREAM_REQUESTS:
-            self._stop(QueueFullError(f"{len(self._line)} requests of the stream are unanswered."))
+        if len(self._in_order) >= limits.GRPC_STREAM_REQUESTS:
+            count = len(self._in_order)
+            self._stop(QueueFullError(f"{count} requests of the stream are unanswered."))
             return
-        turn = _Turn()
-        self._line[turn] = None
+        pending = _PendingRequest()
+        self._in_order[pending] = None
         try:
             message, raw = messages.decode_request(content, self._service)
-            turn.id = message.id
-            submit = partial(self._submit, turn, message, raw)
-            turn.answer = self._service.when_loaded(message.model_name, len(content), submit)
+            pending.id = message.id
+            submit = partial(self._submit, pending, message, raw)
+            pending.answer = self._service.when_loaded(message.model_name, len(content), submit)
         except Exception as error:
-            self._finish(turn, Response({}, error=as_refusal(error)))
+            self._finish(pending, Response({}, error=as_refusal(error)))
             return
-        turn.answer.add_done_callback(partial(self._on_answer, turn))
+        pending.answer.add_done_callback(partial(self._on_answer, pending))
 
-    def _submit(self, turn: _Turn, message: Any, raw: Sequence[Buffer]) -> Answer:
-        turn.parsed = parsed = messages.parse(message, raw, self._service)
-        answer = parsed.model.submit(parsed.request, partial(self._on_part, turn))
+    def _submit(self, pending: _PendingRequest, message: Any, raw: Sequence[Buffer]) -> Answer:
+        pending.parsed = parsed = messages.parse(message, raw, self._service)
+        answer = parsed.model.submit(parsed.request, partial(self._on_part, pending))
         if parsed.model.is_decoupled:
-            self._leave_line(turn)
+            self._start_streaming(pending)
         return answer
 
     def half_close(self) -> None:
@@ -75,57 +76,60 @@ class InferenceStream:
         self._advance()
 
     def cancel(self) -> None:
-        for turn in (*self._line, *self._streaming):
-            if turn.answer:
-                turn.answer.cancel()
-        self._line.clear()
+        for pending in (*self._in_order, *self._streaming):
+            if pending.answer:
+                pending.answer.cancel()
+        self._in_order.clear()
         self._streaming.clear()
 
-    def _leave_line(self, turn: _Turn) -> None:
-        if turn in self._line:
-            del self._line[turn]
-            self._streaming.add(turn)
+    def _start_streaming(self, pending: _PendingRequest) -> None:
+        if pending in self._in_order:
+            del self._in_order[pending]
+            self._streaming.add(pending)
             self._advance()
 
-    def _on_part(self, turn: _Turn, response: Response) -> None:
-        self._leave_line(turn)
-        self._send(turn, response)
+    def _on_part(self, pending: _PendingRequest, response: Response) -> None:
+        self._start_streaming(pending)
+        self._send(pending, response)
 
-    def _on_answer(self, turn: _Turn, answer: Answer) -> None:
+    def _on_answer(self, pending: _PendingRequest, answer: Answer) -> None:
         if not answer.cancelled():
             try:
-                self._finish(turn, answer.result())
+                self._finish(pending, answer.result())
             except InferryError as error:
-                self._finish(turn, Response({}, error=as_refusal(error)))
+                self._finish(pending, Response({}, error=as_refusal(error)))
 
-    def _finish(self, turn: _Turn, last: Response) -> None:
-        turn.last, turn.answer = last, None
-        if turn in self._streaming:
-            self._streaming.remove(turn)
-            self._send(turn, last)
+    def _finish(self, pending: _PendingRequest, last: Response) -> None:
+        pending.last, pending.answer = last, None
+        if pending in self._streaming:
+            self._streaming.remove(pending)
+            self._send(pending, last)
         self._advance()
 
     def _advance(self) -> None:
-        while self._line and (last := next(iter(self._line)).last):
-            self._send(self._line.popitem(last=False)[0], last)
-        if not (self._expects_more or self._line or self._streaming):
+        while self._in_order and (last := next(iter(self._in_order)).last):
+            self._send(self._in_order.popitem(last=False)[0], last)
+        if not (self._expects_more or self._in_order or self._streaming):
             self._end(None)
 
-    def _send(self, turn: _Turn, response: Response) -> None:
-        if response is NO_MORE and not turn.parsed.wants_empty_final:
+    def _send(self, pending: _PendingRequest, response: Response) -> None:
+        if response is NO_MORE and not pending.parsed.wants_empty_final:
             return
         message, error = protos.ModelStreamInferResponse(), response.error
         tail: list[Buffer] = []
         try:
             if error is None:
-                tail = messages.render(turn.parsed, response, message.infer_response)
+                tail = messages.render(pending.parsed, response, message.infer_response)
         except Exception as failure:
             message, error = protos.ModelStreamInferResponse(), as_refusal(failure)
         if error and self._stops_on_error:
             self._stop(error)
             return
         if error:
-            message.error_message, message.infer_response.id = str(error) or "It failed.", turn.id
+            message.error_message, message.infer_response.id = (
+                str(error) or "It failed.",
+                pending.id,
+            )
         message.infer_response.parameters["triton_final_response"].bool_param = response.is_last
         # A message field that comes twice is merged, so large outputs can follow by themselves.
         head = message.SerializeToString()
