@@ -21,7 +21,7 @@ from inferry.backends.base import Options
 from inferry.backends.identification import identify
 from inferry.backends.openvino import OpenVino
 from inferry.core.tensors import DTYPES, TensorSpec
-from inferry.repository.building import Options as RepositoryOptions
+from inferry.repository.building import BuildOptions as RepositoryOptions
 from inferry.repository.standalone import serve_runtime
 from inferry.tools import convert, tune
 from inferry.tools.check import check

@@ -8,7 +8,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from typing import Any, ClassVar, Generic, TypeVar
@@ -23,11 +23,13 @@ from inferry.core.manager import ModelManager
 from inferry.core.model import Capability, Model
 from inferry.core.registry import Registry
 from inferry.engine.loop import EngineRequest
-from inferry.protocols.http import EVENT_STREAM, STREAM_HEADERS, Exchange, Reply, Route
+from inferry.protocols.json_documents import read_json
 from inferry.tasks.generation import Prompt, TextGeneration
 from inferry.tasks.job import Delta, Job
 from inferry.tasks.queueing import BatchedTask, Work
 from inferry.tasks.quota import Task
+from inferry.transport.asgi import EVENT_STREAM, STREAM_HEADERS, Exchange, HttpReply
+from inferry.transport.routing import Route
 
 B = TypeVar("B", bound=Body)
 T = TypeVar("T", bound=Task)
@@ -99,11 +101,11 @@ class Api:
     find: Callable[[Registry, str], Model] = Registry.find
     keep_alive: Callable[[Json], float | None] = lambda _: None  # what a request asks, in seconds
 
-    def refusal(self, error: InferryError) -> Reply:
-        return Reply.json(self.error_json(error), error.status)
+    def refusal(self, error: InferryError) -> HttpReply:
+        return HttpReply.json(self.error_json(error), error.status)
 
 
-class Dispatcher:
+class EndpointRunner:
     def __init__(
         self, models: ModelManager, note_first_token: Callable[[str, float], None]
     ) -> None:
@@ -116,7 +118,7 @@ class Dispatcher:
     def routes_of(self, api: Api) -> list[Route]:
         by_path = groupby(api.endpoints, lambda each: each.path)
         posts = [Route("POST", path, partial(self._answer, api, [*own])) for path, own in by_path]
-        return [route._replace(refusal=api.refusal) for route in (*posts, *api.routes)]
+        return [replace(route, refusal=api.refusal) for route in (*posts, *api.routes)]
 
     async def _answer(self, api: Api, kinds: list[Endpoint[Any, Any]], exchange: Exchange) -> None:
         body = await read_object(exchange)
@@ -229,7 +231,7 @@ def model_named(models: Registry, name: object, task: type[Capability] = Capabil
 
 
 async def read_object(exchange: Exchange) -> Json:
-    body = await exchange.read_json()
+    body = await read_json(exchange)
     if not isinstance(body, dict):
         raise InvalidRequestError(f"The body must be a JSON object, not {quote(body)}.")
     return body

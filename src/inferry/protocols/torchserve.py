@@ -1,7 +1,6 @@
 """TorchServe's inference API. A request is one instance, and its answer has no envelope."""
 
 import asyncio
-import re
 import uuid
 from typing import Any
 
@@ -13,7 +12,6 @@ from inferry.core.errors import (
     InvalidRequestError,
     NotFoundError,
     UnknownModelError,
-    WrongMethodError,
     quote,
 )
 from inferry.core.inference import TensorModel
@@ -23,7 +21,6 @@ from inferry.core.tensors import Array, Tensors, strings
 from inferry.protocols import instances
 from inferry.protocols.endpoints import model_named
 from inferry.protocols.forms import Fields, read_fields
-from inferry.protocols.http import Exchange, Reply, Route, by_size
 from inferry.protocols.image_fields import data_address
 from inferry.protocols.json_documents import (
     decode_document,
@@ -34,8 +31,9 @@ from inferry.protocols.json_documents import (
 from inferry.protocols.json_tensors import decode_data, plain
 from inferry.protocols.kserve.service import Service
 from inferry.tasks.vision import ImageTask
+from inferry.transport.asgi import Exchange, HttpReply, by_size
+from inferry.transport.routing import Route
 
-_PATH = re.compile(r"/predictions/(.*?)/?|/models/(.+)/invoke|/invocations", re.DOTALL)
 _NAMED = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _RAW = msgspec.json.Decoder(msgspec.Raw)
 _JSON = "application/json"
@@ -55,9 +53,11 @@ class TorchServeProtocol:
         self._service = service
         self.routes = [
             Route("GET", "/ping", self._ping, _refusal),
-            Route("*", "/predictions/", self._predict, _refusal),
-            Route("*", "/invocations", self._predict, _refusal),
-            Route("*", "/models/", self._predict, _refusal),
+            Route("POST, PUT", "/predictions/{name:path}/", self._predict, _refusal),
+            Route("POST, PUT", "/predictions/{name:path}", self._predict, _refusal),
+            Route("POST, PUT", "/invocations", self._predict, _refusal),
+            Route("POST, PUT", "/models/{name:segments}/invoke", self._predict, _refusal),
+            Route("*", "/models/{rest:path}", _refuse_management, _refusal),
         ]
 
     async def _ping(self, exchange: Exchange) -> None:
@@ -66,14 +66,10 @@ class TorchServeProtocol:
         else:
             await exchange.respond_json({"status": "Unhealthy"}, 500)
 
-    async def _predict(self, exchange: Exchange) -> None:
-        if not (found := _PATH.fullmatch(exchange.path)):
-            raise NotFoundError("Under /models/ there is only NAME/invoke. /v2 manages models.")
-        if exchange.method not in ("POST", "PUT"):
-            raise WrongMethodError(exchange.path, "POST, PUT")
-        name = found[1] or found[2] or exchange.query.get("model_name")
+    async def _predict(self, exchange: Exchange, name: str = "") -> None:
+        name = name or exchange.query.get("model_name", "")
         name, version = self._find(name or model_named(self._service.models, None).name)
-        body = await exchange.read_body(self._service.rules.max_body_bytes)
+        body = await exchange.read_body(self._service.options.max_body_bytes)
         content_type = exchange.headers.get(b"content-type", b"").decode("latin-1")
         tally = self._service.item_requests
         async with self._service.models.lease(name, version, wait=exchange.unless_left) as model:
@@ -102,11 +98,15 @@ class TorchServeProtocol:
         return self._service.models.find(name, version).name, version
 
 
-def _refusal(error: InferryError) -> Reply:
+async def _refuse_management(_: Exchange, rest: str) -> None:
+    raise NotFoundError("Under /models/ there is only NAME/invoke. /v2 manages models.")
+
+
+def _refusal(error: InferryError) -> HttpReply:
     """As there, a full queue and a model's own failure are both 503."""
     status = 503 if error.status in (429, 500) else error.status
     kind = _EXCEPTIONS.get(error.status, "InternalServerException")
-    return Reply.json({"code": status, "type": kind, "message": str(error)}, status)
+    return HttpReply.json({"code": status, "type": kind, "message": str(error)}, status)
 
 
 async def _answer(model: Model, body: bytes, content_type: str, tally: Duration) -> Any:

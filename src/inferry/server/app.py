@@ -10,21 +10,9 @@ from inferry.core.statistics import Duration
 from inferry.protocols import tei, tokens
 from inferry.protocols.anthropic import routes as anthropic
 from inferry.protocols.console.routes import ConsoleProtocol
-from inferry.protocols.endpoints import Dispatcher
-from inferry.protocols.http import (
-    Cancel,
-    ClientLeftError,
-    Event,
-    Exchange,
-    Quick,
-    Receive,
-    Reply,
-    Route,
-    Send,
-    as_refusal,
-)
-from inferry.protocols.kserve.routes import KServeProtocol
-from inferry.protocols.kserve.service import Rules, Service
+from inferry.protocols.endpoints import EndpointRunner
+from inferry.protocols.kserve import routes as kserve
+from inferry.protocols.kserve.service import Service, ServiceOptions
 from inferry.protocols.monitoring import Monitoring
 from inferry.protocols.ollama import routes as ollama
 from inferry.protocols.openai import routes as openai
@@ -34,6 +22,18 @@ from inferry.protocols.predict import PredictProtocol
 from inferry.protocols.tfserving import TFServingProtocol
 from inferry.protocols.torchserve import TorchServeProtocol
 from inferry.server.sources import capabilities_of
+from inferry.transport.asgi import (
+    Cancel,
+    ClientLeftError,
+    Event,
+    Exchange,
+    FastHandler,
+    HttpReply,
+    Receive,
+    Send,
+    as_refusal,
+)
+from inferry.transport.routing import Route, Router
 
 _CLIENT_LEFT = 499  # the status that nginx logs for it
 
@@ -58,23 +58,22 @@ class App:
         self,
         models: ModelManager,
         control: Control | None = None,
-        rules: Rules | None = None,
+        options: ServiceOptions | None = None,
         *,
         metrics_port: int | None = None,
         owners: object = None,
     ) -> None:
         self._owners = owners  # a generator closes when it is collected
         self.metrics_port = metrics_port
-        self.service = Service(models, control, rules or Rules())
+        self.service = Service(models, control, options or ServiceOptions())
         self._monitoring = Monitoring(models, control)
-        self._kserve = KServeProtocol(self.service)
+        self._kserve = kserve.KServeProtocol(self.service)
         apis = openai.api(models), anthropic.API, ollama.api(models), tei.api(models), tokens.API
-        dispatcher = Dispatcher(models, self._monitoring.note_first_token)
+        runner = EndpointRunner(models, self._monitoring.note_first_token)
         self._text_paths = {each.path for api in apis for each in api.endpoints} - {"/"}
-        self._text_routes = [route for api in apis for route in dispatcher.routes_of(api)]
-        self._routes = [
-            *self._text_routes,
-            *self._kserve.routes,
+        routes = [route for api in apis for route in runner.routes_of(api)] + self._kserve.routes
+        self._refusal_router = Router(routes)  # these refuse a wrong key in their own shapes
+        routes += [
             *PredictProtocol(models).routes,
             *TFServingProtocol(self.service).routes,
             *TorchServeProtocol(self.service).routes,
@@ -82,30 +81,31 @@ class App:
             *OpenApiProtocol(apis).routes,
             *ConsoleProtocol(models, control, self._text_requests).routes,
         ]
+        self._router, self._metrics_router = Router(routes), Router(self._monitoring.routes)
 
     async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
             monitors = self.metrics_port and scope["server"][1] == self.metrics_port
-            routes = self._monitoring.routes if monitors else self._routes
-            await self._serve(Exchange(scope, receive, send), routes)
+            router = self._metrics_router if monitors else self._router
+            await self._serve(Exchange(scope, receive, send), router)
         elif scope["type"] == "lifespan":
             for _ in ("startup", "shutdown"):
                 await send({"type": f"{(await receive())['type']}.complete"})
 
-    def quick(self, path: str, headers: Mapping[bytes, bytes]) -> Quick | None:
+    def fast_handler(self, path: str, headers: Mapping[bytes, bytes]) -> FastHandler | None:
         """What answers a POST without ASGI, for a server that can make use of that."""
-        if (answer := self._kserve.quick(path, headers)) is None:
+        if (answer := self._kserve.fast_handler(path, headers)) is None:
             return None
         note = self._monitoring.note_request
 
-        def counted(body: bytes, on_reply: Callable[[Reply], object]) -> Cancel | None:
-            def finish(reply: Reply) -> None:
-                note("/v2/", reply.status, time.perf_counter() - started)
+        def counted(body: bytes, on_reply: Callable[[HttpReply], object]) -> Cancel | None:
+            def finish(reply: HttpReply) -> None:
+                note(kserve.LABEL, reply.status, time.perf_counter() - started)
                 on_reply(reply)
 
             def leave() -> None:
                 if cancel and cancel():
-                    note("/v2/", _CLIENT_LEFT, time.perf_counter() - started)
+                    note(kserve.LABEL, _CLIENT_LEFT, time.perf_counter() - started)
 
             started = time.perf_counter()
             cancel = answer(body, finish)
@@ -113,10 +113,9 @@ class App:
 
         return counted
 
-    def refusal(self, path: str, error: InferryError) -> Reply:
+    def refusal(self, path: str, error: InferryError) -> HttpReply:
         """For a request that is turned away before it reaches its route."""
-        routes = (each for each in (*self._text_routes, *self._kserve.routes) if each.matches(path))
-        return _refusal(next(routes, None), error)
+        return _refusal(self._refusal_router.find("POST", path)[0], error)
 
     def _text_requests(self) -> Duration:
         """Those that are counted by their routes. A model of tensors keeps its own count."""
@@ -124,18 +123,16 @@ class App:
         total.add(self.service.item_requests.seconds, self.service.item_requests.count)
         return total
 
-    async def _serve(self, exchange: Exchange, routes: list[Route]) -> None:
+    async def _serve(self, exchange: Exchange, router: Router) -> None:
         started = time.perf_counter()
-        methods = ("*", exchange.method.replace("HEAD", "GET"))
-        matches = [route for route in routes if route.matches(exchange.path)]
-        route = min(matches, key=lambda each: each.method not in methods, default=None)
+        route, parameters = router.find(exchange.method, exchange.path)
         try:
             try:
                 if route is None:
-                    raise _no_route(exchange.path, routes)
-                if route.method not in methods:
-                    raise WrongMethodError(exchange.path, route.method)
-                await route.handler(exchange)
+                    raise _no_route(exchange.path, router)
+                if not route.allows(exchange.method):
+                    raise WrongMethodError(exchange.path, route.methods)
+                await route.handler(exchange, **parameters)
                 status = exchange.status or 200
             except ClientLeftError:
                 raise
@@ -146,17 +143,18 @@ class App:
         finally:
             exchange.close()
         seconds = time.perf_counter() - started
-        self._monitoring.note_request(route.path if route else "other", status, seconds)
+        self._monitoring.note_request(route.label if route else "other", status, seconds)
 
 
-def _no_route(path: str, routes: list[Route]) -> NotFoundError:
-    known = dict.fromkeys(each.path + "..." * each.matches(f"{each.path}x") for each in routes)
+def _no_route(path: str, router: Router) -> NotFoundError:
+    labels = dict.fromkeys(route.label for route in router.routes)
+    known = (f"{each}..." if each.endswith("/") and each != "/" else each for each in labels)
     return NotFoundError(f"There is no route {quote(path)}. Try {', '.join(known)}.")
 
 
-def _refusal(route: Route | None, error: InferryError) -> Reply:
+def _refusal(route: Route | None, error: InferryError) -> HttpReply:
     own = route and route.refusal
-    return own(error) if own else Reply.json(error_json(error), error.status)
+    return own(error) if own else HttpReply.json(error_json(error), error.status)
 
 
 async def _refuse(exchange: Exchange, route: Route | None, error: InferryError) -> int:

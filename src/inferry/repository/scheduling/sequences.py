@@ -21,7 +21,7 @@ from inferry.repository.config.scheduling_rules import false_and_true
 from inferry.repository.config.schema import Message
 from inferry.repository.scheduling.batcher import BatchSettings, DynamicBatcher
 from inferry.repository.scheduling.call import Instance, TensorCall, TensorExecutor
-from inferry.repository.signature import Layout
+from inferry.repository.signature import InputLayout
 
 
 class _Seat(NamedTuple):
@@ -236,7 +236,7 @@ class Sequences(TensorExecutor):
         return [by_slot.get(slot) or self._filler(calls[0]) for slot in range(max(by_slot) + 1)]
 
     def _filler(self, model: TensorCall) -> TensorCall:
-        filler = TensorCall(Request({}), model.signature, Layout(1, None, 0))
+        filler = TensorCall(Request({}), model.signature, InputLayout(1, None, 0))
         zeros = {name: filled(each.shape, datatype_of(each)) for name, each in model.inputs.items()}
         filler.inputs, filler.outputs = zeros | self._controls.of(filler.request), model.outputs
         return filler

@@ -1,4 +1,4 @@
-"""The little that the protocols need over bare ASGI: bodies, answers and routes."""
+"""The little that the protocols need over bare ASGI: reading a request, and answering it."""
 
 import asyncio
 import logging
@@ -13,20 +13,19 @@ import msgspec
 from inferry.core import limits
 from inferry.core.errors import InferryError, TooLargeError, TooSlowError
 from inferry.core.memory import ledger
-from inferry.protocols.json_documents import decode_strictly
 
 T = TypeVar("T")
 Event = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Event]]
 Send = Callable[[Event], Awaitable[None]]
+AsgiApp = Callable[[Event, Receive, Send], Awaitable[None]]
 Headers = list[tuple[bytes, bytes]]
 
-BACKGROUND = "inferry.background"  # in the scope of a request that no client is waiting for
+_BACKGROUND = "inferry.background"  # in the scope of a request that no client is waiting for
 EVENT_STREAM = "text/event-stream; charset=utf-8"
 STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 # JSON of more than this would hold up the event loop for some milliseconds.
 INLINE_BYTES = 1 << 18
-_JSON_GROWTH = 4  # a body, its JSON and its tokens take about so many times its size
 
 log = logging.getLogger("inferry")
 
@@ -35,20 +34,20 @@ class ClientLeftError(Exception):
     """There is no one left to answer."""
 
 
-class Reply(NamedTuple):
+class HttpReply(NamedTuple):
     status: int
     body: bytes
     content_type: str
     headers: Headers
 
     @classmethod
-    def json(cls, content: object, status: int) -> "Reply":
+    def json(cls, content: object, status: int) -> "HttpReply":
         return cls(status, msgspec.json.encode(content), "application/json", [])
 
 
 Cancel = Callable[[], object]
 # Takes a request's body, and calls back with its reply, now or later, unless it is cancelled.
-Quick = Callable[[bytes, Callable[[Reply], object]], Cancel | None]
+FastHandler = Callable[[bytes, Callable[[HttpReply], object]], Cancel | None]
 
 
 def as_refusal(error: Exception) -> InferryError:
@@ -64,6 +63,25 @@ async def by_size(size: int, work: Callable[..., T], *arguments: Any) -> T:
     return work(*arguments) if size <= INLINE_BYTES else await asyncio.to_thread(work, *arguments)
 
 
+async def call_in_background(app: AsgiApp, method: str, path: str, body: bytes = b"") -> HttpReply:
+    """Makes a request of an application in this process."""
+    incoming: asyncio.Queue[Event] = asyncio.Queue()
+    incoming.put_nowait({"type": "http.request", "body": body})
+    sent: list[Event] = []
+
+    async def send(event: Event) -> None:
+        sent.append(event)
+
+    scope = {"type": "http", "method": method, "path": path, "headers": [], "server": ("", 0)}
+    await app({**scope, _BACKGROUND: True}, incoming.get, send)
+    start, *parts = sent
+    headers = dict(start["headers"])
+    headers.pop(b"content-length", None)
+    content_type = headers.pop(b"content-type").decode()
+    content = b"".join(part["body"] for part in parts)
+    return HttpReply(start["status"], content, content_type, list(headers.items()))
+
+
 class Exchange:
     """One request, and its response."""
 
@@ -72,7 +90,7 @@ class Exchange:
         self.method: str = scope["method"]
         # An app that is mounted in another is told the whole path, and where it was mounted.
         self.path: str = scope["path"].removeprefix(scope.get("root_path", ""))
-        self.is_background: bool = scope.get(BACKGROUND, False)
+        self.is_background: bool = scope.get(_BACKGROUND, False)
         self.status: int | None = None  # once the response has begun
         self.body_bytes = 0  # once the body has been read
         self._held = ExitStack()
@@ -97,10 +115,6 @@ class Exchange:
         self._held.enter_context(ledger().holding(growth * len(body)))
         return body
 
-    async def read_json(self) -> Any:
-        body = await self.read_body(growth=_JSON_GROWTH)
-        return await by_size(len(body), decode_strictly, body)
-
     def close(self) -> None:
         self._held.close()
 
@@ -116,9 +130,9 @@ class Exchange:
     ) -> None:
         await self.respond(status, msgspec.json.encode(content), "application/json", headers)
 
-    async def respond_through(self, quick: Quick, body: bytes) -> None:
-        outcomes: asyncio.Queue[Reply | ClientLeftError] = asyncio.Queue()
-        cancel = quick(body, outcomes.put_nowait)
+    async def respond_through(self, handler: FastHandler, body: bytes) -> None:
+        outcomes: asyncio.Queue[HttpReply | ClientLeftError] = asyncio.Queue()
+        cancel = handler(body, outcomes.put_nowait)
         try:
             with self.on_leaving(outcomes.put_nowait):
                 outcome = await outcomes.get()
@@ -179,14 +193,3 @@ class Exchange:
             if not event.get("more_body") and size <= limit:
                 return b"".join(parts)
         raise TooLargeError(f"The body is larger than the limit of {limit} bytes.")
-
-
-class Route(NamedTuple):
-    method: str  # "*" takes any
-    path: str  # unless it is the root, one that ends in "/" takes every path that starts with it
-    handler: Callable[[Exchange], Awaitable[None]]
-    refusal: Callable[[InferryError], Reply] | None = None  # if not in OpenAI's shape
-
-    def matches(self, path: str) -> bool:
-        is_prefix = self.path.endswith("/") and self.path != "/"
-        return path.startswith(self.path) if is_prefix else path == self.path
