@@ -20,7 +20,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: bench-encoders bench-gpu bench-runtimes bench-spool bench-redis bench-ray bench-limits
 .PHONY: bench-accuracy peers gpu-wheels gpu-check chart soak fuzz sanitize wheel check-wheel
 .PHONY: check-agents bench-constraints bench-tool-calls bench-speculation bench-fairness
-.PHONY: bench-long-context bench-experts bench-loading bench-images
+.PHONY: bench-long-context bench-experts bench-loading bench-images bench-speech
 
 serve: $(VENV)/built
 	exec $(BIN)/inferry serve $(MODEL) --precision int8 $(ARGS)
@@ -92,6 +92,10 @@ bench-long-context: $(VENV)/built
 bench-images: $(VENV)/built $(VENV)/tools
 	benchmarks/peers/install_encoders.sh $(PEERS)
 	$(BIN)/python benchmarks/images.py $(PEERS) $(ARGS)
+
+bench-speech: $(VENV)/built $(VENV)/tools
+	benchmarks/peers/install_encoders.sh $(PEERS)
+	PYTHONPATH=tests $(BIN)/python benchmarks/speech.py $(PEERS) $(ARGS)
 
 bench-loading: $(VENV)/built
 	$(BIN)/python benchmarks/loading.py $(ARGS)

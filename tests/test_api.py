@@ -23,6 +23,7 @@ from inferry.compat import fastdeploy, service_streamer
 from inferry.core.generation import ChatOptions, SamplingOptions, TokenLogprob
 from inferry.tasks import encoders
 from inferry.tasks.scores import Ranked
+from inferry.tasks.speech.transcript import Segment
 
 ROOT = Path(__file__).parents[1]
 PINNED = ROOT / "tests/data/api.txt"
@@ -34,7 +35,7 @@ ADAPTERS = [
     if not each.name.startswith("_")
 ]
 # Users are handed these, and don't import them.
-RETURNED = [Ranked, Stats, TokenLogprob]
+RETURNED = [Ranked, Segment, Stats, TokenLogprob]
 RETURNED_BY_ADAPTERS = [
     fastdeploy.TensorInfo,
     service_streamer.Future,
@@ -42,7 +43,9 @@ RETURNED_BY_ADAPTERS = [
 ]
 # Of these, the rest is for Inferry's own use.
 ONLY = {"Server": ["asgi"], "TensorSpec": ["datatype", "name", "optional", "shape"]}
-NOT_CONSTRUCTED = re.compile(r"Batched|Completion|EET\w+|Label|ModelFile|Options|Server|ToolCall")
+NOT_CONSTRUCTED = re.compile(
+    r"Batched|Completion|EET\w+|Label|ModelFile|Options|Server|ToolCall|Transcript"
+)
 
 
 def signature(function):

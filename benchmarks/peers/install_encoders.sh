@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the peers of the encoder benchmarks, and converts BART, ModernBERT and ViT for them.
+# Installs the peers of the encoder benchmarks, and converts their models.
 #
 #   install_encoders.sh FOLDER
 #
@@ -14,7 +14,7 @@ export HF_HUB_DISABLE_TELEMETRY=1 OPENVINO_TELEMETRY_OPTOUT=1 ORT_DISABLE_TELEME
 if [ ! -e "$env/installed" ]; then
     python3 -m venv "$env"
     "$env/bin/python" -m pip install --quiet torch==2.13.0 transformers ctranslate2 onnxruntime \
-        onnx onnxscript openvino nncf
+        onnx onnxscript openvino nncf faster-whisper
     "$env/bin/python" -m pip uninstall --quiet --yes openvino-telemetry
     touch "$env/installed"
 fi
@@ -37,5 +37,12 @@ out=$home/models/google/vit-base-patch16-224
 if [ ! -e "$out/exported" ]; then
     mkdir -p "$out"
     "$env/bin/python" "$(dirname "$0")/export_vit.py" google/vit-base-patch16-224 "$out"
+    touch "$out/exported"
+fi
+
+out=$home/models/openai/whisper-small
+if [ ! -e "$out/exported" ]; then
+    "$env/bin/ct2-transformers-converter" --model openai/whisper-small --quantization int8 --force \
+        --copy_files tokenizer.json preprocessor_config.json --output_dir "$out"
     touch "$out/exported"
 fi

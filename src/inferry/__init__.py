@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from inferry.tasks.generator import Generator as Generator
     from inferry.tasks.scores import Label as Label
     from inferry.tasks.spans import Span as Span
+    from inferry.tasks.speech.transcriber import Transcriber as Transcriber
+    from inferry.tasks.speech.transcript import Transcript as Transcript
 
 # Each name is imported on first use, so that `import inferry` costs next to nothing.
 _HOMES = {
@@ -44,6 +46,8 @@ _HOMES = {
     "Span": "tasks.spans",
     "Tagger": "tasks.encoders",
     "ToolCall": "core.conversation",
+    "Transcriber": "tasks.speech.transcriber",
+    "Transcript": "tasks.speech.transcript",
     "WorkerError": "core.errors",
     "ZeroShot": "tasks.encoders",
     "batched": "batching.decorator",

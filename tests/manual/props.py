@@ -8,6 +8,7 @@ import formats
 import numpy as np
 import onnx.parser
 import pictures
+import sounds
 import tiny
 import torch
 from manual.pages import ROOT
@@ -68,6 +69,9 @@ _MAKERS = {
     "texts.csv": lambda path: path.write_text("text\nA ferry\nA bird\n"),
     "reviews.csv": lambda path: path.write_text("id,review\n7,Lovely\n8,Late and cold\n"),
     "tickets.txt": lambda path: path.write_text("I was charged twice.\nWhere is my parcel?\n"),
+    "interview.mp3": lambda path: path.write_bytes(
+        sounds.encoded(sounds.speech(), "mp3", "libmp3lame")
+    ),
     "photos/": _photos,
     "examples/": _copy(ROOT / "examples", "resnet"),
     "src/inferry/": _source,

@@ -9,6 +9,7 @@ import jsonschema
 import openapi_spec_validator
 import pictures
 import pytest
+import sounds
 import tiny
 import zoo
 from playwright.sync_api import expect, sync_playwright
@@ -43,7 +44,7 @@ def server(tmp_path_factory, llama):
     zoo.python(root / "models", "count", "count", zoo.COUNT)
     zoo.folder(root / "models", "broken", f'max_batch_size: "{MARKUP}"')
     flags = ["--model-repository", root / "models", "--exit-on-error=false", "--precision", "fp32"]
-    with serving(llama, *folders, f"<i>f?={root}/same.py:same", *flags) as served:
+    with serving(llama, sounds.WHISPER, *folders, f"<i>f?={root}/same.py:same", *flags) as served:
         yield served
 
 
@@ -144,6 +145,15 @@ def test_a_chosen_picture_is_classified(page):
     send(page)
     labels = json.loads(curl(page))["data"][0]["labels"]
     expect(page.locator(".score")).to_have_text([f"{x['label']}{x['score']:.3f}" for x in labels])
+
+
+def test_a_chosen_recording_is_transcribed(page):
+    choose(page, sounds.WHISPER)
+    file = {"name": "a.wav", "mimeType": "audio/wav", "buffer": sounds.encoded(sounds.speech())}
+    page.set_input_files("[name=file]", file)
+    expect(page.locator(".curl")).to_contain_text("request.json")
+    send(page)
+    expect(page.locator(".result")).to_contain_text("history")
 
 
 def test_the_plots_follow_the_load(page, server):

@@ -48,6 +48,7 @@ def run(flags: RunFlags) -> None:
         flags.multi_label,
         flags.query,
         flags.truncate,
+        flags.language,
     )
     settings = Settings(
         flags.precision,

@@ -5,13 +5,13 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import closing
+from functools import cache
 from pathlib import Path
 
 from tqdm import tqdm
 
 from inferry.core.errors import InvalidRequestError, printable
 from inferry.core.model import Capability
-from inferry.tasks.vision import ImageTask
 from inferry.tools.files.folders import listing
 from inferry.tools.files.job import answered
 from inferry.tools.files.output import OutputFile, open_output
@@ -41,7 +41,8 @@ def run_file(
     """The files are looked at first, since the model may take long to load."""
     is_piped = str(source) == "-"
     if source.is_dir():
-        stream, layout = listing(source), FileLayout(FileFormat.jsonl, "file")
+        load = cache(load)  # which files count depends on the model
+        stream, layout = listing(source, load()), FileLayout(FileFormat.jsonl, "file")
     else:  # not `sys.stdin`, which Python can't close at its exit while a thread waits on it
         stream = open(os.dup(0) if is_piped else source, "rb")  # noqa: SIM115, PTH123
     status = os.fstat(stream.fileno())
@@ -53,8 +54,6 @@ def run_file(
         _tell(f"Line {rows.header_line} is the header, and what is above it is passed over.")
     job = {**job, "column": layout.column, "header": rows.columns}
     with open_output(target, job, overwrites=overwrites) as output, closing(load()) as model:
-        if source.is_dir() and not isinstance(model, ImageTask):
-            raise InvalidRequestError(f"{source} is a folder, and only images are read from one.")
         task = task_for(model, question)
         writer = writer_for(target, rows.columns, task.columns)
         output.resume(iter(rows), writer.opening())

@@ -11,7 +11,9 @@ from inferry.cli.flags import PATH, EngineFlags, HeadedOption
 from inferry.tools.files.row import FileFormat, Quoting
 
 _files = partial(click.option, cls=HeadedOption, heading="Whole files")
-_encoders = partial(click.option, cls=HeadedOption, heading="Classifiers, rerankers and embedders")
+_encoders = partial(
+    click.option, cls=HeadedOption, heading="Classifiers, rerankers, embedders and speech"
+)
 
 
 @dataclass(frozen=True)
@@ -131,6 +133,9 @@ class EncoderFlags:
         bool, _encoders("--multi-label", is_flag=True, help="Score each label by itself.")
     ]
     query: Annotated[str | None, _encoders("--query", help="What a reranker scores against.")]
+    language: Annotated[
+        str | None, _encoders("--language", help="Of speech, as in en. By default it is detected.")
+    ]
     truncate: Annotated[
         bool, _encoders("--truncate", is_flag=True, help="Cut a text that is too long.")
     ]

@@ -74,10 +74,13 @@ class Graph:
         last_reader = {result: i for i, results in enumerate(reads) for result in results}
         return [{each for each in own if last_reader[each] == i} for i, own in enumerate(reads)]
 
+    def input(self, width: int) -> Value:
+        return self._add(ops.Input(self._new(width)))
+
     def embed_patches(self, convolution: Affine) -> Value:
         """Each token is fed a patch's pixels. The weight is [outputs, channels, side, side]."""
         outputs, channels, self.patch_side, _ = convolution.weight.shape
-        pixels = self._add(ops.Input(self._new(channels * self.patch_side**2)))
+        pixels = self.input(channels * self.patch_side**2)
         matrix = convolution.weight.derived(lambda x: x.reshape(outputs, -1), outputs, pixels.width)
         return self.linear(pixels, Affine(matrix, convolution.bias), is_sensitive=True)
 

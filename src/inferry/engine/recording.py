@@ -21,6 +21,7 @@ _TASKS = {
     Output.STATES: "inferry.Embedder",
     Output.CLASSES: "inferry.Classifier, Reranker or ZeroShot",
     Output.TAGS: "inferry.Tagger",
+    Output.SPEECH: "inferry.Transcriber",
 }
 
 
@@ -91,7 +92,7 @@ def record(
         size = list(ImageProcessing.of(checkpoint).size)
         config = Config({**config.fields, "input_size": size, "tower": tower}, config.name)
     weights = weights or Weights(checkpoint)
-    if (output or own) is Output.TOKENS:
+    if (output or own) in (Output.TOKENS, Output.SPEECH):
         graph = architecture(config, weights)
         graph.select()
     else:

@@ -4,7 +4,7 @@ from collections import deque
 from typing import Generic, TypeVar
 
 from inferry.engine.cache import NO_PAGE, page_key
-from inferry.engine.executors.base import Feed
+from inferry.engine.executors.base import Feed, Floats
 
 S = TypeVar("S", bound="Sequence")
 
@@ -39,6 +39,8 @@ class Sequence:
     ) -> None:
         self.tokens = list(prompt)
         self.source = source or []
+        # For an encoder that reads floats. `source` must then be a digest of them.
+        self.source_inputs: Floats | None = None
         self.num_prompt_tokens = len(prompt)
         self.wants_prompt_logits = wants_prompt_logits
         self.num_computed = 0  # tokens whose keys and values are in `pages`
@@ -84,7 +86,7 @@ class Sequence:
         return Feed(tokens, position, self.pages, wanted, (), *source, self.window_pages)
 
     def source_feed(self) -> Feed:
-        return Feed(self.source, 0, self.source_pages, 0)
+        return Feed(self.source, 0, self.source_pages, 0, inputs=self.source_inputs)
 
     def copy_from(self, other: "Sequence") -> None:
         """Takes on the tokens and the pages of one that has nothing pending."""

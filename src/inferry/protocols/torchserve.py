@@ -21,7 +21,6 @@ from inferry.core.tensors import Array, Tensors, strings
 from inferry.protocols import instances
 from inferry.protocols.endpoints import model_named
 from inferry.protocols.forms import Fields, read_fields
-from inferry.protocols.image_fields import data_address
 from inferry.protocols.json_documents import (
     decode_document,
     decode_value,
@@ -30,6 +29,7 @@ from inferry.protocols.json_documents import (
 )
 from inferry.protocols.json_tensors import decode_data, plain
 from inferry.protocols.kserve.service import Service
+from inferry.protocols.media_fields import data_address
 from inferry.tasks.vision import ImageTask
 from inferry.transport.asgi import Exchange, HttpReply, by_size
 from inferry.transport.routing import Route

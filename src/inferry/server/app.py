@@ -15,6 +15,7 @@ from inferry.protocols.kserve import routes as kserve
 from inferry.protocols.kserve.service import Service, ServiceOptions
 from inferry.protocols.monitoring import Monitoring
 from inferry.protocols.ollama import routes as ollama
+from inferry.protocols.openai import audio
 from inferry.protocols.openai import routes as openai
 from inferry.protocols.openai.errors import error_json
 from inferry.protocols.openapi import OpenApiProtocol
@@ -71,6 +72,7 @@ class App:
         apis = openai.api(models), anthropic.API, ollama.api(models), tei.api(models), tokens.API
         runner = EndpointRunner(models, self._monitoring.note_first_token)
         self._text_paths = {each.path for api in apis for each in api.endpoints} - {"/"}
+        self._text_paths.update(audio.PATHS.values())
         routes = [route for api in apis for route in runner.routes_of(api)] + self._kserve.routes
         self._refusal_router = Router(routes)  # these refuse a wrong key in their own shapes
         routes += [

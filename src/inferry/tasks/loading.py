@@ -14,6 +14,7 @@ from inferry.tasks.embedding import Embedding
 from inferry.tasks.encoders import classifier_kind, embedder_kind
 from inferry.tasks.generation import TextGeneration
 from inferry.tasks.handle import ModelHandle
+from inferry.tasks.speech.recognition import SpeechRecognition
 from inferry.tasks.tagging import Tagging
 from inferry.tasks.utc import Utc, find_export
 from inferry.tasks.vision import ImageClassification, ImageTask
@@ -29,7 +30,7 @@ def load_task(source: str, settings: Settings) -> Capability:
 
 def task_kind(
     checkpoint: Checkpoint,
-) -> type[TextGeneration | Embedding | Classification | Tagging | ImageTask]:
+) -> type[TextGeneration | Embedding | Classification | Tagging | ImageTask | SpeechRecognition]:
     match output_of_checkpoint(checkpoint):
         case Output.CLASSES if takes_images(checkpoint.config):
             return ImageClassification
@@ -39,6 +40,8 @@ def task_kind(
             return embedder_kind(checkpoint)
         case Output.TAGS:
             return Tagging
+        case Output.SPEECH:
+            return SpeechRecognition
     return classifier_kind(checkpoint)
 
 

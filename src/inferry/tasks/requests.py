@@ -146,6 +146,7 @@ class Logits(EngineSequence):
         super().__init__(prompt, source=source, wants_prompt_logits=True)
         self._rows = np.empty((len(prompt), vocabulary_size), np.float32)
         self.outcome: Future[Floats] = Future()
+        self.outcome.set_running_or_notify_cancel()  # only the engine may end it
 
     def on_prompt_logits(self, position: int, logits: Floats) -> None:
         self._rows[position : position + len(logits)] = logits

@@ -23,7 +23,7 @@ _TOKENS_WITHOUT_TEXT = 256
 def measure_inputs(model: Graph, isa: str, threads: int) -> dict[Layer, Floats]:
     """The mean square of each input. The first token counts too: its inputs can be huge."""
     passes = [each for each in (model.encoder, model) if each]
-    vocabulary = min(each.table_size("token") for each in passes) or 1
+    vocabulary = min(filter(None, (each.table_size("token") for each in passes)), default=1)
     # With no tokenizer, the low ids are the best guess at common tokens.
     tokens = model.sample or [i * i % vocabulary for i in range(_TOKENS_WITHOUT_TEXT)]
     tokens = [token for token in tokens if token < vocabulary] or [0]

@@ -29,6 +29,7 @@ from inferry.engine.models import (
     smollm3,
     t5,
     vit,
+    whisper,
 )
 from inferry.engine.models.outputs import ENCODER_OUTPUTS, Output, output_of
 from inferry.engine.quantized_tensors import check_quantization
@@ -87,6 +88,7 @@ _ARCHITECTURES: dict[str, tuple[Architecture, dict[str, Output]]] = {
     "smollm3": (smollm3.record, _CAUSAL),
     "t5": (t5.record, t5.OUTPUTS),
     "vit": (vit.record_vit, vit.OUTPUTS),
+    "whisper": (whisper.record, whisper.OUTPUTS),
     "xlm-roberta": (bert.record, ENCODER_OUTPUTS),
 }
 

@@ -16,6 +16,7 @@ class Output(Enum):
     STATES = "an embedding model"  # each token's hidden state
     CLASSES = "a classifier"  # logits for each sequence
     TAGS = "a token classifier"  # logits for each token
+    SPEECH = "a speech recognizer"  # logits for the token after each, given a spectrogram
 
 
 ENCODER_OUTPUTS = {

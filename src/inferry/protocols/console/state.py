@@ -14,6 +14,7 @@ from inferry.tasks.embedding import Embedding
 from inferry.tasks.generation import TextGeneration
 from inferry.tasks.image_text import ImageTextEmbedding
 from inferry.tasks.reranking import Reranking
+from inferry.tasks.speech.recognition import SpeechRecognition
 from inferry.tasks.tagging import Tagging
 from inferry.tasks.vision import ImageClassification, ImageEmbedding
 from inferry.tasks.zero_shot import ZeroShotTask
@@ -28,6 +29,7 @@ _TASKS: dict[type[Capability], str] = {
     ZeroShotTask: "zero-shot",
     Classification: "classify",
     Tagging: "tag",
+    SpeechRecognition: "transcribe",
     ImageClassification: "classify-image",
     ImageTextEmbedding: "zero-shot-image",
     ImageEmbedding: "embed-image",

@@ -12,7 +12,7 @@ from inferry.core.bodies import Json
 from inferry.core.generation import Priority
 from inferry.engine.executors.base import Floats
 from inferry.protocols.endpoints import Endpoint
-from inferry.protocols.image_fields import SAMPLE_IMAGE, images_of
+from inferry.protocols.media_fields import SAMPLE_IMAGE, images_of
 from inferry.protocols.text_fields import (
     ModelRequest,
     Text,

@@ -8,6 +8,7 @@ import msgspec
 
 from inferry.core.bodies import Body
 from inferry.protocols.endpoints import Api
+from inferry.protocols.openai import audio
 from inferry.protocols.openapi.vocabulary import (
     ANYTHING,
     BOOLEAN,
@@ -89,6 +90,18 @@ _OTHERS = {
         ApiOperation("GET", "/v1/models/{model}", "Describe a model", None, named("Model")),
         ApiOperation("GET", "/v1/responses/{id}", "Fetch a response", None, OBJECT),
         ApiOperation("DELETE", "/v1/responses/{id}", "Forget a response", None, OBJECT),
+        *(
+            ApiOperation(
+                "POST",
+                path,
+                f"{task.title()} speech",
+                record({"file": STRING}, model=STRING, language=STRING, prompt=STRING),
+                record({"text": STRING}),
+                other_bodies=("multipart/form-data",),
+                other_answers=(EVENTS, "text/plain", "text/vtt"),
+            )
+            for task, path in audio.PATHS.items()
+        ),
     ],
     "Ollama": [
         ApiOperation("GET", "/api/tags", "List the models", None, _MODELS),

@@ -23,6 +23,9 @@ from inferry.tasks.queueing import Work
 from inferry.tasks.reranking import Reranking
 from inferry.tasks.scores import Label, Ranked
 from inferry.tasks.spans import Span
+from inferry.tasks.speech.audio import Recording
+from inferry.tasks.speech.recognition import SpeechOptions, SpeechRecognition
+from inferry.tasks.speech.transcript import Transcript
 from inferry.tasks.tagging import Tagging
 from inferry.tasks.tokenizer import check_unicode
 from inferry.tasks.vision import ImageClassification, ImageEmbedding, Images, ImageTask
@@ -31,6 +34,7 @@ from inferry.tasks.zero_shot import ZeroShotTask
 Fields = dict[str, Any]
 
 _ENCODED_TOGETHER = 64
+_OPEN_RECORDINGS = 16
 _IMAGE_LABELS = 5  # the best, of what may be a thousand
 
 
@@ -45,6 +49,7 @@ class TaskOptions:
     multi_label: bool = False
     query: str | None = None
     truncate: bool = False
+    language: str | None = None
 
     def __post_init__(self) -> None:
         for name, value in self.terms().items():
@@ -82,6 +87,8 @@ def task_for(model: Capability, question: TaskOptions) -> Task:
     """Options that would fail every row fail here, once."""
     if isinstance(model, TextGeneration):
         return _generation(model, question)
+    if isinstance(model, SpeechRecognition):
+        return _speech(model, question)
     if isinstance(model, ImageTask):
         return _vision(model, question)
     assert isinstance(model, QueuedTask)
@@ -109,6 +116,24 @@ def _generation(model: TextGeneration, question: TaskOptions) -> Task:
         return [{"output": each.text, "finish_reason": each.finish_reason} for each in completions]
 
     return Task(("output", "finish_reason"), answer)
+
+
+def _speech(model: SpeechRecognition, question: TaskOptions) -> Task:
+    """A row's text is the path of a recording."""
+    question.allow(model, "language", "temperature")
+    temperature = question.sampling.get("temperature")
+    options = SpeechOptions.read({"language": question.language, "temperature": temperature})
+    model.language_of(options)
+    places = asyncio.Semaphore(_OPEN_RECORDINGS)
+
+    async def answer(paths: list[str]) -> list[Fields]:
+        [path], transcript = paths, Transcript()
+        async with places:
+            segments = model.ahear(Recording(path, path), options, transcript)
+            timed = [{"start": x.start, "end": x.end, "text": x.text} async for x in segments]
+        return [{"output": transcript.text, "language": transcript.language, "segments": timed}]
+
+    return Task(("output", "language", "segments"), answer)
 
 
 def _vision(model: ImageTask, question: TaskOptions) -> Task:

@@ -110,6 +110,14 @@ export const TASKS = {
     request: (model, fields) => named("v1/embeddings", model, fields),
     show: vector,
   },
+  transcribe: {
+    title: "Speech to text",
+    takes: "a recording",
+    gives: "text",
+    fields: () => ({ file: { label: "Recording: choose a file, or drop one here", accept: "audio/*,video/*" } }),
+    request: (model, fields) => named("v1/audio/transcriptions", model, { ...fields, stream: true }),
+    piece: (event) => event.delta,
+  },
   function: {
     title: "Function",
     takes: "an item of JSON",

@@ -1,4 +1,4 @@
-"""Pictures in requests. They come in the request itself: no address is fetched or opened."""
+"""Pictures and sounds in requests. They come whole: no address is fetched or opened."""
 
 import base64
 import re
@@ -21,7 +21,7 @@ def images_of(given: str | list[str], name: str, *, allows_text: bool = False) -
     items = [
         each
         if allows_text and not _ADDRESS.match(each)
-        else _content(each, images.name_of(i), name)
+        else content_of(each, images.name_of(i), name)
         for i, each in enumerate(map(str, images.items))
     ]
     return images._replace(items=items)
@@ -31,11 +31,11 @@ def data_address(content: bytes) -> str:
     return f"data:;base64,{base64.b64encode(content).decode()}"
 
 
-def _content(address: str, name: str, param: str) -> bytes:
+def content_of(address: str, name: str, param: str) -> bytes:
     if not (prefix := _PREFIX.match(address)):
         raise InvalidRequestError(
-            f"This model reads images, so {name} must start as data:image/png;base64, does, and "
-            f"not be {quote(address)}. The server fetches no URL and opens no path.",
+            f"{name} must hold a file, as data:TYPE;base64,CONTENT, and not be {quote(address)}. "
+            "The server fetches no URL and opens no path.",
             param=param,
         )
     try:
