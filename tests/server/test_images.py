@@ -3,15 +3,17 @@
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import openai
 import pictures
 import pytest
 from pictures import address, picture, saved
-from support import serving
+from support import serving, wait_until
 
 import inferry
+from inferry.protocols.media_fields import SAMPLE_IMAGE
 
 FILES = [saved(picture(0)), saved(picture(1), "JPEG")]
 
@@ -91,6 +93,19 @@ def test_a_request_cannot_name_a_file_or_a_url(server, root):
 def test_a_bad_request_is_told_its_cause(path, body, cause, server):
     answer = server.http.post(path, json=body)
     assert (answer.status_code, cause in answer.text) == (400, True), answer.text
+
+
+def test_waiting_pictures_are_in_the_ledger(server):
+    def held():
+        return server.metric("inferry_memory_bytes", model="", use="requests")
+
+    body = {"model": "labels", "input": [SAMPLE_IMAGE] * 1024}
+    with ThreadPoolExecutor(1) as pool:
+        sent = [pool.submit(server.http.post, "/v1/classify", json=body) for _ in range(20)]
+        wait_until(lambda: held() > 1024 * 35 * 35 * 3)
+        pool.shutdown(cancel_futures=True)
+    assert len(sent[0].result().json()["data"]) == 1024
+    wait_until(lambda: held() < 10_000)
 
 
 def test_a_folder_is_answered_and_a_bad_file_fails_alone(root, labels, tmp_path):

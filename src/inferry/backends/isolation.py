@@ -5,8 +5,9 @@ import re
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,7 +19,7 @@ from inferry.batching.options import BatchOptions
 from inferry.batching.process import ProcessRunner
 from inferry.batching.target import WorkerRecipe
 from inferry.core import limits
-from inferry.core.errors import ChangedFileError, InferryError, LoadError, WorkerError
+from inferry.core.errors import ChangedFileError, InferryError, WorkerError
 from inferry.core.files import first_changed, stamps
 from inferry.core.supervisor import CrashError, Supervisor
 from inferry.core.tensors import Tensors, TensorSpec
@@ -65,6 +66,14 @@ class IsolatedWorker:
             raise
         return result
 
+    @contextmanager
+    def stopping_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.stop()
+            raise
+
     def _last_words(self) -> str:
         start = max(0, os.fstat(self._printed).st_size - _TAIL_BYTES)
         tail = os.pread(self._printed, _TAIL_BYTES, start).decode(errors="replace")
@@ -84,7 +93,7 @@ class Isolated(Backend):
     """Calls take turns. A crash fails its own call, and the next loads the same files anew."""
 
     def __init__(self, entry: Entry, file: ModelFile, options: Options) -> None:
-        self._order = entry, file, options
+        self._loading = entry, file, options
         self._turn = threading.Lock()
         self._supervisor = Supervisor(entry.name)
         self._stamps = stamps(parts(file))
@@ -103,17 +112,11 @@ class Isolated(Backend):
 
     def _start(self) -> _Description:
         self._check_unchanged()
-        if seconds := self._supervisor.delay():
-            raise LoadError(f"{self._supervisor.error} The next try is in {seconds:.2g} s.")
-        self._worker = IsolatedWorker()
-        try:
-            description = self._worker.call(_load, *self._order)
-            self._check_unchanged()
-        except BaseException as error:
-            self._worker.stop()
-            self._supervisor.failed_to_start(error)
-            raise
-        self._supervisor.started()
+        with self._supervisor.starting():
+            self._worker = IsolatedWorker()
+            with self._worker.stopping_on_error():
+                description = self._worker.call(_load, *self._loading)
+                self._check_unchanged()
         return description
 
     def _check_unchanged(self) -> None:

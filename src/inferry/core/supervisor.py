@@ -1,9 +1,11 @@
 """When to start a worker again. It does no I/O, so a thread or an event loop can drive it."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from time import monotonic
 
+from inferry.core.errors import LoadError
 from inferry.core.model import State
 
 log = logging.getLogger("inferry")
@@ -27,6 +29,18 @@ class Supervisor:
 
     def delay(self) -> float:
         return max(self._next_start - monotonic(), 0)
+
+    @contextmanager
+    def starting(self) -> Iterator[None]:
+        """For a driver that starts the worker in a caller's time, and so can't wait for `delay`."""
+        if seconds := self.delay():
+            raise LoadError(f"{self.error} The next try is in {seconds:.2g} s.")
+        try:
+            yield
+        except BaseException as error:
+            self.failed_to_start(error)
+            raise
+        self.started()
 
     def started(self) -> None:
         self.has_run, self.error = False, None

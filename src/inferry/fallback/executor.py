@@ -11,6 +11,7 @@ from inferry.backends.isolation import IsolatedWorker, LibraryError
 from inferry.core.errors import ChangedFileError, InferryError, LoadError, WorkerError
 from inferry.core.files import first_changed, stamps
 from inferry.core.memory import Account, DeviceAccount, current_account
+from inferry.core.supervisor import Supervisor
 from inferry.engine._native import PAGE_TOKENS
 from inferry.engine.executors.base import ByGroup, Executor, Feed, Floats, Step
 from inferry.engine.executors.instruction_sets import instruction_set
@@ -33,7 +34,7 @@ class Session:
         self._stamps = stamps(list(request.folder.iterdir()))
         self._turn = threading.Lock()
         self._preparations: list[tuple[Any, ...]] = []
-        self._worker = IsolatedWorker()
+        self._supervisor, self._worker = Supervisor("transformers"), IsolatedWorker()
         self.sizes: ModelSizes = self.prepare("open", request)
 
     def prepare(self, *call: Any) -> Any:
@@ -63,13 +64,11 @@ class Session:
         self._worker.stop()
         if changed := first_changed(self._stamps):
             raise ChangedFileError(changed)
-        self._worker = IsolatedWorker()
-        try:
-            for call in self._preparations:
-                self._worker.call(_in_worker, *call)
-        except BaseException:
-            self._worker.stop()
-            raise
+        with self._supervisor.starting():
+            self._worker = IsolatedWorker()
+            with self._worker.stopping_on_error():
+                for call in self._preparations:
+                    self._worker.call(_in_worker, *call)
 
 
 def _in_worker(method: str, *arguments: object) -> Any:

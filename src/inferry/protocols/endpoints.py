@@ -20,6 +20,7 @@ from inferry.core.child import in_pool
 from inferry.core.errors import InferryError, InvalidRequestError, quote
 from inferry.core.generation import Sampling
 from inferry.core.manager import ModelManager
+from inferry.core.memory import ledger
 from inferry.core.model import Capability, Model
 from inferry.core.registry import Registry
 from inferry.engine.loop import EngineRequest
@@ -151,7 +152,8 @@ class EndpointRunner:
             if isinstance(answer, Work):
                 assert isinstance(task, BatchedTask)
                 priority = _priority(exchange, body.get("priority") or 0)  # `read` has checked it
-                answer = await exchange.unless_left(task.arun_admitted(answer, priority))
+                with ledger().holding(answer.held_bytes):
+                    answer = await exchange.unless_left(task.arun_admitted(answer, priority))
             elif isinstance(answer, Translator):
                 await self._compile(exchange, answer.prompts[0])
         if isinstance(answer, Translator):

@@ -86,7 +86,7 @@ class ImageTextEmbedding(ImageEmbedding):
             logits = (self._scale * (texts @ each) + (self._bias or 0) for each in pictures)
             return [best_first(names, x, floor) for x in map(sigmoid if apart else softmax, logits)]
 
-        return Work([*sentences, *work.sequences], work.truncated, finish)
+        return Work([*sentences, *work.sequences], work.truncated, finish, work.held_bytes)
 
     def _sequence(self, item: object, name: str) -> object:
         if not isinstance(item, str):

@@ -34,13 +34,17 @@ class Work(Generic[T]):
     sequences: list[Any]
     truncated: list[bool]  # for each of the call's inputs
     finish: Callable[[list[Floats]], T]  # makes the answer from a row for each sequence
+    held_bytes: int = 0  # if that is far more than the request's own size
 
     @property
     def num_tokens(self) -> int:
         return sum(map(_cost, self.sequences))
 
     def then(self, convert: Callable[[T], U]) -> "Work[U]":
-        return Work(self.sequences, self.truncated, lambda rows: convert(self.finish(rows)))
+        def finish(rows: list[Floats]) -> U:
+            return convert(self.finish(rows))
+
+        return Work(self.sequences, self.truncated, finish, self.held_bytes)
 
 
 class BatchedTask(Task):

@@ -79,7 +79,8 @@ class ImageTask(BatchedTask):
 
     def _read(self, images: Images) -> Work[list[Floats]]:
         sequences = [self._sequence(each, images.name_of(i)) for i, each in enumerate(images.items)]
-        return Work(sequences, [False] * len(sequences), list)
+        held = sum(each.pixels.nbytes for each in sequences if isinstance(each, _Picture))
+        return Work(sequences, [False] * len(sequences), list, held)
 
     def _sequence(self, item: object, name: str) -> object:
         return _Picture(self._ids, self._read_image(item, name))
