@@ -226,7 +226,7 @@ def test_real_answers_fit_their_descriptions(server, description):
         "zero-shot": {"model": "nli", "input": "a", "labels": ["b"]},
         "classify": {"model": "classify", "input": "a"},
         "tag": {"model": "tag", "input": "a"},
-        **dict.fromkeys(["transcriptions", "translations"], {"file": silence}),
+        **{key: {"file": silence} for key in ["transcriptions", "translations"]},
         "infer": {"inputs": [tensor]},
         "generate": {"x": [1, 2, 3, 4]},
         "generate_stream": {"x": [1, 2, 3, 4]},
