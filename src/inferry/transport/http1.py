@@ -141,7 +141,7 @@ class Http1Connection(HttpToolsProtocol):
                 _STATUS_LINES[status],
                 content_type.encode(),
                 len(body),
-                b"".join([b"%b: %b\r\n" % header for header in headers]),
+                b"".join([b"%b: %b\r\n" % header for header in headers]) if headers else b"",
                 body,
             )
         )

@@ -62,18 +62,20 @@ def read_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def parse(message: Any, raw_contents: Sequence[Buffer], service: Service) -> ParsedMessage:
+    """Repeated fields are sliced, since protobuf ends each iteration with a costly exception."""
     model = service.model(message.model_name, message.model_version)
     inputs: Tensors = {}
-    raw = list(raw_contents)[::-1]
+    raw = list(raw_contents[::-1])
     is_raw = bool(raw)
-    for each in message.inputs:
-        name, datatype, shape = each.name, each.datatype, tuple(each.shape)
+    for each in message.inputs[:]:
+        name, datatype, shape = each.name, each.datatype, tuple(each.shape[:])
         count = calls.check_input(model, inputs, name, datatype, shape)
-        if span := service.memory.span(name, read_parameters(each.parameters)):
+        given = each.parameters
+        if given and (span := service.memory.span(name, read_parameters(given))):
             inputs[name] = calls.read_span(span, datatype, shape, count)
         elif not is_raw:
             inputs[name] = _read_contents(name, datatype, shape, count, each.contents)
-        elif raw and not each.contents.ListFields():
+        elif raw and not (each.HasField("contents") and each.contents.ListFields()):
             inputs[name] = from_bytes(name, datatype, shape, raw.pop())
         else:
             raise tensor_error(name, "needs an entry in raw_input_contents, and then no contents")
@@ -83,7 +85,7 @@ def parse(message: Any, raw_contents: Sequence[Buffer], service: Service) -> Par
         each.name: calls.read_wanted(
             model, each.name, read_parameters(each.parameters), service.memory
         )
-        for each in message.outputs
+        for each in message.outputs[:]
     }
     parameters = read_parameters(message.parameters)
     request = calls.new_request(inputs, wanted, message.id, parameters)
@@ -100,7 +102,8 @@ def render(parsed: ParsedMessage, response: Response, message: Any) -> list[Buff
     """Fills in the message. Large outputs aren't copied into it, and are returned to follow it."""
     model, request, wanted, _ = parsed
     message.model_name, message.model_version, message.id = model.name, model.version, request.id
-    _write_parameters(message, response.parameters)
+    if response.parameters:
+        _write_parameters(message, response.parameters)
     tail: list[Buffer] = []
     for name, array, way in calls.outputs_to_send(model, response, wanted, _PLAINLY):
         output = message.outputs.add(name=name, datatype=datatype_of(array), shape=array.shape)
