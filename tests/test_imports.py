@@ -5,17 +5,14 @@ from graphlib import CycleError, TopologicalSorter
 import grimp
 import pytest
 
-ACYCLIC = ("inferry.protocols", "inferry.repository", "inferry.server", "inferry.transport")
-
 
 def check_acyclic(graph):
     """grimp sees the imports in functions and under TYPE_CHECKING too."""
-    modules = [module for module in graph.modules if module.startswith(ACYCLIC)]
-    imports = {module: graph.find_modules_directly_imported_by(module) for module in modules}
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
     TopologicalSorter(imports).prepare()
 
 
-def test_no_modules_of_the_serving_half_import_each_other():
+def test_no_modules_import_each_other():
     graph = grimp.build_graph("inferry", cache_dir=None)
     check_acyclic(graph)
 

@@ -25,7 +25,7 @@ from inferry.core.errors import InvalidRequestError
 from inferry.tools.files.job import answered
 from inferry.tools.files.row import FileLayout, Quoting, Row
 from inferry.tools.files.rows import Rows
-from inferry.tools.files.tasks import Task
+from inferry.tools.files.tasks import RowTask
 from inferry.tools.files.writing import writer_for
 
 TEXTS = ["the ferry, late; again", 'a "boat"\nof 渡船', "café"]
@@ -182,7 +182,7 @@ def test_only_so_many_rows_are_read_ahead():
         return [{"output": text} for text in texts]
 
     numbers = count()
-    answers = answered((Row(n, {}, str(n)) for n in numbers), Task(("output",), answer, 64))
+    answers = answered((Row(n, {}, str(n)) for n in numbers), RowTask(("output",), answer, 64))
     assert [each["output"] for _, each in islice(answers, 999)] == list(map(str, range(999)))
     time.sleep(0.1)
     assert next(numbers) <= 999 + limits.ROWS_IN_FLIGHT + 1
@@ -200,7 +200,7 @@ def test_rows_that_go_in_one_call_keep_their_own_answers_and_errors(texts, most)
         yield from (Row(line, {}, text) for line, text in enumerate(texts))
         raise OSError("the drive has gone")
 
-    answers = answered(rows(), Task(("output",), answer, most))
+    answers = answered(rows(), RowTask(("output",), answer, most))
     for line, text in enumerate(texts):
         error = {"bad": f"Line {line}: No.", "": f"Line {line} has no text."}.get(text)
         assert next(answers) == (
@@ -218,7 +218,7 @@ def test_the_rows_at_hand_go_in_one_call():
         sizes.append(len(texts))
         return [{}] * len(texts)
 
-    assert len([*answered(iter([Row(1, {}, "a")] * 5000), Task((), answer, 64))]) == 5000
+    assert len([*answered(iter([Row(1, {}, "a")] * 5000), RowTask((), answer, 64))]) == 5000
     assert max(sizes) == 64
 
 

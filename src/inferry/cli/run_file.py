@@ -17,7 +17,7 @@ from inferry.tools.files.job import answered
 from inferry.tools.files.output import OutputFile, open_output
 from inferry.tools.files.row import FileFormat, FileLayout
 from inferry.tools.files.rows import Rows
-from inferry.tools.files.tasks import Task, TaskOptions, task_for
+from inferry.tools.files.tasks import RowTask, TaskOptions, task_for
 from inferry.tools.files.writing import Writer, writer_for
 
 _FAILURES_SHOWN = 5
@@ -73,7 +73,7 @@ def run_file(
 
 
 def _work(
-    rows: Rows, task: Task, writer: Writer, output: OutputFile, *, is_on_screen: bool
+    rows: Rows, task: RowTask, writer: Writer, output: OutputFile, *, is_on_screen: bool
 ) -> None:
     is_shown = sys.stderr.isatty() and not is_on_screen
     lines = rows.count_lines() if is_shown else None

@@ -3,7 +3,7 @@
 import asyncio
 from abc import abstractmethod
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -50,15 +50,18 @@ class TensorModel(Capability):
     name: str
     version: str
     platform: str
+    backend: str
+    signature_name: str | None  # the one that was loaded, of a file that has several
     inputs: Mapping[str, TensorSpec]  # their shapes include the batch dimension
     outputs: Mapping[str, TensorSpec]
+    scalar_outputs: Collection[str]  # these have no axis, and were given one of size 1
     max_batch_size: int  # 0 if it has no batch dimension
     is_decoupled: bool  # it gives a request any number of responses
     statistics: Statistics
 
     @abstractmethod
     def config(self) -> dict[str, Any]:
-        """Its completed configuration, as Triton spells it in JSON."""
+        """Its completed configuration, as Triton spells it in JSON. It is for KServe's routes."""
 
     @abstractmethod
     def labels_of(self, output: str) -> Sequence[str]:

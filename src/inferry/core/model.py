@@ -12,7 +12,7 @@ from inferry.core.errors import (
     quote,
 )
 from inferry.core.memory import Account
-from inferry.core.statistics import MetricFamily
+from inferry.core.statistics import CustomMetric
 
 
 class Reading(NamedTuple):
@@ -150,7 +150,7 @@ class Control(Protocol):
 
     async def unload(self, name: str, *, dependents: bool = False) -> None: ...
 
-    def families(self) -> list[MetricFamily]:
+    def families(self) -> list[CustomMetric]:
         """The metrics that its models have defined."""
 
 

@@ -53,7 +53,7 @@ class Sample(NamedTuple):
     suffix: str = ""
 
 
-class MetricFamily(NamedTuple):
+class CustomMetric(NamedTuple):
     """A metric, to be published under exactly this name."""
 
     name: str

@@ -26,7 +26,7 @@ _MOST_CACHES = 256
 _Prefix = tuple[tuple[int, ...], tuple[int, ...]]  # a source, and tokens
 
 
-class ModelWorker:
+class TransformersWorker:
     def open(self, request: LoadRequest) -> ModelSizes:
         self._request, self._pretrained = request, Pretrained(request)
         self._sizes = self._pretrained.sizes()
@@ -118,4 +118,4 @@ class _PassAround(Pass):
         return self._whole if isinstance(op, WholeModel) else super()._compile(op)
 
 
-model = ModelWorker()
+model = TransformersWorker()

@@ -87,8 +87,7 @@ def fitted(model: TensorModel, name: str, array: Array) -> Array:
 
 def unwrapped(model: TensorModel, outputs: Tensors) -> Tensors:
     """Without the size of 1 that a config had to give to a value that has no axis."""
-    listed = model.config()["output"] if any(x.shape[-1:] == (1,) for x in outputs.values()) else []
-    scalars = {each["name"] for each in listed if each.get("reshape") == {"shape": []}}
+    scalars = model.scalar_outputs
     return {name: x[..., 0] if name in scalars else x for name, x in outputs.items()}
 
 

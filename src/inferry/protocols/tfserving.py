@@ -149,8 +149,7 @@ def _metadata(model: Model) -> Json:
 
 def _signature(model: Model) -> str:
     tensors = model.offer(TensorModel)
-    parameters = tensors.config().get("parameters", {}) if tensors else {}
-    return str(parameters.get("TF_SIGNATURE_DEF", {}).get("string_value", _SIGNATURE))
+    return (tensors.signature_name if tensors else None) or _SIGNATURE
 
 
 async def _predict(model: Model, content: bytes, tally: Duration) -> bytes:

@@ -53,6 +53,11 @@ class ConfiguredModel(TensorModel):
         self._signature = Signature(config, padded)
         self.name, self.version, self._labels = config.name, version, labels
         self.platform = config.platform or config.backend
+        self.backend = config.backend or config.platform
+        named = config.parameters.get("TF_SIGNATURE_DEF")
+        self.signature_name = named.string_value if named else None
+        reshaped = (each for each in config.output if each.HasField("reshape"))
+        self.scalar_outputs = {each.name for each in reshaped if not each.reshape.shape}
         self.inputs, self.outputs = self._signature.inputs, self._signature.outputs
         self.max_batch_size = config.max_batch_size
         self.is_decoupled = config.model_transaction_policy.decoupled

@@ -24,7 +24,7 @@ from inferry.core.errors import (
 )
 from inferry.core.manager import ModelManager
 from inferry.core.model import Listing, Model, State
-from inferry.core.statistics import MetricFamily, Statistics
+from inferry.core.statistics import CustomMetric, Statistics
 from inferry.repository.building import BuildContext, Builder, BuildOptions
 from inferry.repository.config.report import Finding, Report
 from inferry.repository.config.schema import Message
@@ -137,7 +137,7 @@ class Repository:
                 if not (in_use or self._entry(member).was_asked_for):
                     await self.unload(member, dependents=True)
 
-    def families(self) -> list[MetricFamily]:
+    def families(self) -> list[CustomMetric]:
         return self._context.metrics.families()
 
     def _require_explicit_mode(self) -> None:

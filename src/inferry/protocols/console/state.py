@@ -88,7 +88,7 @@ def _card(model: Model, versions: list[Model]) -> Json:
     card["versions"] = [each.version for each in versions if each.capabilities]
     if task == "tensors":
         tensors = model.require(TensorModel)
-        facts = {"backend": tensors.config().get("backend") or tensors.platform}
+        facts = {"backend": tensors.backend}
         facts["precision"] = "the model's own"
         card["streams"] = tensors.is_decoupled
         for role, specs in (("inputs", tensors.inputs), ("outputs", tensors.outputs)):

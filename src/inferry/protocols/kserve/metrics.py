@@ -7,7 +7,7 @@ from pathlib import Path
 from inferry.core.inference import TensorModel
 from inferry.core.model import Control
 from inferry.core.registry import Registry
-from inferry.core.statistics import PHASES, MetricFamily, Sample, Statistics
+from inferry.core.statistics import PHASES, CustomMetric, Sample, Statistics
 
 _Figure = Callable[[Statistics], float]
 
@@ -52,23 +52,23 @@ class TritonMetrics:
         families = [*self._model_families(), *self._machine_families(), *custom]
         return "".join(line + "\n" for each in families for line in _lines(each)).encode()
 
-    def _model_families(self) -> Iterator[MetricFamily]:
+    def _model_families(self) -> Iterator[CustomMetric]:
         models = [m for each in self._models.every_version() if (m := each.offer(TensorModel))]
         series = [(_labels(model), model.statistics) for model in models]
         for kind, table in (("counter", _COUNTERS), ("gauge", _GAUGES)):
             for name, (meaning, read) in table.items():
                 samples = [Sample(labels, read(figures)) for labels, figures in series]
-                yield MetricFamily(f"nv_{name}", kind, meaning, samples)
+                yield CustomMetric(f"nv_{name}", kind, meaning, samples)
         failures = [
             Sample({**labels, "reason": reason}, figures.failures[reason])
             for labels, figures in series
             for reason in _REASONS
         ]
-        yield MetricFamily(
+        yield CustomMetric(
             "nv_inference_request_failure", "counter", "Requests that failed.", failures
         )
 
-    def _machine_families(self) -> Iterator[MetricFamily]:
+    def _machine_families(self) -> Iterator[CustomMetric]:
         try:
             ticks = list(map(int, Path("/proc/stat").read_text().split(maxsplit=9)[1:9]))
             lines = map(str.split, Path("/proc/meminfo").read_text().splitlines())
@@ -89,7 +89,7 @@ class TritonMetrics:
             ("memory_total_bytes", "The machine's memory.", total),
             ("memory_used_bytes", "The part of it that is in use.", total - free),
         ):
-            yield MetricFamily(f"nv_cpu_{name}", "gauge", meaning, [Sample({}, value)])
+            yield CustomMetric(f"nv_cpu_{name}", "gauge", meaning, [Sample({}, value)])
 
 
 def _labels(model: TensorModel) -> dict[str, str]:
@@ -97,7 +97,7 @@ def _labels(model: TensorModel) -> dict[str, str]:
     return {**tags, "model": model.name, "version": model.version}
 
 
-def _lines(family: MetricFamily) -> Iterable[str]:
+def _lines(family: CustomMetric) -> Iterable[str]:
     if family.samples:
         yield f"# HELP {family.name} {_escape(family.meaning)}"
         yield f"# TYPE {family.name} {family.kind}"

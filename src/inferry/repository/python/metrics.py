@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from inferry.core import limits
 from inferry.core.errors import InvalidRequestError, quote
-from inferry.core.statistics import MetricFamily, Sample
+from inferry.core.statistics import CustomMetric, Sample
 
 _NAME = re.compile(r"[a-zA-Z_:][a-zA-Z0-9_:]*")
 
@@ -54,8 +54,8 @@ class CustomMetrics:
     def value(self, number: int) -> float:
         return self._series[number].value
 
-    def families(self) -> list[MetricFamily]:
-        families = {name: MetricFamily(name, *facts, []) for name, facts in self._families.items()}
+    def families(self) -> list[CustomMetric]:
+        families = {name: CustomMetric(name, *facts, []) for name, facts in self._families.items()}
         for series in self._series:
             family, labels = families[series.family], series.labels
             if family.kind != "histogram":

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 from inferry.core import limits
 from inferry.core.errors import InferryError
 from inferry.tools.files.row import Row
-from inferry.tools.files.tasks import Fields, Task
+from inferry.tools.files.tasks import Fields, RowTask
 
 T = TypeVar("T")
 
@@ -19,7 +19,7 @@ class _End(NamedTuple):
     error: Exception | None = None
 
 
-def answered(rows: Iterator[Row], task: Task) -> Iterator[tuple[Row, Fields]]:
+def answered(rows: Iterator[Row], task: RowTask) -> Iterator[tuple[Row, Fields]]:
     """Threads read ahead, so an answer is given even while the input has no more to say.
 
     The rows that are at hand go in one call: for a short text, a call costs more than the model.
@@ -76,7 +76,7 @@ def _spawn(work: Callable[[], None]) -> None:
     threading.Thread(target=work, name="inferry-rows", daemon=True).start()
 
 
-async def _answers(rows: list[Row], task: Task) -> list[Fields]:
+async def _answers(rows: list[Row], task: RowTask) -> list[Fields]:
     """A call that fails is halved, until the rows at fault are alone."""
     first, half = rows[0], len(rows) // 2
     if all(row.text and not row.fault for row in rows):

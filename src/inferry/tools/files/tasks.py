@@ -77,13 +77,13 @@ class TaskOptions:
         return model.encode_chat(Conversation([each for each in turns if each.text]), self.sampling)
 
 
-class Task(NamedTuple):
+class RowTask(NamedTuple):
     columns: tuple[str, ...]
     answer: Callable[[list[str]], Awaitable[list[Fields]]]
     texts_per_call: int = 1
 
 
-def task_for(model: Capability, question: TaskOptions) -> Task:
+def task_for(model: Capability, question: TaskOptions) -> RowTask:
     """Options that would fail every row fail here, once."""
     if isinstance(model, TextGeneration):
         return _generation(model, question)
@@ -100,10 +100,10 @@ def task_for(model: Capability, question: TaskOptions) -> Task:
         answers = zip(await model.arun(work), work.truncated, strict=True)
         return [{**fields, "truncated": is_cut} for fields, is_cut in answers]
 
-    return Task((*columns, "truncated"), answer, _ENCODED_TOGETHER)
+    return RowTask((*columns, "truncated"), answer, _ENCODED_TOGETHER)
 
 
-def _generation(model: TextGeneration, question: TaskOptions) -> Task:
+def _generation(model: TextGeneration, question: TaskOptions) -> RowTask:
     _, sampling = question.encode(model, "a")
     places = asyncio.Semaphore(max(1, model.capacity // sampling.width))
     request = EngineRequest()  # one for the whole file, so that its rows start in order
@@ -115,10 +115,10 @@ def _generation(model: TextGeneration, question: TaskOptions) -> Task:
                 completions = await job.aresult()
         return [{"output": each.text, "finish_reason": each.finish_reason} for each in completions]
 
-    return Task(("output", "finish_reason"), answer)
+    return RowTask(("output", "finish_reason"), answer)
 
 
-def _speech(model: SpeechRecognition, question: TaskOptions) -> Task:
+def _speech(model: SpeechRecognition, question: TaskOptions) -> RowTask:
     """A row's text is the path of a recording."""
     question.allow(model, "language", "temperature")
     temperature = question.sampling.get("temperature")
@@ -133,10 +133,10 @@ def _speech(model: SpeechRecognition, question: TaskOptions) -> Task:
             timed = [{"start": x.start, "end": x.end, "text": x.text} async for x in segments]
         return [{"output": transcript.text, "language": transcript.language, "segments": timed}]
 
-    return Task(("output", "language", "segments"), answer)
+    return RowTask(("output", "language", "segments"), answer)
 
 
-def _vision(model: ImageTask, question: TaskOptions) -> Task:
+def _vision(model: ImageTask, question: TaskOptions) -> RowTask:
     """A row's text is the path of a picture."""
     chooses = isinstance(model, ImageTextEmbedding) and bool(question.labels)
     question.allow(model, *(("labels", "multi_label") if chooses else ()))
@@ -156,7 +156,7 @@ def _vision(model: ImageTask, question: TaskOptions) -> Task:
 
     prepare([])
     embeds = isinstance(model, ImageEmbedding) and not chooses
-    return Task(("embedding",) if embeds else ("label", "score", "scores"), answer)
+    return RowTask(("embedding",) if embeds else ("label", "score", "scores"), answer)
 
 
 def _encoding(
