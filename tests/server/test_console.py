@@ -207,6 +207,7 @@ def test_real_answers_fit_their_descriptions(server, description):
     tensor = {"name": "x", "datatype": "FP32", "shape": [1, 4], "data": [1, 2, 3, 4]}
     chat = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}]}
     silence = pictures.address(sounds.encoded(0 * sounds.speech()))
+    recording = {"model": sounds.WHISPER, "file": silence}
     bodies = {
         "chat/completions": chat,
         "completions": {"model": "tiny", "prompt": "Hi", "logprobs": 1},
@@ -226,7 +227,7 @@ def test_real_answers_fit_their_descriptions(server, description):
         "zero-shot": {"model": "nli", "input": "a", "labels": ["b"]},
         "classify": {"model": "classify", "input": "a"},
         "tag": {"model": "tag", "input": "a"},
-        **{key: {"file": silence} for key in ["transcriptions", "translations"]},
+        **{key: recording for key in ["transcriptions", "translations"]},
         "infer": {"inputs": [tensor]},
         "generate": {"x": [1, 2, 3, 4]},
         "generate_stream": {"x": [1, 2, 3, 4]},

@@ -198,7 +198,7 @@ WORDS = st.lists(st.sampled_from(["the", "ferry", "船", "zq", "."]), min_size=1
 @given(st.tuples(WORDS, WORDS) | WORDS, st.integers(5, 20))
 def test_texts_are_framed_and_cut_as_transformers_does(bert, text, limit):
     reader = Reader(read_tokenizer(FolderCheckpoint(bert)), tiny.VOCABULARY, 2, limit)
-    [(ids, types)], _ = reader.read(Inputs.of([text], "texts"), truncate=True)
+    [(ids, types, _)], _ = reader.read(Inputs.of([text], "texts"), truncate=True)
     expected = tiny.word_pieces()([text], truncation=True, max_length=limit)
     assert (ids, types or [0] * len(ids)) == (expected.input_ids[0], expected.token_type_ids[0])
 
