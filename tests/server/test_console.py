@@ -227,7 +227,7 @@ def test_real_answers_fit_their_descriptions(server, description):
         "zero-shot": {"model": "nli", "input": "a", "labels": ["b"]},
         "classify": {"model": "classify", "input": "a"},
         "tag": {"model": "tag", "input": "a"},
-        **{key: recording for key in ["transcriptions", "translations"]},
+        **dict.fromkeys(["transcriptions", "translations"], recording),
         "infer": {"inputs": [tensor]},
         "generate": {"x": [1, 2, 3, 4]},
         "generate_stream": {"x": [1, 2, 3, 4]},

@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from inferry.core.conversation import Conversation, OutputFormat
 from inferry.core.errors import InvalidRequestError, quote
 from inferry.core.generation import Sampling
-from inferry.core.model import Reading, State
 from inferry.engine._native import PAGE_TOKENS
 from inferry.engine.cache_size import pages_for, pages_per_beam
 from inferry.engine.checkpoint import Checkpoint
@@ -31,6 +30,7 @@ from inferry.tasks.generation_config import read_suggestions
 from inferry.tasks.job import Job
 from inferry.tasks.quota import Quota
 from inferry.tasks.requests import AnswerSequence, Beam, Logits
+from inferry.tasks.scheduled import ScheduledTask
 from inferry.tasks.text_task import TextTask
 from inferry.tasks.tokenizer import check_ids
 from inferry.tasks.tokenizer_files import read_tokenizer
@@ -43,7 +43,7 @@ class Prompt(NamedTuple):
     form: Form
 
 
-class TextGeneration(TextTask):
+class TextGeneration(ScheduledTask, TextTask):
     """An encoder-decoder's prompt goes to its encoder, and its answer starts afresh."""
 
     action = "generate text"
@@ -77,14 +77,6 @@ class TextGeneration(TextTask):
         self.quota = Quota(self.capacity, "requests", self._engine.count_requests)
         self.can_chat = self.prompter is not None
 
-    @property
-    def state(self) -> State:
-        return State.READY if self._engine.is_open else State.STOPPED
-
-    @property
-    def is_busy(self) -> bool:
-        return self.quota.taken > 0
-
     def describe(self) -> dict[str, str | int]:
         settings = self._settings
         return {
@@ -95,12 +87,6 @@ class TextGeneration(TextTask):
             "cache_tokens": self._loaded.cache_tokens,
             "weight_bytes": self._loaded.weight_bytes,
         }
-
-    def readings(self) -> list[Reading]:
-        return self._engine.readings()
-
-    def close(self) -> None:
-        self._engine.close()
 
     def prepare_grammars(self) -> None:
         """Does now what would else pause all streams when the first grammar comes."""

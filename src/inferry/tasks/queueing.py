@@ -82,10 +82,6 @@ class BatchedTask(Task):
     def state(self) -> State:
         return self._status.state
 
-    @property
-    def is_busy(self) -> bool:
-        return self.quota.taken > 0
-
     def readings(self) -> list[Reading]:
         return self._status.readings()
 

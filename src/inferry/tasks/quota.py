@@ -40,3 +40,7 @@ class Task(Capability):
     """A model on the engine, whatever it reads."""
 
     quota: Quota  # a server holds a place while it tokenizes or decodes
+
+    @property
+    def is_busy(self) -> bool:
+        return self.quota.taken > 0

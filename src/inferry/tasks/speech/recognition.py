@@ -14,7 +14,6 @@ from inferry.core.bodies import Body
 from inferry.core.child import in_pool
 from inferry.core.errors import InvalidRequestError, LoadError, quote
 from inferry.core.generation import Priority, Share
-from inferry.core.model import Reading, State
 from inferry.engine._native import PAGE_TOKENS
 from inferry.engine.cache_size import pages_for
 from inferry.engine.checkpoint import Checkpoint
@@ -22,8 +21,9 @@ from inferry.engine.executors.base import Floats
 from inferry.engine.loading import Recorded, Settings, load
 from inferry.engine.loop import EngineRequest
 from inferry.engine.recording import record
-from inferry.tasks.quota import Quota, Task
+from inferry.tasks.quota import Quota
 from inferry.tasks.requests import Logits
+from inferry.tasks.scheduled import ScheduledTask
 from inferry.tasks.scores import softmax
 from inferry.tasks.speech.audio import Recording, may_hold_speech
 from inferry.tasks.speech.decoding import SpecialTokens, TimestampSampler, WindowSequence, source_of
@@ -69,7 +69,7 @@ class _Attempt(NamedTuple):
         return not self.loops and self.avg_logprob >= _LEAST_LOGPROB
 
 
-class SpeechRecognition(Task):
+class SpeechRecognition(ScheduledTask):
     """The windows of all recordings are batched step by step, as a language model's prompts are."""
 
     action = "transcribe speech"
@@ -92,14 +92,6 @@ class SpeechRecognition(Task):
             )
         self.quota = Quota(self._engine.capacity, "recordings")
 
-    @property
-    def state(self) -> State:
-        return State.READY if self._engine.is_open else State.STOPPED
-
-    @property
-    def is_busy(self) -> bool:
-        return self.quota.taken > 0
-
     def describe(self) -> dict[str, str | int]:
         languages, loaded = len(self._specials.languages) or 1, self._loaded
         return {
@@ -107,12 +99,6 @@ class SpeechRecognition(Task):
             "languages": languages,
             "weight_bytes": loaded.weight_bytes,
         }
-
-    def readings(self) -> list[Reading]:
-        return self._engine.readings()
-
-    def close(self) -> None:
-        self._engine.close()
 
     def hear(
         self, recording: Recording, options: SpeechOptions, transcript: Transcript
