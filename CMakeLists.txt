@@ -10,9 +10,9 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 find_package(Threads REQUIRED)
 
 add_library(engine STATIC native/arena.cpp native/dispatch.cpp native/packed_matrix.cpp
-                          native/pool.cpp native/program_attention.cpp native/program_build.cpp
-                          native/program_experts.cpp native/program_recurrent.cpp
-                          native/program_run.cpp)
+                          native/pool.cpp native/program_adapters.cpp native/program_attention.cpp
+                          native/program_build.cpp native/program_experts.cpp
+                          native/program_recurrent.cpp native/program_run.cpp)
 # Left to fuse multiplies and adds itself, a compiler may round a row differently in tiles of
 # different heights.
 set(ARITHMETIC -ffp-contract=off -fno-math-errno -fno-trapping-math -fno-strict-aliasing)

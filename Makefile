@@ -21,6 +21,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: bench-accuracy peers gpu-wheels gpu-check chart soak fuzz sanitize wheel check-wheel
 .PHONY: check-agents bench-constraints bench-tool-calls bench-speculation bench-fairness
 .PHONY: bench-long-context bench-experts bench-loading bench-images bench-speech
+.PHONY: bench-chat-pictures bench-adapters
 
 serve: $(VENV)/built
 	exec $(BIN)/inferry serve $(MODEL) --precision int8 $(ARGS)
@@ -95,7 +96,14 @@ bench-images: $(VENV)/built $(VENV)/tools
 
 bench-speech: $(VENV)/built $(VENV)/tools
 	benchmarks/peers/install_encoders.sh $(PEERS)
+	benchmarks/peers/install.sh $(PEERS) openai/whisper-small
 	PYTHONPATH=tests $(BIN)/python benchmarks/speech.py $(PEERS) $(ARGS)
+
+bench-chat-pictures: $(VENV)/built $(VENV)/tools
+	$(BIN)/python benchmarks/chat_pictures.py $(ARGS)
+
+bench-adapters: $(VENV)/built $(VENV)/tools
+	$(BIN)/python benchmarks/adapters.py $(MODELS) $(ARGS)
 
 bench-loading: $(VENV)/built
 	$(BIN)/python benchmarks/loading.py $(ARGS)

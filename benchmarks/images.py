@@ -12,6 +12,7 @@ from PIL import Image
 from workloads import call_medians
 
 import inferry
+from inferry.core import limits
 
 VIT = "google/vit-base-patch16-224"
 
@@ -22,6 +23,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     folder = args.peers / "models" / VIT
+    limits.IMAGE_RESULT_BYTES = 0  # or it would remember the answers
     ours = inferry.Classifier(VIT, precision="int8", threads=2)
     peers = {
         "ONNX Runtime": inferry.Runtime(folder / "int8.onnx", backend="onnxruntime", threads=2),

@@ -1,4 +1,4 @@
-"""whisper-small in int8 beside faster-whisper, greedily, on speech made with espeak-ng."""
+"""whisper-small in int8 beside its peers, greedily, on speech made with espeak-ng."""
 
 import argparse
 import json
@@ -8,8 +8,10 @@ import subprocess
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from subprocess import PIPE
 
 import numpy as np
 from sounds import speech
@@ -54,17 +56,22 @@ def main() -> None:
     parser.add_argument("peers", type=Path)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    script = Path(__file__).parent / "peers/with_faster_whisper.py"
-    command = [args.peers / "encoder-env/bin/python", script, args.peers / "models" / MODEL]
+    scripts, folder = Path(__file__).parent / "peers", args.peers / "models" / MODEL
+    peers = {
+        "faster-whisper": ("encoder-env", "with_faster_whisper.py", folder),
+        "OpenVINO GenAI": ("env", "with_openvino_whisper.py", folder / "openvino-int8"),
+    }
     words = " ".join(PROSE.split())
     workloads = {
         "Two minutes": [" ".join(words.split()[:320])],
         "8 clips": re.split(r"(?<=\.) ", words)[:8],
     }
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-    ) as peer:
-        contenders = {"Inferry": partial(ours, "int8"), "faster-whisper": partial(theirs, peer)}
+    with ExitStack() as stack:
+        contenders = {"Inferry": partial(ours, "int8")}
+        for name, (env, script, model) in peers.items():
+            command = [args.peers / env / "bin/python", scripts / script, model]
+            peer = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True)
+            contenders[name] = partial(theirs, stack.enter_context(peer))
         for workload, texts in workloads.items():
             sounds, said = list(map(speech, texts)), " ".join(texts)
             rounds = [[run(sounds) for run in contenders.values()] for _ in range(args.rounds)]

@@ -121,6 +121,18 @@ struct Linear {
   Activation activation;
   bool gated;
   Index first_panel = 0;  // the one that gives the output's first columns
+  // Optional: for each row, nothing, or what is added before the activation. In a gated layer the
+  // other factor's follow the gate's.
+  const float* const* addends = nullptr;
+};
+
+// An adapter's share of a layer: sum += up @ (down @ input). The weights lie in the order of their
+// use. For every kRanks ranks come `down` and then `up`, each in blocks of [kRanks, kRankColumns].
+constexpr Index kRanks = 8, kRankColumns = 16;
+struct LowRank {
+  const Byte* weights;
+  bool is_exact;  // float32, rather than bfloat16
+  Index rank, inputs, outputs;
 };
 
 struct Norm {
@@ -180,6 +192,7 @@ struct Span {
   Index row, tokens, position;
   const std::int32_t* pages;
   Index keys;
+  Index ahead = 0;  // how many later keys each token sees, beyond those that its layer shows
 };
 
 struct Draw {
@@ -227,6 +240,7 @@ struct Kernels {
   void (*multiply)(Activation, const float* x, bool repeats, const float* y, Index width,
                    float* out);
   void (*add_scaled)(const float* x, float scale, Index width, float* sum);
+  void (*add_low_rank)(const LowRank&, const float* in, float* sum);
   void (*soft_cap)(float cap, Index width, float* x);
   // These read the state `before`, and write the state `after`, which may be the same.
   void (*convolve)(const Convolution&, const float* in, Index width, const float* before,

@@ -136,19 +136,31 @@ void bind_matrices(nb::module_& m) {
       });
 }
 
-using FeedFields = std::tuple<Ids, Index, Ids, Index, Ids, Ids, Index, Ids, Index,
-                              std::vector<std::pair<Index, Index>>, std::optional<Inputs>>;
+void add_linear(Program& program, View out, View in, std::shared_ptr<PackedMatrix> weights,
+                Activation activation, std::optional<View> residual,
+                const std::vector<std::tuple<Index, Index, Table, Table>>& tuples) {
+  std::vector<Update> updates;
+  for (const auto& [adapter, first_output, down, up] : tuples) {
+    updates.push_back({adapter, first_output, source_of(down), source_of(up)});
+  }
+  program.add_linear(out, in, weights, activation, residual, updates);
+}
+
+using FeedFields =
+    std::tuple<Ids, Index, Ids, Index, Ids, Ids, Index, Ids, Index,
+               std::vector<std::pair<Index, Index>>, std::optional<Inputs>, bool, Index>;
 
 auto run(Program& program, std::vector<FeedFields> tuples) {
   std::vector<Feed> feeds;
   feeds.reserve(tuples.size());
   for (auto& [tokens, position, pages, wanted, types, source_pages, source_tokens, window_pages,
-              state, saves, inputs] : tuples) {
+              state, saves, inputs, is_causal, adapter] : tuples) {
     feeds.push_back({std::move(tokens), position, std::move(pages), wanted, std::move(types),
                      std::move(source_pages), source_tokens, std::move(window_pages), state});
     Feed& feed = feeds.back();
     for (const auto& [count, page] : saves) feed.saves.push_back({count, page});
     if (inputs) feed.inputs = inputs->data(), feed.num_inputs = inputs->size();
+    feed.is_causal = is_causal, feed.adapter = adapter;
   }
   const auto [output, rows] = [&] {
     nb::gil_scoped_release unlocked;
@@ -256,14 +268,14 @@ NB_MODULE(_native, m) {
              float scale) { self.add_embed(out, table, by, added, scale); },
           "out"_a, "table"_a, "by"_a, "added"_a.none(), "scale"_a = 1)
       .def("add_norm", &Program::add_norm)
-      .def("add_linear", &Program::add_linear, "out"_a, "x"_a, "weights"_a, "activation"_a,
-           "residual"_a.none())
+      .def("add_linear", add_linear, "out"_a, "x"_a, "weights"_a, "activation"_a,
+           "residual"_a.none(), "updates"_a = nb::list())
       .def("add_experts", &Program::add_experts, "out"_a, "x"_a, "routing"_a, "up"_a,
            "activation"_a, "down"_a, "residual"_a.none())
       .def("add_sum", &Program::add_sum)
       .def("add_product", &Program::add_product)
       .def("add_soft_cap", &Program::add_soft_cap)
-      .def("add_input", &Program::add_input)
+      .def("add_input", &Program::add_input, "out"_a, "otherwise"_a = nb::none())
       .def("add_unfold", &Program::add_unfold)
       .def("add_convolution", &Program::add_convolution)
       .def("add_delta_rule", &Program::add_delta_rule)

@@ -50,6 +50,13 @@ struct Routing {
   std::vector<float> scales = {};  // none if all are 1
 };
 
+// What one adapter adds to some of a layer's outputs, before the activation: up @ (down @ input).
+// In a gated layer, the gate's outputs count first.
+struct Update {
+  Index adapter, first_output;
+  Source down, up;  // [rank, inputs] and [rank, outputs]
+};
+
 // The recurrent layers' state after so many of a feed's tokens is written to a page.
 struct Save {
   Index tokens, page;
@@ -68,9 +75,11 @@ struct Feed {
   std::vector<std::int32_t> window_pages = {};  // those that have slid out may be anything
   Index state = 0;                              // the page to go on from, unless `position` is 0
   std::vector<Save> saves = {};                 // in order
-  // For `add_input`: a row for each token, end to end. With none, the rows are zeros.
+  // For `add_input`: a row for each token, end to end. It may have none.
   const float* inputs = nullptr;
   Index num_inputs = 0;
+  bool is_causal = true;  // if not, its tokens all see one another, as those of a picture may
+  Index adapter = 0;      // counted from 1
 };
 
 // Every argument is checked here, so nothing that a caller passes can make a kernel leave its
@@ -89,7 +98,8 @@ class Program {
   Index add_buffer(Index width);
 
   // Each token's row of its feed's `inputs`, such as the pixels of a patch. A program may have one.
-  void add_input(View out);
+  // For a feed with no inputs it is the row of `otherwise`, or else zeros.
+  void add_input(View out, std::optional<View> otherwise = {});
   // `added` is an optional summand.
   void add_embed(View out, const Source& table, Lookup by, std::optional<View> added,
                  float scale = 1);
@@ -108,7 +118,8 @@ class Program {
   void add_unfold(View out, View in);
   // It may spoil some columns after `out` (see `Linear`), so fill a buffer from left to right.
   void add_linear(View out, View in, std::shared_ptr<const PackedMatrix> weights,
-                  Activation activation, std::optional<View> residual);
+                  Activation activation, std::optional<View> residual,
+                  const std::vector<Update>& updates = {});
   // The weighted sum of down(up(in)) over a token's experts, plus the residual.
   void add_experts(View out, View in, const Routing& routing,
                    std::shared_ptr<const PackedMatrix> up, Activation activation,
@@ -152,7 +163,8 @@ class Program {
     const Mixture& m = mixture_;
     const Index slot_bytes = (m.inner.width + m.outer.width) * sizeof(float) + m.prepared_bytes;
     return scratch_.used_bytes() +
-           limits_.step_tokens * (prepared_bytes_ + m.most_chosen * slot_bytes);
+           limits_.step_tokens *
+               (prepared_bytes_ + m.most_chosen * slot_bytes + addend_rows_.width * sizeof(float));
   }
 
   // Returns the output's rows, which are overwritten by the next step.
@@ -218,6 +230,8 @@ class Program {
   void place_in_page(Attention& layer, Group group, Index& page_bytes);
   void finish_attention(const Caches& caches);
   void finish_experts();
+  void add_updates(const Rows& input, Index outputs, const std::vector<Update>& updates);
+  LowRank pack_low_rank(const Update& update);
   void add_recurrence(Index parts, Index part_floats, Transition transition);
 
   void multiply(const Layer& layer, Team& team) const;
@@ -246,6 +260,8 @@ class Program {
   std::deque<Attention> attentions_;
   std::vector<Place> places_;
   Mixture mixture_;
+  Rows addend_rows_{};
+  std::vector<const float*> addends_;  // see `Linear`
   Caches caches_;
   ByGroup<Index> own_bytes_{};
   Index source_bytes_ = 0;  // of a page of the full group, when it holds a source
@@ -267,6 +283,7 @@ class Program {
   const std::vector<Feed>* feeds_ = nullptr;
   std::vector<Span> spans_, window_spans_, source_spans_, pieces_;
   std::vector<Index> wanted_;
+  std::vector<Index> row_adapters_;  // which follow the rows through a selection
   Index rows_ = 0;
 };
 

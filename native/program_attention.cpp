@@ -143,8 +143,9 @@ void Program::finish_attention(const Caches& caches) {
 Span Program::piece_of(const Attention& layer, const Span& span, Index first) const {
   const Index most = std::max<Index>(1, caching_.attention_rows * layer.kv_heads / layer.heads);
   const Index tokens = std::min(most, span.tokens - first), position = span.position + first;
-  return {span.row + first, tokens, position, span.pages,
-          layer.window ? std::min(span.keys, position + tokens + layer.ahead) : span.keys};
+  const Index reach = position + tokens + layer.ahead + span.ahead;
+  const Index keys = layer.window ? std::min(span.keys, reach) : span.keys;
+  return {span.row + first, tokens, position, span.pages, keys, span.ahead};
 }
 
 void Program::attend(const Attention& layer, const std::vector<Span>& spans, Team& team) {

@@ -52,14 +52,18 @@ void Program::add_together(TeamOperation operation) {
   stages_.emplace_back();
 }
 
-void Program::add_input(View out) {
-  const Rows output = rows_of(out);
+void Program::add_input(View out, std::optional<View> otherwise) {
+  const Rows output = rows_of(out), usual = otherwise ? rows_of(*otherwise) : Rows{};
+  require(!otherwise || (otherwise->width == out.width && otherwise->buffer != out.buffer),
+          "an input needs a buffer of its own, as wide as what it replaces");
   require(!selected_ && input_width_ == 0, "a program has one input, before the selection");
   add_by_row([=](Index row) {
     const Index sequence = tokens_[row].span, width = output.width;
     const float* inputs = (*feeds_)[sequence].inputs;
-    if (!inputs) std::fill_n(row_of(output, row), width, 0.0f);
-    else std::copy_n(inputs + (row - spans_[sequence].row) * width, width, row_of(output, row));
+    float* to = row_of(output, row);
+    if (inputs) std::copy_n(inputs + (row - spans_[sequence].row) * width, width, to);
+    else if (usual.data) std::copy_n(row_of(usual, row), width, to);
+    else std::fill_n(to, width, 0.0f);
   });
   input_width_ = output.width;
 }
@@ -168,7 +172,8 @@ void Program::add_unfold(View out, View in) {
 }
 
 void Program::add_linear(View out, View in, std::shared_ptr<const PackedMatrix> weights,
-                         Activation activation, std::optional<View> residual) {
+                         Activation activation, std::optional<View> residual,
+                         const std::vector<Update>& updates) {
   const Rows output = rows_of(out), input = rows_of(in);
   const auto [outputs, inputs, gated, experts] = weights->shape;
   require(experts == 1, "a linear layer's weights are those of experts");
@@ -177,13 +182,13 @@ void Program::add_linear(View out, View in, std::shared_ptr<const PackedMatrix> 
   require(outputs == out.width, "a linear layer's weights and output differ in width");
   require(!residual || residual->width == outputs, "a residual and its layer differ in width");
 
-  const Linear linear{weights->matrix(),
-                      nullptr,
-                      weights->format.prepared_bytes(inputs),
-                      output,
-                      residual ? rows_of(*residual) : Rows{},
-                      activation,
-                      gated};
+  const Index stride = weights->format.prepared_bytes(inputs);
+  const Rows summand = residual ? rows_of(*residual) : Rows{};
+  Linear linear{weights->matrix(), nullptr, stride, output, summand, activation, gated};
+  if (!updates.empty()) {
+    add_updates(input, gated ? 2 * outputs : outputs, updates);
+    linear.addends = addends_.data();
+  }
   prepared_bytes_ = std::max(prepared_bytes_, linear.input_stride);
   add_by_row([=](Index row) {
     weights->format.prepare(linear.matrix, row_of(input, row),
@@ -226,6 +231,7 @@ void Program::add_select(View out, View in) {
     rows_ = wanted_.size();
     for (Index row = 0; row < rows_; ++row) {
       std::copy_n(row_of(input, wanted_[row]), input.width, row_of(output, row));
+      row_adapters_[row] = (*feeds_)[tokens_[wanted_[row]].span].adapter;
     }
   });
   selected_ = true;
@@ -258,6 +264,7 @@ void Program::finish(std::optional<View> output, const Caches& caches) {
 
   finish_attention(caches);
   finish_experts();
+  addend_rows_ = new_rows(addends_.size(), addend_rows_.width);
   zero_state_ = scratch_.allocate<float>(part_floats_);
   thread_states_ = scratch_.allocate<float>(limits_.threads * part_floats_);
   caches_ = caches, finished_ = true;

@@ -47,6 +47,7 @@ void Program::begin_step(const std::vector<Feed>& feeds) {
   require(finished_, "the program is not finished");
   feeds_ = &feeds;
   tokens_.clear(), spans_.clear(), window_spans_.clear(), source_spans_.clear(), wanted_.clear();
+  row_adapters_.clear();
   for (const Feed& feed : feeds) {
     const Index row = tokens_.size(), count = feed.tokens.size();
     require(count >= 1 && row + count <= limits_.step_tokens, "a step has too many or no tokens");
@@ -56,11 +57,11 @@ void Program::begin_step(const std::vector<Feed>& feeds) {
     require(feed.wanted >= 0 && feed.wanted <= count, "more outputs are wanted than tokens fed");
     require(feed.types.empty() || Index(feed.types.size()) == count, "types and tokens differ");
     require(!feed.inputs || feed.num_inputs == count * input_width_, "inputs and tokens differ");
-    const Index end = feed.position + count;
+    const Index end = feed.position + count, ahead = feed.is_causal ? 0 : count;
     if (own_bytes_[Group::full]) check_pages(Group::full, feed.pages, {0, end});
     if (own_bytes_[Group::window]) {
       check_pages(Group::window, feed.window_pages, {feed.position + 1 - widest_window_, end});
-      window_spans_.push_back({row, count, feed.position, feed.window_pages.data(), end});
+      window_spans_.push_back({row, count, feed.position, feed.window_pages.data(), end, ahead});
     }
     if (own_bytes_[Group::state]) check_states(feed);
     if (source_bytes_ > 0) add_source(feed, row > 0 ? &feed - 1 : nullptr, row);
@@ -71,7 +72,8 @@ void Program::begin_step(const std::vector<Feed>& feeds) {
       tokens_.push_back({id, std::int32_t(feed.position + i), type, Index(spans_.size())});
       if (i >= count - feed.wanted) wanted_.push_back(row + i);
     }
-    spans_.push_back({row, count, feed.position, feed.pages.data(), end});
+    spans_.push_back({row, count, feed.position, feed.pages.data(), end, ahead});
+    row_adapters_.resize(row + count, feed.adapter);
   }
   rows_ = tokens_.size();
 }
@@ -120,6 +122,7 @@ void Program::pool(const Rows& output, const Rows& input, Pooling pooling, Team&
   rows_ = spans_.size();
   team.for_each(rows_, [&](Index sequence, Index) {
     const Index count = spans_[sequence].tokens, width = input.width;
+    row_adapters_[sequence] = (*feeds_)[sequence].adapter;
     const auto row = [&](Index i) { return row_of(input, spans_[sequence].row + i); };
     float* to = row_of(output, sequence);
     std::copy_n(row(pooling == Pooling::last ? count - 1 : 0), width, to);

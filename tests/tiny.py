@@ -1,5 +1,6 @@
 """Small random-weight checkpoints, made and saved by transformers."""
 
+import copy
 import json
 from functools import cache
 from pathlib import Path
@@ -128,6 +129,20 @@ def save(made, folder, **options):
     is_bert = made.config.model_type in ("bert", "distilbert", "ernie")
     (word_pieces() if is_bert else tokenizer()).save_pretrained(folder)
     return folder
+
+
+def save_adapter(made, base, folder, **options):
+    """Returns a copy of the model with a random LoRA adapter. `base` is the model's folder."""
+    import peft
+
+    torch.manual_seed(len(folder.name) + ord(folder.name[-1]))
+    adapted = peft.get_peft_model(copy.deepcopy(made), peft.LoraConfig(**options))
+    with torch.no_grad():
+        for parameter in (each for each in adapted.parameters() if each.requires_grad):
+            parameter += 0.08 * torch.randn_like(parameter)
+    adapted.save_pretrained(folder, save_embedding_layers=False)
+    edit_json(folder / "adapter_config.json", base_model_name_or_path=str(base))
+    return adapted.eval()
 
 
 def save_as_text_part(made, folder, kind, *other_parts):

@@ -41,6 +41,12 @@ for model in "$@"; do
     out=$home/models/$model
     [ -e "$out/complete" ] && continue
     mkdir -p "$out"
+    if [[ $model == */whisper-* ]]; then
+        [ -e "$out/openvino-int8/generation_config.json" ] || optimum-cli export openvino \
+            --model "$model" --task automatic-speech-recognition-with-past --weight-format int8 \
+            "$out/openvino-int8"
+        continue
+    fi
     # Saved anew, since llama.cpp's converter doesn't know the tensor names of older checkpoints.
     source=$out/source
     "$python" -c 'import sys, transformers

@@ -11,13 +11,20 @@ NOINLINE void finish(const Linear& linear, Range rows, Index panel, const Byte* 
   __builtin_memcpy(biases, linear.matrix.biases + panel * kPanelWidth, sizeof biases);
   const Index input_stride = linear.input_stride;
   const Rows output = linear.output, residual = linear.residual;
+  const float* const* addends = linear.addends;
   const bool gated = linear.gated, clamps = linear.activation == Activation::clamped_swiglu;
   const Index column = (panel - linear.first_panel) * (gated ? kPanelWidth / 2 : kPanelWidth);
 
   with_activation<kRough>(linear.activation, [&](auto activate) {
     for (Index row = rows.begin; row < rows.end; ++row, ++products, shifts += input_stride) {
       const float shift = load<RowHeader>(shifts).shift;
-      const auto affine = [&](int v) { return fma((*products)[v], scales[v], biases[v] + shift); };
+      const float* addend = addends ? addends[row] : nullptr;
+      const auto affine = [&](int v) {
+        const Floats y = fma((*products)[v], scales[v], biases[v] + shift);
+        if (!addend) return y;
+        const Index own = gated && v >= kHalf ? output.width + (v - kHalf) * kLanes : v * kLanes;
+        return y + load(addend + column + own);
+      };
       const auto emit = [&](int v, Floats y) {
         if (residual.data) y += load(residual.data + row * residual.stride + column + v * kLanes);
         store(output.data + row * output.stride + column + v * kLanes, y);

@@ -40,7 +40,8 @@ class AttentionRows {
   Range seen_by(Index row) const {
     if (layer_.window == 0) return {0, span_.keys};
     const Index end = span_.position + row / heads_ + 1;
-    return {max<Index>(0, end - layer_.window), min(span_.keys, end + layer_.ahead)};
+    const Index ahead = layer_.ahead + span_.ahead;
+    return {max<Index>(0, end - layer_.window), min(span_.keys, end + ahead)};
   }
 
   typename P::Head page(Index i) const { return {layer_, span_, first_page_ + i, kv_head_}; }

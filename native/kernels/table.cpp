@@ -51,6 +51,7 @@ namespace {
 #include "formats/low_bits.h"
 #include "formats/blocks.h"
 #include "rows.h"
+#include "low_rank.h"
 #include "pages.h"
 #include "softmax.h"
 #include "attention.h"
@@ -94,6 +95,7 @@ const Kernels INFERRY_ISA = {
     rotate,
     multiply,
     add_scaled,
+    add_low_rank,
     soft_cap,
     convolve,
     delta_rule,

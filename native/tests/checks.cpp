@@ -101,7 +101,9 @@ Table run(Target target, const Table& input, const Build& build, Index chunk, In
   std::iota(order.rbegin(), order.rend(), 0);
   const auto feed = [&](const std::vector<std::int32_t>& tokens, Index position) {
     const Index count = tokens.size();
-    return program.run({{tokens, position, order, count, {}, {}, 0, order, 0, {{count, 0}}}});
+    Feed own{tokens, position, order, count, {}, {}, 0, order, 0, {{count, 0}}};
+    own.adapter = 1;
+    return program.run({own});
   };
   feed(std::vector<std::int32_t>(room, input.rows), 0);
   Table output{input.rows, y.width};

@@ -77,8 +77,13 @@ class RandomProgram {
     if (!below(4)) return program_.add_embed(made(in.width), matrix, Lookup::token, std::nullopt);
     const auto residual = below(2) ? std::optional(made(outputs)) : std::nullopt;
     const View out = made(outputs + below(2) * below(40));
+    std::vector<Update> updates(below(3));
+    for (Update& update : updates) {
+      const Index rank = 1 + below(20), first = below(rows);
+      update = {near(1 + below(2)), near(first), table(rank, in.width), table(rank, rows - first)};
+    }
     program_.add_linear({out.buffer, out.width - outputs, outputs}, in, matrix,
-                        Activation(below(8)), residual);
+                        Activation(below(8)), residual, updates);
   }
 
   void experts(View in) {
@@ -134,7 +139,9 @@ class RandomProgram {
                                        random_vector(size_near(heads)));
       }
       case 14: return experts(in);
-      case 15: return program_.add_input(made(input_width_ = in.width));
+      case 15:
+        return program_.add_input(made(input_width_ = in.width),
+                                  below(2) ? std::optional(in) : std::nullopt);
       default: return linear(in);
     }
   }
@@ -159,8 +166,10 @@ class RandomProgram {
             numbers(ceil_div(position + count, kPageTokens), pages),
             near(below(pages)),
             {{near(1 + below(count)), near(below(pages))}},
-            inputs.data(),
-            Index(inputs.size())};
+            below(2) ? inputs.data() : nullptr,
+            Index(inputs.size()),
+            bool(below(4)),
+            near(below(3))};
   }
 
   const Target target_;

@@ -77,15 +77,28 @@ void check_linear(Target target) {
     const Table rounded = unpacked(*ungated);
     if (all * inputs > 1000) check_rounding(target, w, rounded);
 
+    // The sequence's adapter changes the outputs from `cut` on. Another's must change none.
+    const bool adapted = variant % 5 < 3;
+    const Index rank = 1 + 2 * variant;
+    const Table down = random_table(rank, inputs, scale), up = random_table(rank, all - cut, 0.125);
+    std::vector<Update> updates{{2, 0, down.source(), up.source()}};
+    if (adapted) updates.push_back({1, cut, down.source(), up.source()});
+
     const auto build = [&](Program& program, View in) {
       const View summand = fresh(program, outputs), out = fresh(program, outputs);
       program.add_embed(summand, added.source(), Lookup::token, std::nullopt);
       program.add_linear(out, in, matrix, activation,
-                         residual ? std::optional(summand) : std::nullopt);
+                         residual ? std::optional(summand) : std::nullopt, updates);
       return out;
     };
     const auto expected = [&](Index row, Index column) {
-      const auto affine = [&](Index i) { return dot(x, row, rounded, i) + bias[i]; };
+      const auto affine = [&](Index i) {
+        double sum = dot(x, row, rounded, i) + bias[i];
+        for (Index r = 0; adapted && i >= cut && r < rank; ++r) {
+          sum += dot(x, row, down, r) * up.at(r, i - cut);
+        }
+        return sum;
+      };
       return activate(activation, affine(column)) * (gated ? affine(outputs + column) : 1) +
              (residual ? added.at(row, column) : 0);
     };

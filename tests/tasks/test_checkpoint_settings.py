@@ -37,12 +37,6 @@ def test_an_embedder_follows_sentence_transformers(file, changes, tmp_path):
     np.testing.assert_allclose(actual, expected, atol=2e-5)
 
 
-def test_an_adapter_beside_its_base_is_refused(folder):
-    tiny.edit_json(folder / "adapter_config.json", peft_type="LORA")
-    with pytest.raises(inferry.LoadError, match=r"PEFT adapter.*merge_and_unload"):
-        inferry.Generator(folder)
-
-
 @pytest.mark.parametrize("field", ["suppress_tokens", "begin_suppress_tokens", "bad_words_ids"])
 def test_banned_tokens_are_those_of_transformers(field, folder, generator):
     free = generator.generate(IDS, max_tokens=12, temperature=0).token_ids

@@ -13,6 +13,8 @@ from PIL import Image
 from sklearn.datasets import load_sample_image
 
 import inferry
+from inferry.core import limits
+from inferry.engine.direct import Encoder
 from inferry.tools.forecast import forecast
 
 PICTURES = [picture(0), picture(1, (40, 133)), picture(2, (9, 8))]
@@ -34,6 +36,12 @@ def softmax(logits):
 
 def cosines(first, second):
     return (first * second).sum(1) / np.linalg.norm(first, axis=1) / np.linalg.norm(second, axis=1)
+
+
+@pytest.fixture(autouse=True)
+def forgetful(monkeypatch):
+    """Or a second answer would only be the first one again."""
+    monkeypatch.setattr(limits, "IMAGE_RESULT_BYTES", 0)
 
 
 @pytest.fixture(scope="module")
@@ -115,6 +123,33 @@ def test_real_weights_agree_with_transformers_on_photographs():
         with inferry.Embedder(name, precision=precision) as embedder:
             print(precision, cosine := cosines(embedder.embed(photos), expected).min())
         assert cosine > least
+
+
+def test_a_picture_that_was_seen_before_does_not_run_again(folder, monkeypatch):
+    monkeypatch.setattr(limits, "IMAGE_RESULT_BYTES", 10_000)
+    counts, run = [], Encoder.run
+    with inferry.Embedder(folder) as embedder:
+        monkeypatch.setattr(Encoder, "run", lambda own, x: counts.append(len(x)) or run(own, x))
+        first = embedder.embed([PICTURES[0], PICTURES[1], PICTURES[0]])
+        second = embedder.embed([saved(PICTURES[1]), PICTURES[2]])
+    assert counts == [2, 1]
+    np.testing.assert_array_equal([first[0], first[1]], [first[2], second[0]])
+
+
+@pytest.mark.fallback
+def test_another_family_classifies_on_transformers(tmp_path):
+    config = transformers.ResNetConfig(depths=[1, 1], hidden_sizes=[8, 16], num_labels=3)
+    model = transformers.ResNetForImageClassification(config).eval()
+    processor = transformers.ConvNextImageProcessorPil(size={"shortest_edge": 32})
+    for part in (model, processor):
+        part.save_pretrained(tmp_path)
+    images = [*PICTURES, picture(3, (7, 3))]
+    with inferry.Classifier(tmp_path, precision="fp32") as classifier:
+        answers = classifier.classify(images)
+        with pytest.raises(inferry.InvalidRequestError, match="too narrow"):
+            classifier.classify(picture(0, (900, 2)))
+    expected = softmax(pictures.reference(model, processor, images))
+    np.testing.assert_allclose(scores(answers, config.label2id), expected, atol=1e-6)
 
 
 def rotated(image):
@@ -216,7 +251,7 @@ def test_a_processor_that_cannot_be_followed_is_refused(change, cause, tmp_path)
 
 
 def test_without_pillow_the_extra_is_named(folder, monkeypatch):
-    monkeypatch.setitem(sys.modules, "inferry.tasks.images", None)
+    monkeypatch.setitem(sys.modules, "inferry.tasks.image_models", None)
     with pytest.raises(inferry.LoadError, match=r"inferry\[images\]"):
         inferry.Embedder(folder)
 

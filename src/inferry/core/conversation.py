@@ -1,9 +1,11 @@
 """The one form of a chat, and of its answer, that every API is translated to and from."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import groupby
 from typing import Any, Literal
 
 from inferry.core.bodies import Json
@@ -27,13 +29,35 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
+class Picture:
+    content: bytes  # its file
+    name: str  # for errors
+    # Stands for it in a message's text, however that is rewritten. No client can know it.
+    mark: str = field(default_factory=lambda: secrets.token_hex(16))
+
+
+Part = str | Picture
+
+
+@dataclass(frozen=True)
 class Message:
     role: Role
-    text: str
+    text: str = ""
     name: str = ""  # of the speaker, or of the tool whose result it is
     reasoning: str = ""
     calls: Sequence[ToolCall] = ()
     call_id: str = ""  # of the call whose result it is
+    pictures: Sequence[Picture] = ()
+
+    def with_content(self, parts: Iterable[Part]) -> "Message":
+        """Texts that follow one another are put on lines of their own."""
+        texts, pictures = [], []
+        for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
+            own = list(run)
+            pictures += [each for each in own if isinstance(each, Picture)]
+            pieces = (each if isinstance(each, str) else each.mark for each in own)
+            texts.append(("\n" if is_text else "").join(pieces))
+        return replace(self, text="".join(texts), pictures=pictures)
 
 
 @dataclass(frozen=True)
@@ -64,6 +88,10 @@ class Conversation:
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the chat template
     continues: bool = False  # the answer goes on with the last message
     separates_reasoning: bool = True
+
+    @property
+    def pictures(self) -> list[Picture]:
+        return [picture for message in self.messages for picture in message.pictures]
 
 
 def thinking_variables(effort: str | bool | None) -> Json:

@@ -10,7 +10,19 @@ _Table: TypeAlias = NDArray[Any]  # float32, float16, or bfloat16 held as uint16
 _Ids: TypeAlias = Sequence[int]
 _Numbers: TypeAlias = Sequence[float]
 _Feed: TypeAlias = tuple[
-    _Ids, int, _Ids, int, _Ids, _Ids, int, _Ids, int, Sequence[tuple[int, int]], _Floats | None
+    _Ids,
+    int,
+    _Ids,
+    int,
+    _Ids,
+    _Ids,
+    int,
+    _Ids,
+    int,
+    Sequence[tuple[int, int]],
+    _Floats | None,
+    bool,
+    int,
 ]
 
 PAGE_TOKENS: int
@@ -167,6 +179,7 @@ class Program:
         weights: PackedMatrix,
         activation: Activation,
         residual: View | None,
+        updates: Sequence[tuple[int, int, _Table, _Table]] = (),
     ) -> None: ...
     def add_experts(
         self,
@@ -183,7 +196,7 @@ class Program:
         self, out: View, first: View, second: View, activation: Activation, /
     ) -> None: ...
     def add_soft_cap(self, x: View, cap: float, /) -> None: ...
-    def add_input(self, out: View, /) -> None: ...
+    def add_input(self, out: View, otherwise: View | None = None) -> None: ...
     def add_unfold(self, out: View, x: View, /) -> None: ...
     def add_convolution(
         self, out: View, x: View, weights: _Numbers, bias: _Numbers, activation: Activation, /

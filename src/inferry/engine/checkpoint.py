@@ -7,21 +7,11 @@ from typing import Any
 
 import tokenizers
 
-from inferry.core.errors import LoadError
 from inferry.engine.config import Config, read_json, read_json_list
 from inferry.engine.expert_tensors import separate_experts
 from inferry.engine.quantized_tensors import join_quantized
 from inferry.engine.stored import Stored
 from inferry.engine.tensor_files import read_tensors, weight_files
-
-ADAPTER_FILE = "adapter_config.json"
-
-
-def adapter_error(model: object) -> LoadError:
-    return LoadError(
-        f"{model} holds a PEFT adapter, which Inferry doesn't apply. Merge it into its base model "
-        f"with PEFT's merge_and_unload, and save that. For the base alone, remove {ADAPTER_FILE}."
-    )
 
 
 class Checkpoint(ABC):
@@ -29,6 +19,10 @@ class Checkpoint(ABC):
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.origin: Path | None = path  # unless some of its weights come from elsewhere
+
+    def file(self, name: str) -> Path:
+        return self.path / name
 
     @property
     @abstractmethod
@@ -65,8 +59,6 @@ class FolderCheckpoint(Checkpoint):
 
     @cached_property
     def config(self) -> Config:
-        if (self.path / ADAPTER_FILE).exists():
-            raise adapter_error(self.path)
         return Config(read_json(self.path / "config.json"))
 
     def tensors(self) -> dict[str, Stored]:
@@ -75,8 +67,8 @@ class FolderCheckpoint(Checkpoint):
         return join_quantized(separate_experts(tensors, self.config), self.config)
 
     def settings(self, name: str) -> dict[str, Any]:
-        return read_json(self.path / name, optional=True)
+        return read_json(self.file(name), optional=True)
 
     def tokenizer(self) -> tokenizers.Tokenizer | None:
-        file = self.path / "tokenizer.json"
+        file = self.file("tokenizer.json")
         return tokenizers.Tokenizer.from_str(file.read_text("utf-8-sig")) if file.exists() else None

@@ -259,6 +259,13 @@ class Graph:
         rows = tuple(Affine(weight.rows(i, 1), bias and bias.rows(i, 1)) for i in tokens)
         return self._add(ops.Linear(self._new(len(rows)), x, rows, cap=head.cap, is_sensitive=True))
 
+    def accept_embeddings(self) -> None:
+        """A token that is fed a row of floats has that as its embedding."""
+        embedding = self.operations[0]
+        assert isinstance(embedding, ops.Embed)
+        looked_up = replace(embedding, out=self._new(embedding.out.width))
+        self.operations[:1] = looked_up, ops.Input(embedding.out, looked_up.out)
+
     def remove_cache(self) -> None:
         """For a decoder that only reads whole sequences."""
         self.operations = [

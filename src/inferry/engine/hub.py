@@ -8,13 +8,14 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from inferry.core.errors import LoadError, quote
-from inferry.engine.checkpoint import ADAPTER_FILE, Checkpoint, FolderCheckpoint, adapter_error
+from inferry.engine.adapters import ADAPTER_FILE, ADAPTER_WEIGHT_FILES, Adapter
+from inferry.engine.checkpoint import Checkpoint, FolderCheckpoint
 from inferry.engine.config import Config
 from inferry.engine.gguf.container import is_gguf, part_names
-from inferry.engine.image_processing import PROCESSOR_FILE, has_text_tower, takes_images
+from inferry.engine.image_processing import PROCESSOR_FILES, has_text_tower, takes_images
 from inferry.engine.models.outputs import Output
 from inferry.engine.recording import open_checkpoint, output_of_class
 from inferry.engine.tensor_files import WEIGHT_FILES, weight_files
@@ -36,6 +37,7 @@ _SMALL_FILES = (
     "merges.txt",
     "vocab.txt",
     "chat_template.jinja",
+    "chat_template.json",
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
 )
@@ -57,12 +59,38 @@ def find_checkpoint(
 ) -> Checkpoint:
     """Opens a model that has the output asked, and that `vet` doesn't refuse by raising."""
 
-    def vetted(path: Path) -> Checkpoint:
-        checkpoint = open_checkpoint(path, output)
+    def vetted(path: Path, adapter: Adapter | None = None) -> Checkpoint:
+        checkpoint = open_checkpoint(path, output, adapter)
         vet(checkpoint)
         return checkpoint
 
-    return vetted(locate(model, vetted))
+    return vetted(*locate_with_adapter(model, vetted))
+
+
+def locate_with_adapter(
+    model: str | os.PathLike[str], vet: Callable[[Path, Adapter | None], object]
+) -> tuple[Path, Adapter | None]:
+    """Of a PEFT adapter, the base is located: in the same folder, or where the adapter says."""
+    path = locate(model, lambda path: vet(path, None))
+    if not (path / ADAPTER_FILE).exists():
+        return path, None
+    adapter = Adapter(path)
+    if any((path / file).exists() for file in WEIGHT_FILES):
+        return path, adapter
+    try:
+        return locate(adapter.base, lambda base: vet(base, adapter)), adapter
+    except LoadError as error:
+        raise LoadError(f"The base of the adapter {model} can't be loaded. {error}") from error
+
+
+def find_adapter(name: str) -> Adapter:
+    """A folder, or a name on the hub."""
+
+    def refuse(_: Path) -> NoReturn:
+        raise LoadError(f"{name} is no PEFT adapter: it lacks {ADAPTER_FILE}.")
+
+    path = locate(name, refuse)
+    return Adapter(path) if (path / ADAPTER_FILE).exists() else refuse(path)
 
 
 def locate(model: str | os.PathLike[str], vet: Callable[[Path], object]) -> Path:
@@ -107,7 +135,8 @@ def cached_checkpoints() -> Iterator[tuple[str, Path]]:
         repository = snapshot.parents[1].name.removeprefix("models--").replace("--", "/")
         name = _Name(repository, None, None)
         pin = "" if _place_in_cache(name) == snapshot else f"@{snapshot.name}"
-        if _is_complete(snapshot) or _can_run(name, snapshot):
+        is_adapter = (snapshot / ADAPTER_FILE).exists()  # whose base may need a download
+        if not is_adapter and (_is_complete(snapshot) or _can_run(name, snapshot)):
             yield repository + pin, snapshot
         for kind, file in _quantizations(_files_in(snapshot)).items():
             if all((snapshot / part).exists() for part in part_names(file)):
@@ -137,9 +166,10 @@ def _snapshot(name: _Name) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     with suppress(ValueError):  # a name that the hub doesn't allow
-        config = try_to_load_from_cache(name.repository, "config.json", revision=name.revision)
-        if isinstance(config, str):
-            return Path(config).parent
+        for file in ("config.json", ADAPTER_FILE):
+            config = try_to_load_from_cache(name.repository, file, revision=name.revision)
+            if isinstance(config, str):
+                return Path(config).parent
     return None
 
 
@@ -166,7 +196,7 @@ def _can_run(name: _Name, snapshot: Path) -> bool:
         return False
     has_tokenizer = any((snapshot / file).exists() for file in _TOKENIZER_FILES)
     if takes_images(config := checkpoint.config):
-        has_processor = (snapshot / PROCESSOR_FILE).exists()
+        has_processor = any((snapshot / file).exists() for file in PROCESSOR_FILES)
         return has_weights and has_processor and (has_tokenizer or not has_text_tower(config))
     # Without its list of modules, an embedding model would run, and give other vectors.
     modules = try_to_load_from_cache(name.repository, "modules.json", revision=snapshot.name)
@@ -226,20 +256,26 @@ def _download(name: _Name, snapshot: Path | None, vet: Callable[[Path], object])
     commit, listed = _listing(name)
     if any(is_gguf(Path(file)) for file in listed) and listed.isdisjoint(WEIGHT_FILES):
         raise LoadError(f"{name.repository} holds GGUF files. {_offer(name, listed)}")
-    if ADAPTER_FILE in listed:
-        raise adapter_error(name.repository)
-    folder = snapshot or _fetch(name, "config.json")
+    is_adapter = ADAPTER_FILE in listed
+    folder = snapshot or _fetch(name, ADAPTER_FILE if is_adapter else "config.json")
     if commit != folder.name:
         name = name._replace(revision=folder.name)
         _, listed = _listing(name)
-    needed = complete([file for file in ("modules.json", PROCESSOR_FILE) if file in listed])
+    if is_adapter:
+        weights = [file for file in ADAPTER_WEIGHT_FILES if file in listed][:1]
+        small = [file for file in _SMALL_FILES if file in listed]
+        return _noting(folder, complete([ADAPTER_FILE, *weights, *small]))
+    needed = complete([file for file in ("modules.json", *PROCESSOR_FILES) if file in listed])
     if "auto_map" in Config.read(folder / "config.json").fields:  # runs only if it is trusted
         needed += complete(sorted(filter(_CODE_FILE.fullmatch, listed)))
     if vet(folder) is ENOUGH:
         return folder
     needed += complete([file for file in _SMALL_FILES if file in listed] + _module_files(listed))
     needed += complete([file for file in WEIGHT_FILES if file in listed][:1])
-    needed += complete([shard.name for shard in weight_files(folder)])
+    return _noting(folder, needed + complete([shard.name for shard in weight_files(folder)]))
+
+
+def _noting(folder: Path, needed: list[str]) -> Path:
     with suppress(OSError):  # then the next load asks the hub again
         _inventory(folder).parent.mkdir(exist_ok=True)
         _inventory(folder).write_text(json.dumps(needed))

@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import mul
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +25,7 @@ from inferry.engine.paging import CacheLayout
 from inferry.engine.scheduler import Scheduler
 from inferry.engine.speculation import draft_model
 from inferry.engine.speculation.speculator import Speculator
+from inferry.engine.tiles import TileEncoder, Vision
 from inferry.engine.timing import Prices, StepTimer
 
 _CPU_PRECISIONS = ("bf16", "int8", "int4", "fp32")
@@ -50,6 +51,7 @@ class Settings:
     cache_precision: str | None = None
     trust_remote_code: bool = False
     sampling: Mapping[str, object] = field(default_factory=dict)  # for requests that don't say
+    lora: Mapping[str, str] = field(default_factory=dict)  # adapters' folders, by their names
 
     @property
     def draft_model(self) -> str | None:
@@ -108,6 +110,7 @@ class ForeignGraph(Graph, ABC):
 class Recorded(NamedTuple):
     path: Path  # of its checkpoint
     graph: Graph
+    vision: Vision | None = None
 
 
 @dataclass(frozen=True)
@@ -134,8 +137,12 @@ def _load(model: Recorded, settings: Settings, draft: Recorded | None) -> Loaded
     is_foreign = isinstance(graph, ForeignGraph)
     usual_step = _SPARSE_STEP_TOKENS if graph.sparsity > 1 else _STEP_TOKENS
     step_tokens = settings.step_tokens or max(usual_step, batch_size)
+    vision = model.vision
+    overrun = vision.projector.context if vision and not vision.is_causal else 0
+    room = step_tokens + overrun
     with loading(model.path):
-        executors = [executor := new_executor(graph, settings, step_tokens)]
+        executors = [executor := new_executor(graph, settings, room)]
+        tile_encoder = _new_tile_encoder(vision, settings) if vision else None
     if draft:
         with loading(draft.path):
             executors.append(new_executor(draft.graph, settings, draft_model.STEP_TOKENS))
@@ -143,33 +150,31 @@ def _load(model: Recorded, settings: Settings, draft: Recorded | None) -> Loaded
     drafts = executors[1:]
     full_bytes = executor.page_bytes.full + sum(sum(each.page_bytes) for each in drafts)
     page_bytes, memory = executor.page_bytes._replace(full=full_bytes), executor.memory()
-    layout = lay_out_cache(
-        graph, page_bytes, memory, settings.cache_tokens, batch_size, step_tokens
-    )
+    layout = lay_out_cache(graph, page_bytes, memory, settings.cache_tokens, batch_size, room)
     memory.charge("cache", sum(map(mul, layout.pages, page_bytes)))
     layout = layout._replace(shares_prefixes=not is_foreign)
     _start(model, executor, layout.pages)
-    pages, timer = layout.pages.full, None if is_foreign else _timer(graph, executor)
+    pages, timer = layout.pages.full, None if is_foreign else _timer(model, executor)
 
-    scheduler = Scheduler[EngineSequence](layout, batch_size, step_tokens, timer)
+    scheduler = Scheduler[EngineSequence](layout, batch_size, step_tokens, timer, overrun)
     smaller = None
     if draft:
         vocabulary = min(graph.output.width, draft.graph.output.width)
         _start(draft, executors[1], ByGroup(pages, pages))
-        own_timer = _timer(draft.graph, executors[1])
+        own_timer = _timer(draft, executors[1])
         smaller = draft_model.DraftModel(executors[1], own_timer, draft.graph.context, vocabulary)
     speculates = settings.speculate != "off" and executor.is_batch_invariant
     speculator = Speculator(scheduler, smaller) if speculates else None
     cache_tokens = pages * PAGE_TOKENS
     return Loaded(
-        Engine(executor, scheduler, speculator, batch_size + settings.max_queue),
+        Engine(executor, scheduler, speculator, batch_size + settings.max_queue, tile_encoder),
         executor,
         context=min(graph.context, cache_tokens),
         cache_tokens=cache_tokens,
         layout=layout,
-        step_tokens=step_tokens,
+        step_tokens=room,
         max_running=scheduler.max_running,
-        weight_bytes=sum(each.weight_bytes for each in executors),
+        weight_bytes=sum(each.weight_bytes for each in (*executors, tile_encoder) if each),
         speculates=speculates,
     )
 
@@ -182,8 +187,18 @@ def _start(model: Recorded, executor: Executor, pages: ByGroup) -> None:
     executor.run(Step([Feed([0], 0, [0], 1, (), source.pages, 1, window_pages=[0])], [source]))
 
 
-def _timer(graph: Graph, executor: Executor) -> StepTimer:
-    return StepTimer(Prices.guess(graph, executor), graph.sparsity)
+def _timer(model: Recorded, executor: Executor) -> StepTimer:
+    encoder = model.vision.tower if model.vision else model.graph.encoder
+    return StepTimer(Prices.guess(model.graph, executor, encoder), model.graph.sparsity)
+
+
+def _new_tile_encoder(vision: Vision, settings: Settings) -> TileEncoder:
+    """Four bits would gain a tower no speed, since it always has many rows."""
+    settings = replace(settings, precision=settings.precision.replace("int4", "int8"))
+    parts = [new_executor(x, settings, x.context) for x in (vision.tower, vision.projector)]
+    for executor in parts:
+        executor.reserve_cache(ByGroup(0))
+    return TileEncoder(vision, *parts)
 
 
 def new_executor(graph: Graph, settings: Settings, step_tokens: int) -> Executor:

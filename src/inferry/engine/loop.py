@@ -15,6 +15,7 @@ from inferry.engine.plan import Plan
 from inferry.engine.scheduler import Scheduler
 from inferry.engine.sequence import SequenceGroup
 from inferry.engine.speculation.speculator import Speculator
+from inferry.engine.tiles import TileEncoder
 from inferry.engine.turns import Turn
 
 log = logging.getLogger("inferry")
@@ -36,9 +37,10 @@ class Engine:
         scheduler: Scheduler[EngineSequence],
         speculator: Speculator | None,
         capacity: int,
+        tile_encoder: TileEncoder | None = None,
     ) -> None:
         self._executor, self._scheduler, self._speculator = executor, scheduler, speculator
-        self.capacity = capacity
+        self.capacity, self._tile_encoder = capacity, tile_encoder
         self.is_open = True
         self._num_prompt_tokens = 0
         self._counts = Counts()
@@ -86,14 +88,16 @@ class Engine:
                 thread = self._thread
             if thread and thread is not threading.current_thread():
                 thread.join()
-        self._executor.close()
-        if self._speculator:
-            self._speculator.close()
+        for part in (self._executor, self._speculator, self._tile_encoder):
+            if part:
+                part.close()
 
     def readings(self) -> list[Reading]:
         scheduler, pager, counts = self._scheduler, self._scheduler.pager, self._counts
         running = len(scheduler.running)
+        tiles = [self._tile_encoder.num_encoded] if self._tile_encoder else []
         return [
+            *(Reading("encoded_tiles_total", "Tiles of pictures encoded.", x) for x in tiles),
             Reading("sequences_running", "Sequences in the batch.", running),
             Reading("sequences_waiting", "Sequences in line.", max(0, len(self._held) - running)),
             Reading("cache_usage_ratio", "Cache pages held.", pager.usage),
@@ -162,6 +166,9 @@ class Engine:
 
     def _run(self, plan: Plan[EngineSequence]) -> Floats:
         began = time.perf_counter()
+        for tile in plan.tiles:
+            assert self._tile_encoder
+            self._tile_encoder.encode(tile)
         logits = self._executor.run(plan.step)
         if timer := self._scheduler.timer:
             timer.observe(plan.load, time.perf_counter() - began)

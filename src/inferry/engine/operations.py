@@ -56,6 +56,8 @@ class Operation:
 class Input(Operation):
     """The row of floats that is fed with each token, such as the pixels of a patch."""
 
+    otherwise: Value | None = None  # for a token that is fed none. By default, zeros
+
 
 @dataclass(frozen=True)
 class Embed(Operation):

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from typing import Generic
 
 from inferry.engine.executors.base import Feed, Step
-from inferry.engine.sequence import S
+from inferry.engine.sequence import S, Sequence
+from inferry.engine.tiles import Tile
 from inferry.engine.timing import Load, StepTimer
 
-_TILE_ROWS = 16  # the kernels take as long for a part of a tile as for all of it
+_KERNEL_ROWS = 16  # the kernels take as long for fewer rows as for so many
 
 
 class Plan(Generic[S]):
@@ -21,13 +22,19 @@ class Plan(Generic[S]):
         self.feeds: dict[S, Feed] = {}
         self.drafts: dict[S, list[int]] = {}  # the tokens that end a feed, and are only guesses
         self.sources: dict[int, S] = {}  # to encode, by their first pages
+        self.tiles: dict[Tile, None] = {}  # to encode, before `step` is read
         self.copies: list[tuple[int, int, int]] = []
         self.is_full = False  # whether some tokens had to be left for later
 
     @property
     def step(self) -> Step:
         sources = [each.source_feed() for each in self.sources.values()]
-        return Step(list(self.feeds.values()), sources, self.copies)
+        feeds = [
+            part
+            for sequence, feed in self.feeds.items()
+            for part in (sequence.split_at_tiles(feed) if sequence.tiles else [feed])
+        ]
+        return Step(feeds, sources, self.copies)
 
     def seconds(self, load: Load) -> float:
         return self._timer.seconds(load) if self._timer else 0.0
@@ -57,6 +64,7 @@ class Plan(Generic[S]):
         self.load = self._with(self.load, sequence, count)
         if sequence.needs_encoding:
             self.sources.setdefault(sequence.source_pages[0], sequence)
+        self.tiles |= self._new_tiles(sequence, count)
         start, end = sequence.num_computed, sequence.num_computed + count
         wanted = max(0, end - sequence.next_wanted)
         self.feeds[sequence] = sequence.feed(sequence.tokens[start:end], start, wanted)
@@ -64,8 +72,8 @@ class Plan(Generic[S]):
     def add_what_fits(self, sequence: S, *, must_advance: bool) -> bool:
         """Returns whether that was all of its pending tokens.
 
-        With `must_advance`, one of them is added even if it takes too long. So is its source, which
-        can't be cut, and may overrun the most tokens too.
+        With `must_advance`, one of them is added even if it takes too long. So is its source or
+        its tile, which can't be cut, and may overrun the most tokens too.
         """
         pending = count = sequence.num_pending
         if not self.fits(self._with(self.load, sequence, pending)):
@@ -75,10 +83,10 @@ class Plan(Generic[S]):
                 return not self.fits(self._with(self.load, sequence, count))
 
             count = bisect_right(range(1, pending), False, key=overruns)
-            if count > _TILE_ROWS:
-                count -= (self.load.rows + count) % _TILE_ROWS
+            if count > _KERNEL_ROWS:
+                count -= (self.load.rows + count) % _KERNEL_ROWS
             has_room = self.load.rows + self.load.source_tokens < self.most_tokens
-            count = max(count, must_advance and has_room)
+            count = _at_a_cut(sequence, count, least=int(must_advance and has_room))
         if count:
             self.add(sequence, count)
         return count == pending
@@ -96,4 +104,22 @@ class Plan(Generic[S]):
         start, source = sequence.num_computed, len(sequence.source)
         encodes = sequence.needs_encoding and sequence.source_pages[0] not in self.sources
         wanted = max(0, start + count - sequence.next_wanted)
-        return load.plus(count, start + source, wanted, source if encodes else 0)
+        encoded = source if encodes else 0
+        if sequence.tiles:
+            encoded += sum(tile.num_patches for tile in self._new_tiles(sequence, count))
+        return load.plus(count, start + source, wanted, encoded)
+
+    def _new_tiles(self, sequence: S, count: int) -> dict[Tile, None]:
+        placed = sequence.tiles_within(sequence.num_computed, sequence.num_computed + count)
+        tiles = (each.tile for each in placed if each.tile.embeddings is None)
+        return {tile: None for tile in tiles if tile not in self.tiles}
+
+
+def _at_a_cut(sequence: Sequence, count: int, least: int) -> int:
+    """The nearest count that doesn't end among tokens that must see one another."""
+    start = sequence.num_computed
+    end = start + max(count, least)
+    for each in sequence.tiles_within(end - 1, end):
+        if not each.tile.is_causal and end < each.end:
+            end = each.end if least and each.start <= start else max(start, each.start)
+    return end - start

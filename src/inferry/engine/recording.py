@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal
 
 from inferry.core.errors import LoadError, UnimplementedError, missing_extra
+from inferry.engine.adapters import Adapter, MergedCheckpoint
 from inferry.engine.checkpoint import Checkpoint, FolderCheckpoint
 from inferry.engine.config import Config
 from inferry.engine.gguf.checkpoint import GgufCheckpoint
 from inferry.engine.gguf.container import is_gguf
 from inferry.engine.graph import Graph
-from inferry.engine.image_processing import ImageProcessing, takes_images
-from inferry.engine.models import architecture_of
+from inferry.engine.image_processing import ImageProcessing, processor_config, takes_images
+from inferry.engine.models import VISION_PARTS, architecture_of
 from inferry.engine.models.outputs import WAYS_ROUND, Output, output_of_any
+from inferry.engine.tiles import Vision
 from inferry.engine.weights import Weights
 
 _TASKS = {
@@ -25,9 +26,15 @@ _TASKS = {
 }
 
 
-def open_checkpoint(path: Path, output: Output | None = None) -> Checkpoint:
+def open_checkpoint(
+    path: Path, output: Output | None = None, adapter: Adapter | None = None
+) -> Checkpoint:
     """A folder or a GGUF file, if there is a way to run its model and that has `output`."""
     checkpoint = GgufCheckpoint(path) if is_gguf(path) else FolderCheckpoint(path)
+    if adapter:
+        if is_gguf(path):
+            raise LoadError(f"An adapter can't be merged into {path}. Give it with --lora.")
+        checkpoint = MergedCheckpoint(path, adapter)
     own = output_of_checkpoint(checkpoint)
     if output and output not in (own, output_of_class(checkpoint)):
         raise wrong_output(checkpoint, output)
@@ -53,6 +60,8 @@ def check_fallback(checkpoint: Checkpoint, lack: UnimplementedError) -> Output:
     """What transformers would output for a model that the engine lacks, if it can be tried."""
     if not checkpoint.path.is_dir():
         raise lack
+    if isinstance(checkpoint, MergedCheckpoint):
+        raise LoadError(f"{lack} An adapter needs a base that the engine implements.") from None
     if not (output := output_of_any(checkpoint.config)):
         raise UnimplementedError(f"{lack} {WAYS_ROUND}") from None
     if not (find_spec("transformers") and find_spec("torch")):
@@ -79,18 +88,18 @@ def record(
     output: Output | None = None,
     tokens: Sequence[int] = (),
     weights: Weights | None = None,
-    tower: Literal["vision", "text"] = "vision",
+    **choices: object,
 ) -> Graph:
     """The model's forward pass, by default for what its class outputs.
 
     With `tokens`, a language model's classes are their logits at the end of each sequence.
-    `tower` is for a model that has one for pictures and one for texts.
+    An architecture finds the `choices` in its config, as CLIP does its `tower`.
     """
     config = checkpoint.config
     architecture, own = architecture_of(config)
-    if takes_images(config):
-        size = list(ImageProcessing.of(checkpoint).size)
-        config = Config({**config.fields, "input_size": size, "tower": tower}, config.name)
+    if takes_images(config) and "input_size" not in choices:
+        choices["input_size"] = list(ImageProcessing.of(checkpoint).size)
+    config = Config({**config.fields, **choices}, config.name)
     weights = weights or Weights(checkpoint)
     if (output or own) in (Output.TOKENS, Output.SPEECH):
         graph = architecture(config, weights)
@@ -102,8 +111,19 @@ def record(
         if graph.has_head:
             _make_encoder(graph, config, weights, own, tokens)
     weights.check_all_used()
-    graph.checkpoint = checkpoint.path
+    graph.checkpoint = checkpoint.origin
     return graph
+
+
+def record_vision(checkpoint: Checkpoint, weights: Weights | None = None) -> Vision | None:
+    """Of a language model that has one, and was saved with its processor."""
+    config = checkpoint.config
+    architecture = VISION_PARTS.get(config.get("model_type", str))
+    if not (architecture and processor_config(checkpoint).fields):
+        return None
+    vision = architecture(config, weights or Weights(checkpoint), ImageProcessing.of(checkpoint))
+    vision.tower.checkpoint = checkpoint.origin
+    return vision
 
 
 def _make_encoder(

@@ -34,8 +34,10 @@ class Scheduler(Generic[S]):
         max_running: int,
         step_tokens: int,
         timer: StepTimer | None = None,
+        overrun: int = 0,
     ) -> None:
-        self.pager = Pager[S](layout, step_tokens)
+        """A step may have `overrun` tokens more, if those can't be cut."""
+        self.pager = Pager[S](layout, step_tokens + overrun)
         with_states = layout.pages.state // PAGES_PER_SEQUENCE or max_running
         self.max_running = min(max_running, step_tokens, with_states)
         self.step_tokens = step_tokens

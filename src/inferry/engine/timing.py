@@ -40,7 +40,7 @@ class Load(NamedTuple):
     logits: int = 0  # the rows that go through the output layer
     keys: int = 0  # the cached tokens that attention reads
     scores: int = 0  # the pairs of a row and a key
-    source_tokens: int = 0
+    source_tokens: int = 0  # or the patches of pictures
 
     @classmethod
     def of(cls, step: Step) -> "Load":
@@ -83,11 +83,11 @@ class Prices(NamedTuple):
     source_token: float
 
     @classmethod
-    def guess(cls, graph: Graph, executor: Executor) -> "Prices":
+    def guess(cls, graph: Graph, executor: Executor, encoder: Graph | None) -> "Prices":
+        """`encoder` reads its sources, or its pictures."""
         threads = executor.threads
         linears = [op for op in graph.operations if isinstance(op, Linear | Experts)]
         heads = [op for op in linears if isinstance(op, Linear) and op.is_head]
-        encoder = graph.encoder.operations if graph.encoder else ()
 
         def products(operations: Iterable[object]) -> float:
             weights = sum(op.num_weights for op in operations if isinstance(op, Linear | Experts))
@@ -103,7 +103,7 @@ class Prices(NamedTuple):
             / PAGE_TOKENS
             / (threads * _BYTES_PER_SECOND),
             score=2 * widths / (threads * _ATTENTION_PRODUCTS_PER_SECOND),
-            source_token=products(encoder),
+            source_token=products(encoder.operations if encoder else ()),
         )
 
 

@@ -1,11 +1,14 @@
 """A checkpoint's tensors, found by name and checked against the shapes that its config implies."""
 
 import re
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from inferry.core.errors import LoadError, quote
 from inferry.engine.checkpoint import Checkpoint
@@ -25,9 +28,17 @@ _CONSTANTS = (
 )
 # A checkpoint saved without its head lacks these.
 _BODY = re.compile(
-    r"^(model\.)?(language_model\.(model\.)?)?(transformer\.)?"
+    r"^(model\.(text_model\.)?)?(language_model\.(model\.)?)?(transformer\.)?"
     r"((bert|roberta|distilbert|ernie|mpnet|gpt_neox|albert|deberta|nomic_bert|gte|new|vit|dinov2)\.(transformer\.)?)?"
 )
+
+
+class Update(NamedTuple):
+    """What one adapter adds to a layer's outputs: `up @ down @ x`."""
+
+    adapter: int  # counted from 1
+    down: Stored
+    up: Stored
 
 
 @dataclass(frozen=True)
@@ -36,17 +47,20 @@ class Affine:
 
     weight: Stored
     bias: Stored | None = None
+    updates: tuple[Update, ...] = ()
+
+    def take(self, outputs: Sequence[int] | NDArray[np.intp]) -> "Affine":
+        updates = tuple(each._replace(up=each.up.take(outputs)) for each in self.updates)
+        return Affine(self.weight.take(outputs), self.bias and self.bias.take(outputs), updates)
 
     def split(self, *widths: int) -> list["Affine"]:
         """The layers that were saved as one, each with so many outputs."""
-        runs = zip(accumulate(widths, initial=0), widths, strict=False)
-        return [Affine(self.weight.rows(*run), self.bias and self.bias.rows(*run)) for run in runs]
+        return [self.take(range(*ends)) for ends in pairwise(accumulate(widths, initial=0))]
 
     def split_heads(self, head_width: int, count: int) -> list["Affine"]:
         """The same where they were saved head by head: one of each layer, then the next of each."""
         heads = np.arange(self.weight.shape[0]).reshape(-1, count, head_width)
-        layers = (heads[:, i].ravel() for i in range(count))
-        return [Affine(self.weight.take(x), self.bias and self.bias.take(x)) for x in layers]
+        return [self.take(heads[:, i].ravel()) for i in range(count)]
 
     @classmethod
     def constant(cls, width: int, gain: float = 1) -> "Affine":
@@ -54,17 +68,18 @@ class Affine:
         return cls(Stored.of(np.full(width, gain, np.float32)))
 
 
-def _plain_name(name: str) -> str:
+def plain_name(name: str) -> str:
     name = _BODY.sub("", name).replace("embed_out.", "lm_head.")  # as GPT-NeoX calls it
     return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("Norm.beta", "Norm.bias")
 
 
 class Weights:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._tensors = {_plain_name(name): each for name, each in self._read(checkpoint).items()}
+        self._tensors = {plain_name(name): each for name, each in self._read(checkpoint).items()}
         self._config = "config.json" if checkpoint.path.is_dir() else "header"
         self._unused = {name for name in self._tensors if not name.endswith(_CONSTANTS)}
         self._prefix = ""
+        self.updates: dict[str, tuple[Update, ...]] = {}  # for `affine` to attach, by weight
 
     def _read(self, checkpoint: Checkpoint) -> dict[str, Stored]:
         return checkpoint.tensors()
@@ -108,7 +123,8 @@ class Weights:
             weight = self.tensor(f"{name}.weight", *shape[::-1]).transposed()
         else:
             weight = self.tensor(f"{name}.weight", *shape)
-        return Affine(weight, self.tensor(f"{name}.bias", shape[0]) if bias else None)
+        updates = self.updates.get(f"{self._prefix}{name}.weight", ())
+        return Affine(weight, self.tensor(f"{name}.bias", shape[0]) if bias else None, updates)
 
     def offset_gain(self, name: str, width: int) -> Affine:
         """Of a norm that multiplies by one plus its weight."""
@@ -141,6 +157,7 @@ class Weights:
         return Affine(
             self.tensor("lm_head.weight", *embedding.shape) if own else embedding,
             self.tensor("lm_head.bias", embedding.shape[0]) if bias else None,
+            self.updates.get("lm_head.weight", ()),
         )
 
     def check_all_used(self) -> None:

@@ -20,7 +20,7 @@ from inferry.engine.operations import Operation
 from inferry.fallback.messages import Continuation, LoadRequest, ModelSizes
 
 _BROKEN_PROMISES = (
-    "texts run one at a time, nothing is reused or guessed ahead, one failure ends all that are "
+    "inputs run one at a time, nothing is reused or guessed ahead, one failure ends all that are "
     "running, and answers may differ in their last bits"
 )
 

@@ -8,6 +8,7 @@ from inferry.engine import recording
 from inferry.engine.checkpoint import Checkpoint
 from inferry.engine.executors.base import Executor
 from inferry.engine.graph import Graph
+from inferry.engine.image_processing import takes_images
 from inferry.engine.loading import ForeignGraph, Settings
 from inferry.engine.models.outputs import Output
 from inferry.engine.operations import Lookup
@@ -24,7 +25,10 @@ def record(
         return recording.record(checkpoint, output, tokens)
     except UnimplementedError as lack:
         recording.check_fallback(checkpoint, lack)
-        request = LoadRequest(checkpoint.path, output, tokens, settings.trust_remote_code)
+        trusts, reads_images = settings.trust_remote_code, takes_images(checkpoint.config)
+        if reads_images and output is not Output.CLASSES:
+            raise
+        request = LoadRequest(checkpoint.path, output, tokens, trusts, reads_images)
         return TransformersGraph(Session(request, first_sentence(lack)))
 
 

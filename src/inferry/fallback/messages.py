@@ -15,6 +15,7 @@ class LoadRequest:
     output: Output
     tokens: Sequence[int]  # as `record` takes them
     trust_remote_code: bool
+    reads_images: bool = False
 
 
 class ModelSizes(NamedTuple):

@@ -33,6 +33,8 @@ class Pretrained:
 
     def sizes(self) -> ModelSizes:
         config, output = self._config, self._request.output
+        if self._request.reads_images:
+            return ModelSizes(0, 0, 1, config.num_labels, 0, None)
         text = config.get_text_config(decoder=output is Output.TOKENS)
 
         def first(*names: str, default: int | None = None) -> Any:
@@ -87,7 +89,13 @@ class Pretrained:
                 )
         return model.eval()
 
+    def image_processor(self) -> Any:
+        auto = import_module("transformers.models.auto.image_processing_auto").AutoImageProcessor
+        return self._trusting(auto.from_pretrained, self._request.folder, backend="pil")
+
     def _auto_class(self) -> Any:
+        if self._request.reads_images:
+            return self._library.AutoModelForImageClassification
         config, output = (
             self._config,
             Output.TOKENS if self._request.tokens else self._request.output,

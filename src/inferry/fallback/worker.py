@@ -15,6 +15,7 @@ from inferry.engine.executors.torch_layout import StepLayout
 from inferry.engine.executors.torch_pass import Pass
 from inferry.engine.executors.torch_run import Caches, Run
 from inferry.engine.graph import Graph
+from inferry.engine.image_processing import Pixels
 from inferry.engine.models.outputs import Output
 from inferry.engine.operations import Operation
 from inferry.fallback.messages import Continuation, LoadRequest, ModelSizes, WholeModel
@@ -43,6 +44,7 @@ class TransformersWorker:
         torch.set_grad_enabled(False)
         self._device = open_device(device, precision)
         self._model = self._pretrained.load(DTYPES[precision]).to(self._device)
+        self._processor: Any = self._request.reads_images and self._pretrained.image_processor()
         self._arguments = inspect.signature(self._model.forward).parameters
         self._caches: dict[_Prefix, dict[str, Any]] = {}  # arguments to go on with, stalest first
         graph = Graph(self._sizes.context)
@@ -55,6 +57,15 @@ class TransformersWorker:
         self._feeds = feeds
         output = self._pass.run(StepLayout.of(feeds).to(self._device), Caches(*torch.empty(3, 0)))
         return output.cpu().numpy()
+
+    def classify(self, pictures: Sequence[Pixels]) -> Floats:
+        rows = []
+        for picture in pictures:
+            inputs = self._processor(
+                picture, input_data_format="channels_last", return_tensors="pt"
+            )
+            rows.append(self._call(**inputs.to(self._device, self._model.dtype))["logits"])
+        return torch.cat(rows).float().cpu().numpy()
 
     def decode(self, continuations: Sequence[Continuation], most_tokens: int) -> Floats:
         rows = [torch.empty(0, self._sizes.width)]

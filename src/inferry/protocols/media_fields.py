@@ -1,9 +1,10 @@
-"""Pictures and sounds in requests. They come whole: no address is fetched or opened."""
+"""The pictures of a request to an encoder."""
 
-import base64
 import re
 
-from inferry.core.errors import InvalidRequestError, quote
+from inferry.core.data_urls import content_of
+from inferry.core.data_urls import data_address as data_address
+from inferry.core.errors import InvalidRequestError
 from inferry.tasks.vision import Images
 
 SAMPLE_IMAGE = (
@@ -11,7 +12,6 @@ SAMPLE_IMAGE = (
 )
 
 _ADDRESS = re.compile(r"data:\S*,|(https?|file)://\S+\Z", re.IGNORECASE)  # never meant as text
-_PREFIX = re.compile(r"data:[^,]{0,256};base64,", re.IGNORECASE)
 
 
 def images_of(given: str | list[str], name: str, *, allows_text: bool = False) -> Images:
@@ -25,20 +25,3 @@ def images_of(given: str | list[str], name: str, *, allows_text: bool = False) -
         for i, each in enumerate(map(str, images.items))
     ]
     return images._replace(items=items)
-
-
-def data_address(content: bytes) -> str:
-    return f"data:;base64,{base64.b64encode(content).decode()}"
-
-
-def content_of(address: str, name: str, param: str) -> bytes:
-    if not (prefix := _PREFIX.match(address)):
-        raise InvalidRequestError(
-            f"{name} must hold a file, as data:TYPE;base64,CONTENT, and not be {quote(address)}. "
-            "The server fetches no URL and opens no path.",
-            param=param,
-        )
-    try:
-        return base64.b64decode(address[prefix.end() :])
-    except ValueError as error:
-        raise InvalidRequestError(f"{name} isn't valid base64: {error}.", param=param) from None

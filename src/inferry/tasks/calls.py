@@ -8,7 +8,8 @@ import msgspec
 
 from inferry.core.bodies import Json
 from inferry.core.conversation import OutputFormat
-from inferry.core.errors import InvalidRequestError, ResultError, quote
+from inferry.core.data_urls import data_address
+from inferry.core.errors import InvalidRequestError, ResultError, missing_extra, quote
 from inferry.core.generation import Completion, Sampling
 from inferry.tasks.chat.openai_shapes import Chat, Generate
 from inferry.tasks.generation import Prompt, TextGeneration
@@ -38,7 +39,7 @@ class GenerationCall(NamedTuple):
         cls, model: TextGeneration, messages: Sequence[Message], options: Mapping[str, Any]
     ) -> "GenerationCall":
         options, parse = _with_schema(options)
-        request = Chat.from_arguments({**options, "messages": messages})
+        request = Chat.from_arguments({**options, "messages": _with_addresses(messages)})
         conversation = request.conversation()
         prompt, sampling = model.encode_chat(conversation, request.options())
         return cls._compiled([prompt], sampling, conversation.format, parse)
@@ -62,6 +63,29 @@ class GenerationCall(NamedTuple):
                         f"The answer was: {completion.text}"
                     ) from error
         return completions[0] if is_lone else completions
+
+
+def _with_addresses(messages: Any) -> Any:
+    """A part may be `{"type": "image", "image": picture}`, as in transformers."""
+
+    def addressed(part: Any, name: str) -> Any:
+        if not (isinstance(part, Mapping) and part.get("type") == "image"):
+            return part
+        try:
+            from inferry.tasks.images import file_of
+        except ImportError as error:
+            raise missing_extra("A picture", "images") from error
+        return {"type": "image_url", "image_url": data_address(file_of(part.get("image"), name))}
+
+    def with_parts(message: Any, name: str) -> Any:
+        if not (isinstance(message, Mapping) and isinstance(message.get("content"), list)):
+            return message
+        parts = enumerate(message["content"])
+        return {**message, "content": [addressed(x, f"{name}.content[{i}]") for i, x in parts]}
+
+    if not isinstance(messages, list | tuple):
+        return messages
+    return [with_parts(each, f"messages[{i}]") for i, each in enumerate(messages)]
 
 
 def _with_schema(options: Mapping[str, Any]) -> tuple[Json, _Parse]:

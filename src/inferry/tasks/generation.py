@@ -1,6 +1,7 @@
 """A language model with its tokenizer: what `Generator` and the protocols both call."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from functools import partial
 from itertools import chain
 from typing import NamedTuple
@@ -20,9 +21,12 @@ from inferry.engine.loading import Recorded, Settings, load
 from inferry.engine.loop import Beams, EngineRequest
 from inferry.engine.models.outputs import Output
 from inferry.engine.sampling import Bounds
+from inferry.engine.tiles import PlacedTile, Tile
 from inferry.fallback.graph import record
+from inferry.tasks.adapters import record_adapted
 from inferry.tasks.answers import AnswerReader
 from inferry.tasks.chat.forms import Form, Forms
+from inferry.tasks.chat.pictures import PictureReader
 from inferry.tasks.chat.prompting import Prompter
 from inferry.tasks.chat.template import ChatTemplate
 from inferry.tasks.draft_checkpoint import record_draft
@@ -41,15 +45,25 @@ class Prompt(NamedTuple):
 
     tokens: list[int]
     form: Form
+    tiles: Sequence[PlacedTile] = ()
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(each.tile.num_bytes for each in self.tiles)
 
 
 class TextGeneration(ScheduledTask, TextTask):
     """An encoder-decoder's prompt goes to its encoder, and its answer starts afresh."""
 
     action = "generate text"
+    _adapter = 0
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
-        graph = record(checkpoint, settings, Output.TOKENS)
+        graph = (
+            record_adapted(checkpoint, settings.lora)
+            if settings.lora
+            else record(checkpoint, settings, Output.TOKENS)
+        )
         self.tokenizer = read_tokenizer(checkpoint)
         self.family = checkpoint.config.get("model_type", str)
         template = ChatTemplate.load(checkpoint, self.tokenizer.specials)
@@ -63,7 +77,8 @@ class TextGeneration(ScheduledTask, TextTask):
         listed = (*self._suggested.end_tokens, self.tokenizer.id_of("eos_token"))
         ends = self._forms.end_tokens(t for t in listed if t is not None)
         self._end_tokens = frozenset(t for t in ends if 0 <= t < self.vocabulary)
-        model, draft = Recorded(checkpoint.path, graph), None
+        self._pictures = PictureReader(checkpoint, graph, self.tokenizer)
+        model, draft = Recorded(checkpoint.path, graph, self._pictures.vision), None
         if settings.draft_model:
             draft = record_draft(settings.draft_model, model, self.tokenizer)
         if settings.precision == "int4":
@@ -76,6 +91,14 @@ class TextGeneration(ScheduledTask, TextTask):
         # A server holds a place while it encodes a request's prompts.
         self.quota = Quota(self.capacity, "requests", self._engine.count_requests)
         self.can_chat = self.prompter is not None
+        self.reads_pictures = self._pictures.vision is not None
+
+    def adapted(self) -> dict[str, "TextGeneration"]:
+        """The same model with each of its adapters, by their names. All share one engine."""
+        views = {name: copy(self) for name in self._settings.lora}
+        for number, view in enumerate(views.values(), 1):
+            view._adapter = number
+        return views
 
     def describe(self) -> dict[str, str | int]:
         settings = self._settings
@@ -83,6 +106,7 @@ class TextGeneration(ScheduledTask, TextTask):
             **self._loaded.executor.describe(),
             **({"cache_precision": settings.cache_precision} if settings.cache_precision else {}),
             "speculate": settings.speculate if self._loaded.speculates else "off",
+            **({"images": "yes"} if self.reads_pictures else {}),
             "context_tokens": self.context,
             "cache_tokens": self._loaded.cache_tokens,
             "weight_bytes": self._loaded.weight_bytes,
@@ -155,14 +179,18 @@ class TextGeneration(ScheduledTask, TextTask):
         )
         if len(conversation.messages) > self.context:
             raise self._too_long("messages", f"{len(conversation.messages)} turns")
-        text = self.render(conversation)
+        text, tiles = self._render(conversation)
         tokens = [*earlier, *self._tokenize_prompt(text, "messages", add_specials=False)]
         if fits_max_tokens:
             sampling = self.fitted(sampling, len(tokens))
         tokens = self._check_prompt(tokens, sampling, "messages")
-        return Prompt(tokens, self._forms.for_chat(conversation, text)), sampling
+        placed = self._pictures.place(tokens, tiles) if tiles else ()
+        return Prompt(tokens, self._forms.for_chat(conversation, text), placed), sampling
 
     def render(self, conversation: Conversation) -> str:
+        return self._render(conversation)[0]
+
+    def _render(self, conversation: Conversation) -> tuple[str, list[Tile]]:
         if self.prompter is None:
             raise InvalidRequestError(
                 "This model's files have no chat template. Send it a plain prompt: "
@@ -170,7 +198,8 @@ class TextGeneration(ScheduledTask, TextTask):
                 "is incomplete: run `hf download` with its name.",
                 param="messages",
             )
-        return self.prompter.render(conversation)
+        self._pictures.check(pictures := conversation.pictures)
+        return self._pictures.expand(self.prompter.render(conversation), pictures, self.context)
 
     def fitted(self, sampling: Sampling, prompt_tokens: int) -> Sampling:
         """Without a `max_tokens` that the context has no room for."""
@@ -198,11 +227,11 @@ class TextGeneration(ScheduledTask, TextTask):
         self.check_size(len(prompts) * sampling.width)
         stop, ends = sampling.stop_strings, self._ends(sampling)
         answer = partial(AnswerReader, self.tokenizer, stop=stop, end_tokens=ends)
-        answers = [answer(form) for _, form in prompts for _ in range(sampling.n)]
+        answers = [answer(form) for _, form, _ in prompts for _ in range(sampling.n)]
         job, sequences = self._new_job(answers, streams=streams)
         parts: list[Beams] = []
         start = self._suggested.start_token
-        for number, (tokens, form) in enumerate(prompts):
+        for number, (tokens, form, tiles) in enumerate(prompts):
             bounds = self._bounds(tokens, sampling)
             choices = [
                 AnswerSequence(
@@ -215,6 +244,8 @@ class TextGeneration(ScheduledTask, TextTask):
                     constraint=form.grammar.constraint(ends) if form.grammar else None,
                     copy=answer(form) if stop else None,
                     scores_prompt=scores_prompt,
+                    tiles=tiles,
+                    adapter=self._adapter,
                 )
                 for index in range(sampling.n)
             ]
@@ -243,7 +274,7 @@ class TextGeneration(ScheduledTask, TextTask):
         read = None
         if self.has_encoder:
             read = self.encode(source, Sampling(max_tokens=len(prompt) - 1), "source").tokens
-        sequence = Logits(prompt, read, self.vocabulary)
+        sequence = Logits(prompt, read, self.vocabulary, self._adapter)
         self._engine.submit(EngineRequest(), [[sequence]])
         try:
             return sequence.outcome.result()

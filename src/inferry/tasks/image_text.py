@@ -50,7 +50,7 @@ class ImageTextEmbedding(ImageEmbedding):
         return self._bias is not None
 
     def describe(self) -> dict[str, str | int]:
-        weight_bytes = sum(x.executor.weight_bytes for x in (self._encoder, self._text_encoder))
+        weight_bytes = sum(x.executor.weight_bytes for x in (self._model, self._text_encoder))
         own = {"context_tokens": self._reader.limit, "weight_bytes": weight_bytes}
         return {**super().describe(), **own}
 
@@ -105,5 +105,5 @@ class ImageTextEmbedding(ImageEmbedding):
         texts = [each for each in sequences if isinstance(each, Tokens)]
         pictures = [each for each in sequences if not isinstance(each, Tokens)]
         of_texts = iter(self._text_encoder.run(texts).copy() if texts else ())
-        of_pictures = iter(np.array(super()._run(pictures)) if pictures else ())
+        of_pictures = iter(super()._run(pictures))
         return [next(of_texts if isinstance(each, Tokens) else of_pictures) for each in sequences]

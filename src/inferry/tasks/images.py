@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import io
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -18,10 +20,55 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 
 def read_image(given: object, name: str, processing: ImageProcessing) -> Pixels:
     """`name` is what errors call it. Of an animation, the first frame is taken."""
+    image = _decoded(given, name, processing.resized)
+    image = image.resize(processing.resized(Size(*image.size)), processing.resample)
+    width, height = processing.size
+    left, top = (image.width - width) // 2, (image.height - height) // 2
+    return np.asarray(image.crop((left, top, left + width, top + height)))
+
+
+def read_whole(given: object, name: str) -> Pixels:
+    """For a processor that is not ours, and is taken to scale the shorter side to 1,024 at most."""
+    return np.asarray(_decoded(given, name, lambda x: Size(1024, 1024 * max(x) // min(x))))
+
+
+def read_tiles(given: object, name: str, processing: ImageProcessing) -> tuple[list[Pixels], int]:
+    """Its parts, row by row, and then all of it. Also, how many parts a row has."""
+    if not (tiling := processing.tiling):
+        return [read_image(given, name, processing)], 1
+    image, side = _decoded(given, name, tiling.scaled), tiling.tile_side
+    image = image.resize(scaled := tiling.scaled(Size(*image.size)), processing.resample)
+    across, down = tiling.grid(scaled)
+    parts = []
+    if across * down > 1:
+        image = image.resize((across * side, down * side), processing.resample)
+        corners = ((x * side, y * side) for y in range(down) for x in range(across))
+        parts = [image.crop((x, y, x + side, y + side)) for x, y in corners]
+    parts.append(image.resize((side, side), processing.resample))
+    return list(map(np.asarray, parts)), across
+
+
+def file_of(given: object, name: str) -> bytes:
+    """For a picture that has to go where requests' do."""
+    with _reading(name):
+        if not isinstance(given, Image.Image):
+            return _content(given, name)
+        _in_rgb(ImageOps.exif_transpose(given)).save(stream := io.BytesIO(), "BMP")
+        return stream.getvalue()
+
+
+def _decoded(given: object, name: str, resize: Callable[[Size], Size]) -> Image.Image:
+    with _reading(name):
+        if not isinstance(given, Image.Image):  # only its header is read so far
+            given = Image.open(io.BytesIO(_content(given, name)), formats=_FORMATS)
+        _check_size(Size(*given.size), name, resize)
+        return _in_rgb(ImageOps.exif_transpose(given))
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
     try:
-        image = _opened(given, name)
-        _check_size(Size(*image.size), name, processing)
-        image = _in_rgb(ImageOps.exif_transpose(image))
+        yield
     except InvalidRequestError:
         raise
     except UnidentifiedImageError:
@@ -31,16 +78,9 @@ def read_image(given: object, name: str, processing: ImageProcessing) -> Pixels:
     except Exception as error:  # a decoder may raise anything
         cause = getattr(error, "strerror", None) or error
         raise _refusal(name, f"can't be read: {cause}") from None
-    image = image.resize(processing.resized(Size(*image.size)), processing.resample)
-    width, height = processing.size
-    left, top = (image.width - width) // 2, (image.height - height) // 2
-    return np.asarray(image.crop((left, top, left + width, top + height)))
 
 
-def _opened(given: object, name: str) -> Image.Image:
-    """Only its header is read."""
-    if isinstance(given, Image.Image):
-        return given
+def _content(given: object, name: str) -> bytes:
     if isinstance(given, os.PathLike):
         with Path(given).expanduser().open("rb") as stream:
             given = stream.read(limits.IMAGE_BYTES + 1)
@@ -49,14 +89,14 @@ def _opened(given: object, name: str) -> Image.Image:
         raise _refusal(name, f"must be a Path, bytes or a PIL image, not {quote(given)}. {advice}")
     if len(given) > limits.IMAGE_BYTES:
         raise _refusal(name, f"is over the limit of {limits.IMAGE_BYTES} bytes")
-    return Image.open(io.BytesIO(given), formats=_FORMATS)
+    return bytes(given)
 
 
-def _check_size(size: Size, name: str, processing: ImageProcessing) -> None:
+def _check_size(size: Size, name: str, resize: Callable[[Size], Size]) -> None:
     shape, limit = f"is {size.width} by {size.height} pixels", limits.IMAGE_PIXELS
     if not 1 <= size.width * size.height <= limit:
         raise _refusal(name, f"{shape}, and must have from 1 to {limit}")
-    resized = processing.resized(size)
+    resized = resize(size)
     if resized.width * resized.height > limit:
         raise _refusal(name, f"{shape}, which is too narrow to be resized for this model")
 

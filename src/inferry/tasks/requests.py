@@ -1,6 +1,7 @@
 """What becomes of the engine's results: the tokens of an answer, or plain logits."""
 
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future
 
 import numpy as np
@@ -12,6 +13,7 @@ from inferry.engine.constraints import Constraint
 from inferry.engine.decoding import SAMPLING, Counts, EngineSequence, SampledSequence, Searching
 from inferry.engine.executors.base import Floats
 from inferry.engine.sampling import Bounds, Sampler, logprob_of
+from inferry.engine.tiles import PlacedTile
 from inferry.tasks.answers import AnswerReader
 from inferry.tasks.job import Job, Progress
 
@@ -34,8 +36,12 @@ class AnswerSequence(SampledSequence):
         constraint: Constraint | None,
         copy: AnswerReader | None,
         scores_prompt: bool,
+        tiles: Sequence[PlacedTile] = (),
+        adapter: int = 0,
     ) -> None:
-        super().__init__(prompt, source=source, wants_prompt_logits=scores_prompt)
+        super().__init__(
+            prompt, source=source, wants_prompt_logits=scores_prompt, tiles=tiles, adapter=adapter
+        )
         self.sampler = Sampler(options, index % options.n, bounds)
         self.constraint, self.counts = constraint, Counts()
         self.max_length = len(prompt) + bounds.max_tokens
@@ -116,7 +122,10 @@ class Beam(EngineSequence):
 
     def __init__(self, searching: Searching, choices: list[AnswerSequence]) -> None:
         if choices:
-            super().__init__(choices[0].tokens, source=choices[0].source)
+            first = choices[0]
+            super().__init__(
+                first.tokens, source=first.source, tiles=first.tiles, adapter=first.adapter
+            )
         else:
             super().__init__([])
         self.strategy, self._choices = searching, choices
@@ -142,8 +151,10 @@ class Beam(EngineSequence):
 class Logits(EngineSequence):
     """The logits at every position of a prompt."""
 
-    def __init__(self, prompt: list[int], source: list[int] | None, vocabulary_size: int) -> None:
-        super().__init__(prompt, source=source, wants_prompt_logits=True)
+    def __init__(
+        self, prompt: list[int], source: list[int] | None, vocabulary_size: int, adapter: int = 0
+    ) -> None:
+        super().__init__(prompt, source=source, wants_prompt_logits=True, adapter=adapter)
         self._rows = np.empty((len(prompt), vocabulary_size), np.float32)
         self.outcome: Future[Floats] = Future()
         self.outcome.set_running_or_notify_cancel()  # only the engine may end it

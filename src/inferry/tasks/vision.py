@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from hashlib import sha256
 from numbers import Integral
 from typing import Any, ClassVar, NamedTuple
 
@@ -10,17 +11,19 @@ import numpy as np
 from inferry.core import limits
 from inferry.core.checks import check_number
 from inferry.core.errors import InvalidRequestError, missing_extra
+from inferry.core.lru import LruCache
+from inferry.core.memory import current_account
 from inferry.engine.checkpoint import Checkpoint
-from inferry.engine.direct import Encoder, Tokens
 from inferry.engine.executors.base import Floats
-from inferry.engine.image_processing import ImageProcessing, Pixels
+from inferry.engine.image_processing import Pixels
 from inferry.engine.loading import Settings
 from inferry.engine.models.outputs import Output
-from inferry.engine.recording import record
 from inferry.tasks.classification import scoring_of
 from inferry.tasks.embedding import as_vectors
 from inferry.tasks.queueing import BatchedTask, Work
 from inferry.tasks.scores import Label, best_first
+
+_ENTRY_BYTES = 400  # what a remembered row costs, besides its numbers
 
 
 class Images(NamedTuple):
@@ -49,47 +52,59 @@ class _Picture(NamedTuple):
 
     ids: list[int]
     pixels: Pixels
+    digest: bytes
 
 
 class ImageTask(BatchedTask):
+    """It remembers what the latest pictures gave, so that they needn't run again."""
+
     output: ClassVar[Output]
     reads_text = False  # beside pictures
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         try:
-            from inferry.tasks.images import read_image
+            from inferry.tasks.image_models import load_image_model
         except ImportError as error:
             raise missing_extra("A model that reads images", "images") from error
-        self._processing = ImageProcessing.of(checkpoint)
-        self._read_image = partial(read_image, processing=self._processing)
-        graph = record(checkpoint, self.output)
-        self._ids, self._width = [0] * graph.context, graph.output.width
-        self._side = graph.patch_side
-        self._encoder = Encoder(checkpoint.path, graph, settings)
+        self._model = load_image_model(checkpoint, settings, self.output)
+        self._ids, self._width = [0] * self._model.graph.context, self._model.graph.output.width
+        current_account().charge("cache", limits.IMAGE_RESULT_BYTES)
+        self._latest = LruCache[Floats](limits.IMAGE_RESULT_BYTES)
         self._runs_anywhere = settings.device == "cpu"  # PyTorch has state for each thread
-        self._start_queue(self._run, settings, self._encoder.step_tokens)
+        self._start_queue(self._run, settings, self._model.step_tokens)
 
     def describe(self) -> dict[str, str | int]:
-        executor, size = self._encoder.executor, "{}x{}".format(*self._processing.size)
-        return {**executor.describe(), "image_size": size, "weight_bytes": executor.weight_bytes}
+        return self._model.describe()
 
     def close(self) -> None:
         super().close()
-        self._encoder.executor.close()
+        self._model.executor.close()
 
     def _read(self, images: Images) -> Work[list[Floats]]:
-        sequences = [self._sequence(each, images.name_of(i)) for i, each in enumerate(images.items)]
-        held = sum(each.pixels.nbytes for each in sequences if isinstance(each, _Picture))
+        sequences, held = [], 0
+        for index, item in enumerate(images.items):
+            sequences.append(sequence := self._sequence(item, images.name_of(index)))
+            held += sequence.pixels.nbytes if isinstance(sequence, _Picture) else 0
+            if held > limits.PIXEL_BYTES:
+                raise InvalidRequestError(
+                    f"The pixels up to {images.name_of(index)} are over the limit of "
+                    f"{limits.PIXEL_BYTES} bytes. Send fewer pictures, or smaller ones.",
+                    param=images.name,
+                )
         return Work(sequences, [False] * len(sequences), list, held)
 
     def _sequence(self, item: object, name: str) -> object:
-        return _Picture(self._ids, self._read_image(item, name))
+        pixels = np.ascontiguousarray(self._model.read(item, name))
+        digest = sha256(pixels.data).digest() + b"%d" % len(pixels)
+        return _Picture(self._ids, pixels, digest)
 
-    def _run(self, pictures: list[Any]) -> Floats | list[Floats]:
-        patches = (self._processing.patches(each.pixels, self._side) for each in pictures)
-        # A class token comes first, and has no pixels.
-        rows = (np.pad(each, ((len(self._ids) - len(each), 0), (0, 0))) for each in patches)
-        return self._encoder.run([Tokens(self._ids, inputs=each) for each in rows])
+    def _run(self, pictures: list[Any]) -> list[Floats]:
+        known = {x.digest: row for x in pictures if (row := self._latest.get(x.digest)) is not None}
+        if new := {each.digest: each.pixels for each in pictures if each.digest not in known}:
+            for digest, row in zip(new, self._model.run(list(new.values())), strict=True):
+                known[digest] = row.copy()
+                self._latest.put(digest, known[digest], row.nbytes + _ENTRY_BYTES)
+        return [known[each.digest].copy() for each in pictures]
 
 
 class ImageClassification(ImageTask):

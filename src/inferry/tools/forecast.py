@@ -11,7 +11,7 @@ from inferry.engine.checkpoint import Checkpoint
 from inferry.engine.config import Config
 from inferry.engine.executors.formats import Formats
 from inferry.engine.graph import Graph
-from inferry.engine.image_processing import has_text_tower
+from inferry.engine.image_processing import has_text_tower, takes_images
 from inferry.engine.models.outputs import Output
 from inferry.engine.quantized import MXFP4, Coding, Quantized
 from inferry.engine.recording import (
@@ -20,6 +20,7 @@ from inferry.engine.recording import (
     output_of_checkpoint,
     output_of_class,
     record,
+    record_vision,
 )
 from inferry.engine.stored import SCALED_FP8, Stored
 from inferry.engine.weights import Weights
@@ -45,7 +46,8 @@ def forecast(model: str, *, trust_remote_code: bool) -> Forecast:
         raise LoadError(
             f"{quote(model)} can't be checked without its whole file. Name one on disk."
         )
-    checkpoint = open_checkpoint(hub.locate(model, lambda _: hub.ENOUGH))
+    path, adapter = hub.locate_with_adapter(model, lambda *_: hub.ENOUGH)
+    checkpoint = open_checkpoint(path, adapter=adapter)
     output = output_of_checkpoint(checkpoint)
     if output is Output.CLASSES and output_of_class(checkpoint) is Output.TOKENS:
         output = Output.STATES  # two rows of its head are nothing beside the rest
@@ -56,7 +58,9 @@ def forecast(model: str, *, trust_remote_code: bool) -> Forecast:
         )
     except UnimplementedError as lack:
         check_fallback(checkpoint, lack)
-        order = LoadRequest(checkpoint.path, output, (), trust_remote_code)
+        order = LoadRequest(
+            checkpoint.path, output, (), trust_remote_code, takes_images(checkpoint.config)
+        )
         with closing(Session(order, first_sentence(lack))) as session:
             count = session.prepare("count_weights")
         sizes = {"bf16": 2 * count, "fp32": 4 * count}
@@ -64,6 +68,8 @@ def forecast(model: str, *, trust_remote_code: bool) -> Forecast:
     graphs = [graph]
     if has_text_tower(checkpoint.config):
         graphs.append(graph := record(checkpoint, weights=_Shapes(checkpoint), tower="text"))
+    if vision := record_vision(checkpoint, _Shapes(checkpoint)):
+        graphs += vision.tower, vision.projector
     precisions = "int4", "int8", "bf16", "fp32"
     sizes = {each: sum(Formats(x, each).count_bytes() for x in graphs) for each in precisions}
     return Forecast(

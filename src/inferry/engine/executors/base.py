@@ -35,7 +35,9 @@ class Feed(NamedTuple):
     window_pages: Sequence[int] = ()  # negative where they have slid out
     state: int = 0  # the page that recurrent layers go on from, unless the position is 0
     saves: Sequence[tuple[int, int]] = ()  # after so many of the tokens, their state goes to a page
-    inputs: Floats | None = None  # a row for each token, for `Input`. With none they are zeros
+    inputs: Floats | None = None  # a row for each token, for `Input`
+    is_causal: bool = True  # if not, its tokens all see one another, as those of a picture may
+    adapter: int = 0  # counted from 1
 
 
 class Step(NamedTuple):

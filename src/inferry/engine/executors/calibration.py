@@ -56,6 +56,8 @@ class _Trial:
     def _result_of(self, op: ops.Operation, operands: dict[str, Floats]) -> Floats:
         count = len(self._tokens)
         match op:
+            case ops.Input() if op.otherwise:
+                return operands["otherwise"]
             case ops.Input():  # like patches of a picture: each has a shade, and some texture
                 random = np.random.default_rng(0)
                 patches = random.normal(

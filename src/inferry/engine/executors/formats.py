@@ -41,7 +41,12 @@ class FusedMatrix(NamedTuple):
     def num_bytes(self) -> float:
         form = self.form
         bits = form.coding.bits_per_weight if isinstance(form, Kept) else _OWN_BITS[form]
-        return sum(math.prod(layer.weight.shape) for layer in self.layers) * bits / 8
+        adapted = (
+            x for layer in self.layers for each in layer.updates for x in (each.down, each.up)
+        )
+        return _count(layer.weight for layer in self.layers) * bits / 8 + _count(adapted) * (
+            4 if bits == 32 else 2
+        )
 
 
 class Formats:
@@ -136,3 +141,7 @@ def _delicate_weights(model: Graph | None) -> set[Stored]:
 
 def _widths(layers: Iterable[Affine]) -> list[int]:
     return [layer.weight.shape[0] for layer in layers]
+
+
+def _count(tensors: Iterable[Stored]) -> int:
+    return sum(math.prod(each.shape) for each in tensors)

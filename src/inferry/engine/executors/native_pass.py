@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 from inferry.engine import _native
 from inferry.engine import operations as ops
@@ -12,6 +13,7 @@ from inferry.engine.executors.packing import Packer
 from inferry.engine.floats import widen
 from inferry.engine.graph import Graph
 from inferry.engine.stored import Stored
+from inferry.engine.weights import Affine
 
 
 class NativePass:
@@ -51,7 +53,7 @@ class NativePass:
         out = view(op.out)
         match op:
             case ops.Input():
-                program.add_input(out)
+                program.add_input(out, view(op.otherwise) if op.otherwise else None)
             case ops.Embed():
                 lookup = _native.Lookup[op.by], view(op.added) if op.added else None, op.scale
                 if matrix := packer.embedding(op.table):
@@ -108,6 +110,7 @@ class NativePass:
         inputs = op.x.split(*[op.x.width // count] * count) if op.by_head else [op.x] * count
         outs = op.out.split(*widths)
         residuals = op.residual.split(*widths) if op.residual else [None] * count
+        updates = map(_updates, packer.layers(op))
         for out, x, matrix, residual in zip(outs, inputs, matrices, residuals, strict=True):
             self.program.add_linear(
                 self._view(out),
@@ -115,6 +118,7 @@ class NativePass:
                 matrix,
                 _native.Activation[op.activation],
                 self._view(residual) if residual else None,
+                next(updates),
             )
         if op.cap:
             self.program.add_soft_cap(self._view(op.out), op.cap)
@@ -135,6 +139,16 @@ class NativePass:
             program.add_shared_attention(out, q, scoring, self._cached[shared])
         else:
             self._cached[shared] = program.add_causal_attention(out, q, k, v, scoring, window)
+
+
+def _updates(layers: Sequence[Affine]) -> list[tuple[int, int, Floats, Floats]]:
+    """Those of the adapters, for layers that are packed as one matrix."""
+    firsts = accumulate((layer.weight.shape[0] for layer in layers), initial=0)
+    return [
+        (each.adapter, first, widen(each.down.read()), widen(each.up.read()).T)
+        for first, layer in zip(firsts, layers, strict=False)
+        for each in layer.updates
+    ]
 
 
 def _floats(tensor: Stored | None) -> list[float]:

@@ -14,6 +14,7 @@ from inferry.engine.executors.formats import Formats, FusedMatrix, Kept, Layer
 from inferry.engine.floats import widen
 from inferry.engine.quantized import Coding
 from inferry.engine.stored import Stored
+from inferry.engine.weights import Affine
 
 _SAMPLED_LAYERS = 8  # of a matrix that has many experts
 # By the bits of a code, and the size of a block.
@@ -57,6 +58,10 @@ class Packer:
     def matrices(self, op: Layer) -> list[tuple[int, PackedMatrix]]:
         """One for each of the layer's parts, with its width."""
         return [(part.width, self._packed[part]) for part in self._formats.parts[op]]
+
+    def layers(self, op: Layer) -> list[tuple[Affine, ...]]:
+        """What each of those matrices holds."""
+        return [part.layers for part in self._formats.parts[op]]
 
     def embedding(self, table: Stored) -> PackedMatrix | None:
         """The matrix to look tokens up in, unless a plain table of floats is best."""

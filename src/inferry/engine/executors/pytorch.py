@@ -68,7 +68,7 @@ class TorchExecutor(Executor):
                 self._caches[group][target] = self._caches[group][source]
             if self._encoder and step.sources:
                 self._encoder.run(StepLayout.of(step.sources).to(self._device), self._caches)
-            if self._can_replay and all(len(f.tokens) == f.wanted == 1 for f in step.feeds):
+            if self._can_replay and all(map(_is_decoding, step.feeds)):
                 output = self._decode(step.feeds)
             else:
                 output = self._main.run(StepLayout.of(step.feeds).to(self._device), self._caches)
@@ -123,6 +123,10 @@ class TorchExecutor(Executor):
                 yield
         except torch.OutOfMemoryError as error:
             raise MemoryError(str(error)) from error
+
+
+def _is_decoding(feed: Feed) -> bool:
+    return len(feed.tokens) == feed.wanted == 1 and feed.inputs is None
 
 
 def open_device(name: str, precision: str) -> torch.device:

@@ -87,9 +87,9 @@ def _mask(
 ) -> Tensor:
     """[batch, heads or 1, queries, keys]"""
     ahead = positions[:, None] - batch.positions[:, :, None]
-    seen = real[:, None] & (ahead <= 0) if causal else real[:, None]
+    seen = real[:, None] & (ahead <= batch.ahead) if causal else real[:, None]
     if window:
-        seen = seen & (ahead.abs() < window)
+        seen = seen & ((-ahead if causal else ahead.abs()) < window)
     if bias is None:
         return seen[:, None]
     added = _by_distance(bias, ahead).transpose(0, 1)

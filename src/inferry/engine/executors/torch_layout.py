@@ -16,7 +16,8 @@ from inferry.engine.executors.base import Feed
 class Group(NamedTuple):
     """Feeds of about one length, a row each."""
 
-    facts: Tensor  # its number in the step, first row, tokens, position, source tokens and state
+    # Its number in the step, first row, tokens, position, source tokens, state, and causality.
+    facts: Tensor
     pages: Tensor
     window_pages: Tensor
     source_pages: Tensor
@@ -26,7 +27,7 @@ class Group(NamedTuple):
 class StepLayout(NamedTuple):
     """All that a pass reads of a step. Nothing else crosses to the device."""
 
-    tokens: Tensor  # [3, rows]: ids, positions and types
+    tokens: Tensor  # [5, rows]: ids, positions, types, adapters, and whether it has inputs
     wanted: Tensor  # rows
     groups: list[Group]
     inputs: Tensor | None = None  # [rows, width]
@@ -34,7 +35,7 @@ class StepLayout(NamedTuple):
     @classmethod
     def of(cls, feeds: Sequence[Feed]) -> "StepLayout":
         starts = list(accumulate((len(feed.tokens) for feed in feeds), initial=0))
-        tokens: tuple[list[int], ...] = [], [], []
+        tokens: tuple[list[int], ...] = [], [], [], [], []
         wanted: list[int] = []
         by_size = defaultdict(list)  # within a factor of two, so that padding at most doubles them
         for number, feed in enumerate(feeds):
@@ -42,13 +43,15 @@ class StepLayout(NamedTuple):
             tokens[0].extend(feed.tokens)
             tokens[1].extend(range(feed.position, feed.position + count))
             tokens[2].extend(feed.types or [0] * count)
+            tokens[3].extend([feed.adapter] * count)
+            tokens[4].extend([int(feed.inputs is not None)] * count)
             wanted += range(end - feed.wanted, end)
             by_size[_power_of_two(count)].append(number)
 
         def group(numbers: list[int]) -> Group:
             own = {i: feeds[i] for i in numbers}
             facts = [
-                [i, starts[i], len(f.tokens), f.position, f.source_tokens, f.state]
+                [i, starts[i], len(f.tokens), f.position, f.source_tokens, f.state, f.is_causal]
                 for i, f in own.items()
             ]
             saves = torch.full((len(own), max(len(f.tokens) for f in own.values())), NO_PAGE)
@@ -106,10 +109,13 @@ class Batch:
     """
 
     def __init__(self, group: Group) -> None:
-        numbers, starts, counts, positions, source_tokens, states = group.facts.T[:, :, None]
+        numbers, starts, counts, positions, source_tokens, states, causal = group.facts.T[
+            :, :, None
+        ]
         offsets, self.real = _count_up(group.saves.shape[1], counts)
         self.numbers, self.states, self.saves = numbers[:, 0], states[:, 0], group.saves
         self.rows, self.positions = starts + offsets, positions + offsets
+        self.ahead = (counts * (1 - causal))[:, :, None]  # how many later keys a token sees
         self._group, self._lengths, self._source_tokens = group, positions + counts, source_tokens
 
     def new_places(self, window: int | None) -> Places:

@@ -34,6 +34,7 @@ from inferry.engine.stored import Stored
 from inferry.engine.weights import Affine
 
 _Compiled = Callable[[Run], Tensor]
+_Layer = Callable[[Tensor, Run], Tensor]
 
 
 class _Affine(NamedTuple):
@@ -42,6 +43,18 @@ class _Affine(NamedTuple):
 
     def __call__(self, x: Tensor) -> Tensor:
         return functional.linear(x.to(self.weight.dtype), *self)
+
+
+class _Updates(NamedTuple):
+    """The ranks of all of a layer's adapters, side by side. A row uses only those of its own."""
+
+    down: Tensor
+    up: Tensor
+    adapters: Tensor  # of each rank
+
+    def __call__(self, x: Tensor, run: Run) -> Tensor:
+        inner = torch.where(run.adapters == self.adapters, functional.linear(x, self.down), 0)
+        return functional.linear(inner, self.up)
 
 
 class Pass:
@@ -83,8 +96,8 @@ class Pass:
             case ops.Linear(by_head=True):
                 return partial(_linear_by_head, op, self._affine(*op.parts))
             case ops.Linear():
-                gate = self._affine(op.gate) if op.gate else None
-                return partial(_linear, op, self._affine(*op.parts), gate)
+                gate = self._adapted(op.gate) if op.gate else None
+                return partial(_linear, op, self._dtype, self._adapted(*op.parts), gate)
             case ops.Experts():
                 experts = [list(map(self._affine, layers)) for layers in op.experts]
                 return partial(_experts, op, experts, self._floats(op.scales))
@@ -117,7 +130,7 @@ class Pass:
                 home = attention.Home(self._columns("source", 2 * op.queries.width))
                 return partial(attention.cross_attention, op, home)
             case ops.Select():
-                return lambda run: run[op.x][run.wanted]
+                return partial(_select, op)
             case ops.Pool():
                 return partial(_pool, op)
         raise NotImplementedError(type(op).__name__)
@@ -136,6 +149,23 @@ class Pass:
             self._homes[op.keys, op.values] = attention.Home(columns, window)
         home = self._homes[op.keys, op.values]
         return partial(attention.cached_attention, op, scoring, home, is_shared)
+
+    def _adapted(self, *parts: Affine) -> _Layer:
+        base, updates = self._affine(*parts), [each for part in parts for each in part.updates]
+        if not updates:
+            return lambda x, _: base(x)
+        ups = [
+            torch.cat([self._load(x.up) for x in part.updates] or [base.weight[:width, :0]], 1)
+            for part in parts
+            for width in part.weight.shape[:1]
+        ]
+        ranks = [each.adapter for each in updates for _ in range(each.down.shape[0])]
+        added = _Updates(
+            self._load(*(each.down for each in updates)),
+            torch.block_diag(*ups),  # type: ignore[no-untyped-call]
+            torch.tensor(ranks, device=self._device),
+        )
+        return lambda x, run: base(x) + added(x, run)
 
     def _columns(self, group: str, width: int) -> slice:
         self._widths[group] += width
@@ -161,6 +191,9 @@ class Pass:
 
 def _input(op: ops.Input, run: Run) -> Tensor:
     tokens = run.lookups["token"]
+    if op.otherwise:
+        usual = run[op.otherwise]
+        return usual if run.inputs is None else torch.where(run.has_inputs > 0, run.inputs, usual)
     if run.inputs is None:
         return torch.zeros(len(tokens), op.out.width, device=tokens.device)
     return run.inputs
@@ -178,9 +211,11 @@ def _norm(op: ops.Norm, weight: Tensor, bias: Tensor | None, run: Run) -> Tensor
     return functional.rms_norm(x, list(weight.shape), weight, op.epsilon).flatten(1)
 
 
-def _linear(op: ops.Linear, parts: _Affine, gate: _Affine | None, run: Run) -> Tensor:
-    x = run[op.x].to(parts.weight.dtype)
-    y = _gated(op.activation, gate(x), parts(x)) if gate else ACTIVATIONS[op.activation](parts(x))
+def _linear(
+    op: ops.Linear, dtype: torch.dtype, parts: _Layer, gate: _Layer | None, run: Run
+) -> Tensor:
+    y = parts(x := run[op.x].to(dtype), run)
+    y = _gated(op.activation, gate(x, run), y) if gate else ACTIVATIONS[op.activation](y)
     return soft_cap(y + run[op.residual] if op.residual else y, op.cap)
 
 
@@ -241,6 +276,11 @@ def _rotary(op: ops.Rotary, run: Run) -> Tensor:
     pairs = [x * cosines - y * sines, y * cosines + x * sines]
     turned = torch.stack(pairs, -1).flatten(2) if op.interleaved else torch.cat(pairs, -1)
     return torch.cat([turned, rest], -1).flatten(1)
+
+
+def _select(op: ops.Select, run: Run) -> Tensor:
+    run.adapters = run.token_adapters[run.wanted]
+    return run[op.x][run.wanted]
 
 
 def _pool(op: ops.Pool, run: Run) -> Tensor:

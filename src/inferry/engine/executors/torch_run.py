@@ -41,7 +41,9 @@ class Run:
     """One step's inputs and results."""
 
     def __init__(self, layout: StepLayout, caches: Caches) -> None:
-        self.lookups = dict(zip(("token", "position", "type"), layout.tokens, strict=True))
+        self.lookups = dict(zip(("token", "position", "type"), layout.tokens, strict=False))
+        self.token_adapters, self.has_inputs = layout.tokens[3:, :, None]
+        self.adapters = self.token_adapters  # of each row, also after a selection
         self.wanted, self.inputs = layout.wanted, layout.inputs
         self.batches = list(map(Batch, layout.groups))
         self.caches = caches

@@ -17,6 +17,7 @@ from inferry.engine.models import (
     gpt_oss,
     gptj,
     granite,
+    idefics3,
     lfm2,
     llama,
     mixtral,
@@ -44,7 +45,7 @@ _CAUSAL = {
     "ForSequenceClassification": Output.CLASSES,
     "ForTokenClassification": Output.TAGS,
 }
-_MULTIMODAL = {"ForConditionalGeneration": Output.TOKENS, **_CAUSAL}  # of which text runs
+_MULTIMODAL = {"ForConditionalGeneration": Output.TOKENS, **_CAUSAL}
 _ARCHITECTURES: dict[str, tuple[Architecture, dict[str, Output]]] = {
     "albert": (albert.record, ENCODER_OUTPUTS),
     "bart": (bart.record, bart.OUTPUTS),
@@ -66,6 +67,7 @@ _ARCHITECTURES: dict[str, tuple[Architecture, dict[str, Output]]] = {
     "granite": (granite.record, _CAUSAL),
     "granitemoehybrid": (granite.record, _CAUSAL),
     "gte": (nomic.record_gte, ENCODER_OUTPUTS),
+    "idefics3": (idefics3.record, _MULTIMODAL),
     "lfm2": (lfm2.record, _CAUSAL),
     "llama": (llama.record, _CAUSAL),
     "mistral": (llama.record, _CAUSAL),
@@ -86,10 +88,17 @@ _ARCHITECTURES: dict[str, tuple[Architecture, dict[str, Output]]] = {
     "roberta": (bert.record, ENCODER_OUTPUTS),
     "siglip": (clip.record, clip.OUTPUTS),
     "smollm3": (smollm3.record, _CAUSAL),
+    "smolvlm": (idefics3.record, _MULTIMODAL),
     "t5": (t5.record, t5.OUTPUTS),
     "vit": (vit.record_vit, vit.OUTPUTS),
     "whisper": (whisper.record, whisper.OUTPUTS),
     "xlm-roberta": (bert.record, ENCODER_OUTPUTS),
+}
+# The language models that can see. Of other multimodal ones, only the text part runs.
+VISION_PARTS = {
+    "gemma3": gemma.record_vision,
+    "idefics3": idefics3.record_vision,
+    "smolvlm": idefics3.record_vision,
 }
 
 

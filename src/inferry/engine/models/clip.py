@@ -4,6 +4,7 @@ The config's `tower` says which of them to record.
 """
 
 import math
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -72,8 +73,31 @@ def _text_tower(config: Config, weights: Weights, *, is_clip: bool) -> Graph:
     return g
 
 
+def record_patch_states(config: Config, weights: Weights, size: Sequence[int]) -> Graph:
+    """SigLIP's tower for pictures without its pooling, as language models have it."""
+    config = config.with_defaults(**_DEFAULTS["siglip", "vision"])
+    g, h = _embed_picture(config, weights, size, is_clip=False)
+    _norm(g, _layers(g, h, config, weights, causal=False), config, weights, "post_layernorm")
+    return g
+
+
 def _vision_tower(config: Config, weights: Weights, size: list[int], *, is_clip: bool) -> Graph:
-    config.expect(num_channels=3, vision_use_head=True)
+    config.expect(vision_use_head=True)
+    if is_clip:
+        g, h = _embed_picture(config, weights, size, is_clip=True)
+        _layers(g, _norm(g, h, config, weights, "pre_layrnorm"), config, weights, causal=False)
+        _norm(g, g.output, config, weights, "post_layernorm")
+    else:
+        g = record_patch_states(config, weights, size)
+        _probe(g, g.output, config, weights.under("head"))
+    g.pool("first")
+    return g
+
+
+def _embed_picture(
+    config: Config, weights: Weights, size: Sequence[int], *, is_clip: bool
+) -> tuple[Graph, Value]:
+    config.expect(num_channels=3)
     config = config.with_defaults(image_size=224)
     hidden, side = config.size("hidden_size", 768), config.size("patch_size")
     across = config.size("image_size") // side
@@ -85,15 +109,7 @@ def _vision_tower(config: Config, weights: Weights, size: list[int], *, is_clip:
         token, first = part.tensor("class_embedding", hidden), np.eye(g.context, 1, dtype="f")
         positions = positions.derived(lambda rows: rows + first * widen(token.read()))
     projection = part.affine("patch_embedding", hidden, 3, side, side, bias=not is_clip)
-    h = g.embed(positions, by="position", added=g.embed_patches(projection))
-    if is_clip:
-        _layers(g, _norm(g, h, config, weights, "pre_layrnorm"), config, weights, causal=False)
-        _norm(g, g.output, config, weights, "post_layernorm")
-    else:
-        h = _layers(g, h, config, weights, causal=False)
-        _probe(g, _norm(g, h, config, weights, "post_layernorm"), config, weights.under("head"))
-    g.pool("first")
-    return g
+    return g, g.embed(positions, by="position", added=g.embed_patches(projection))
 
 
 def _probe(g: Graph, h: Value, config: Config, weights: Weights) -> None:

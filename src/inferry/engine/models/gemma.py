@@ -1,11 +1,16 @@
-"""Gemma 2, Gemma 3's text part, and EmbeddingGemma, in which a token sees later ones too."""
+"""Gemma 2, Gemma 3, and EmbeddingGemma, in which a token sees later ones too."""
+
+from math import isqrt
 
 from inferry.engine.config import Config
 from inferry.engine.graph import Graph
+from inferry.engine.image_processing import ImageProcessing
+from inferry.engine.models import clip
 from inferry.engine.models.layers import Heads, read_feed_forward
 from inferry.engine.operations import ACTIVATIONS, Value
 from inferry.engine.rotary import RotarySettings, read_layer_rotary, read_rotary
-from inferry.engine.weights import Weights
+from inferry.engine.tiles import Vision
+from inferry.engine.weights import Affine, Weights
 
 # A checkpoint with a vision part leaves out whichever of these it doesn't change.
 _DEFAULTS = {
@@ -71,6 +76,25 @@ def record(config: Config, weights: Weights) -> Graph:
     cap = config.limit("final_logit_softcapping", 30.0 if is_second else None)
     g.head(norm(h, weights, "norm"), weights.head(embedding, tied=tied), cap)
     return g
+
+
+def record_vision(config: Config, weights: Weights, processing: ImageProcessing) -> Vision:
+    own = Config(config.get("vision_config", dict, {}), config.name)
+    part = weights.under("vision_tower")
+    if not part.has("post_layernorm.weight"):
+        part = part.under("vision_model")
+    tower = clip.record_patch_states(own, part, processing.size)
+
+    g, part = Graph(config.size("mm_tokens_per_image", 256)), weights.under("multi_modal_projector")
+    if isqrt(g.context) ** 2 != g.context or tower.context % g.context:
+        config.refuse("mm_tokens_per_image")
+    x = g.input(tower.output.width)
+    gain = part.offset_gain("mm_soft_emb_norm", x.width)
+    x = g.rms_norm(x, gain, own.positive("layer_norm_eps", 1e-6))
+    hidden = config.text_part().with_defaults(**_DEFAULTS).size("hidden_size")
+    projection = part.tensor("mm_input_projection_weight", x.width, hidden).transposed()
+    g.linear(x, Affine(projection), is_sensitive=True)
+    return Vision(tower, lambda x: x.mean(axis=1), g, processing, is_causal=False)
 
 
 def _rotary(config: Config, width: int, kind: str) -> RotarySettings:

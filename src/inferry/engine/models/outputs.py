@@ -44,6 +44,7 @@ def output_of_any(config: Config) -> Output | None:
     generating = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
     by_ending = {**dict.fromkeys(generating, Output.TOKENS), "EncoderModel": Output.STATES}
     by_ending |= ENCODER_OUTPUTS
+    by_ending |= {f"ForImageClassification{x}": Output.CLASSES for x in ("", "WithTeacher")}
     if config.get("is_encoder_decoder", bool, False):
         by_ending["Model"] = Output.TOKENS
     classes = map(str, config.get("architectures", list, []))

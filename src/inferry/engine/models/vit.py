@@ -35,10 +35,13 @@ def record_vit(config: Config, weights: Weights) -> Graph:
         h = g.linear(x, own("output.dense", hidden, inner), residual=h)
 
     g.layer_norm(h, part("layernorm", hidden), epsilon)
+    weights.ignore("pooler.")
+    if config.get("keeps_patches", bool, False):
+        weights.ignore("classifier.")
+        return g
     x = g.pool("first")
     if output_of(config, OUTPUTS) is Output.CLASSES:
         g.linear(x, part("classifier", len(config.labels()), hidden), is_sensitive=True)
-    weights.ignore("pooler.")
     return g
 
 

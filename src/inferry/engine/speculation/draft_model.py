@@ -91,8 +91,9 @@ class DraftModel:
         return len(tokens)
 
     def _known_tokens(self, feed: Feed) -> Feed:
-        """The larger model's vocabulary may be padded further."""
-        return feed._replace(tokens=[min(token, self._vocabulary - 1) for token in feed.tokens])
+        """The larger model's vocabulary may be padded further, and the adapters are its own."""
+        tokens = [min(token, self._vocabulary - 1) for token in feed.tokens]
+        return feed._replace(tokens=tokens, adapter=0)
 
 
 def _page(

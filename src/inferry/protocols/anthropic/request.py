@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Literal
 
 from msgspec import Struct
@@ -10,11 +11,14 @@ from inferry.core.bodies import Json
 from inferry.core.conversation import (
     Conversation,
     Message,
+    Part,
+    Picture,
     Tool,
     ToolCall,
     ToolChoice,
     thinking_variables,
 )
+from inferry.core.data_urls import content_of, from_base64
 from inferry.core.generation import Count, Share, Stops, Temperature, TopK
 from inferry.protocols.text_fields import ModelRequest
 from inferry.tasks.chat.openai_shapes import ResponseFormat
@@ -29,6 +33,21 @@ _CHOICES: dict[str, ToolChoice] = {
 
 class TextBlock(Struct, tag="text"):
     text: str
+
+
+class ImageSource(Struct):
+    type: Literal["base64", "url"]
+    data: str = ""
+    url: str = ""
+
+
+class ImageBlock(Struct, tag="image"):
+    source: ImageSource
+
+    def picture(self, name: str) -> Picture:
+        if self.source.type == "url":
+            return Picture(content_of(self.source.url, name, name), name)
+        return Picture(from_base64(self.source.data, name, name), name)
 
 
 class ThinkingBlock(Struct, tag="thinking"):
@@ -47,30 +66,45 @@ class ToolUseBlock(Struct, tag="tool_use"):
 
 class ToolResultBlock(Struct, tag="tool_result"):
     tool_use_id: str
-    content: str | list[TextBlock] | None = None
+    content: str | list[TextBlock | ImageBlock] | None = None
     is_error: bool | None = None
+
+    def message(self, name: str) -> Message:
+        blocks = self.content if isinstance(self.content, list) else [TextBlock(self.content or "")]
+        message = Message("tool", call_id=self.tool_use_id).with_content(
+            each.text if isinstance(each, TextBlock) else each.picture(f"{name}.content[{i}]")
+            for i, each in enumerate(blocks)
+        )
+        return replace(message, text=f"Error: {message.text}") if self.is_error else message
+
+
+Block = TextBlock | ImageBlock | ThinkingBlock | RedactedBlock | ToolUseBlock | ToolResultBlock
 
 
 class MessageParam(Struct):
     role: Literal["system", "user", "assistant"]
-    content: str | list[TextBlock | ThinkingBlock | RedactedBlock | ToolUseBlock | ToolResultBlock]
+    content: str | list[Block]
 
-    def messages(self) -> Iterator[Message]:
+    def messages(self, name: str) -> Iterator[Message]:
         """Each result is a message of its own."""
-        texts, thoughts, calls, has_results = [], [], [], False
-        for block in [TextBlock(self.content)] if isinstance(self.content, str) else self.content:
+        parts: list[Part] = []
+        thoughts, calls, has_results = [], [], False
+        blocks = [TextBlock(self.content)] if isinstance(self.content, str) else self.content
+        for index, block in enumerate(blocks):
             match block:
                 case TextBlock(text):
-                    texts.append(text)
+                    parts.append(text)
+                case ImageBlock():
+                    parts.append(block.picture(f"{name}.content[{index}]"))
                 case ThinkingBlock(text):
                     thoughts.append(text)
-                case ToolUseBlock(call_id, name, arguments):
-                    calls.append(ToolCall(call_id, name, json.dumps(arguments)))
-                case ToolResultBlock(call_id, content, is_error):
-                    has_results, mark = True, "Error: " if is_error else ""
-                    yield Message("tool", mark + _text(content or ""), call_id=call_id)
-        if texts or calls or not has_results:
-            yield Message(self.role, "\n".join(texts), reasoning="\n".join(thoughts), calls=calls)
+                case ToolUseBlock(call_id, tool, arguments):
+                    calls.append(ToolCall(call_id, tool, json.dumps(arguments)))
+                case ToolResultBlock():
+                    has_results = True
+                    yield block.message(f"{name}.content[{index}]")
+        if parts or calls or not has_results:
+            yield Message(self.role, reasoning="\n".join(thoughts), calls=calls).with_content(parts)
 
 
 class ClientTool(Struct):
@@ -114,7 +148,8 @@ class CountRequest(ModelRequest, kw_only=True):
 
     def conversation(self) -> Conversation:
         messages = [Message("system", _text(self.system))] if self.system else []
-        messages += (message for turn in self.messages for message in turn.messages())
+        for index, turn in enumerate(self.messages):
+            messages += turn.messages(f"messages[{index}]")
         choice, output = self.tool_choice or ToolChoiceParam(), self.output_config or OutputConfig()
         wanted = output.format or self.output_format
         is_named = choice.type == "tool"

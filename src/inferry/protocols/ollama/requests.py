@@ -1,11 +1,19 @@
 """Ollama's requests."""
 
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from inferry.core.bodies import Json
-from inferry.core.conversation import Conversation, Message, OutputFormat, thinking_variables
+from inferry.core.conversation import (
+    Conversation,
+    Message,
+    OutputFormat,
+    Picture,
+    thinking_variables,
+)
+from inferry.core.data_urls import from_base64
 from inferry.core.generation import Alternatives, Sampling
 from inferry.protocols.text_fields import (
     LLAMA_CPP_SAMPLERS,
@@ -13,7 +21,7 @@ from inferry.protocols.text_fields import (
     alternatives,
     with_llama_cpp_defaults,
 )
-from inferry.tasks.chat.openai_shapes import FunctionTool, Nothing, PastCall
+from inferry.tasks.chat.openai_shapes import FunctionTool, PastCall
 
 
 class ModelOptions(Sampling, kw_only=True):
@@ -40,7 +48,6 @@ class OllamaRequest(ModelRequest, kw_only=True):
     unsupported = {
         **dict.fromkeys(["suffix", "template"], ("",)),
         **dict.fromkeys(["truncate", "shift"], (False,)),
-        "images": ([],),
     }
 
     options: Json = {}
@@ -74,17 +81,16 @@ class OllamaMessage(Struct):
     tool_calls: list[PastCall] | None = None
     tool_name: str | None = None
     tool_call_id: str | None = None
-    images: Nothing = None
+    images: list[str] | None = None
 
-    def message(self) -> Message:
+    def message(self, name: str) -> Message:
         return Message(
             self.role,
-            self.content or "",
             name=self.tool_name or "",
             reasoning=self.thinking or "",
             calls=[each.function.call(each.id or "") for each in self.tool_calls or ()],
             call_id=self.tool_call_id or "",
-        )
+        ).with_content([*_pictures(self.images or (), f"{name}.images"), self.content or ""])
 
 
 class OllamaChat(GeneratingRequest, kw_only=True):
@@ -94,7 +100,7 @@ class OllamaChat(GeneratingRequest, kw_only=True):
     def conversation(self) -> Conversation:
         last = self.messages[-1]
         return Conversation(
-            [each.message() for each in self.messages],
+            [each.message(f"messages[{i}]") for i, each in enumerate(self.messages)],
             tools=[each.function.tool() for each in self.tools],
             format=self.output_format(),
             variables=thinking_variables(self.think),
@@ -107,14 +113,21 @@ class OllamaGenerate(GeneratingRequest, kw_only=True):
     system: str = ""
     raw: bool = False
     context: list[int] = []
+    images: list[str] = []
 
     def conversation(self) -> Conversation:
-        turns = Message("system", self.system), Message("user", self.prompt)
+        question = Message("user").with_content([*_pictures(self.images, "images"), self.prompt])
+        turns = Message("system", self.system), question
         return Conversation(
             [each for each in turns if each.text],
             format=self.output_format(),
             variables=thinking_variables(self.think),
         )
+
+
+def _pictures(images: Iterable[str], name: str) -> Iterator[Picture]:
+    for index, image in enumerate(images):
+        yield Picture(from_base64(image, f"{name}[{index}]", name), f"{name}[{index}]")
 
 
 class OllamaEmbed(OllamaRequest, kw_only=True):

@@ -98,7 +98,7 @@ def _show(models: Registry, _: OllamaShow, task: TextTask, name: str) -> Json:
     if isinstance(task, Embedding):
         abilities, facts[f"{family}.embedding_length"] = ["embedding"], task.dimensions
     elif isinstance(task, TextGeneration):
-        abilities = ["completion"]
+        abilities = ["completion", "vision"] if task.reads_pictures else ["completion"]
         if prompter := task.prompter:
             abilities += ["tools", "thinking"] if prompter.reasoning else ["tools"]
             template = prompter.template.source

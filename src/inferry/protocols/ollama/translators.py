@@ -120,16 +120,16 @@ def chat(request: OllamaChat, model: TextGeneration, name: str) -> Translator | 
 
 
 def generate(request: OllamaGenerate, model: TextGeneration, name: str) -> Translator | Json:
-    if not request.prompt:
+    if not (request.prompt or request.images):
         return _loaded(request, name, response="")
     options, wanted = request.sampling_options(), request.output_format()
     if model.can_chat and not request.raw:
         conversation, earlier = request.conversation(), request.context
         encoded = model.encode_chat(conversation, options, fits_max_tokens=True, earlier=earlier)
         return _GenerateTranslator(request, model, name, encoded)
-    if request.system:
+    if field := "system" if request.system else "images" if request.images else None:
         raise InvalidRequestError(
-            "system needs a chat template, and raw to be false.", param="system"
+            f"{field} needs a chat template, and raw to be false.", param=field
         )
     sampling = model.sampling(options, has_grammar=wanted is not None)
     tokens = request.context + model.tokenize(

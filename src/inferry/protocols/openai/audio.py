@@ -9,12 +9,12 @@ import msgspec
 
 from inferry.core import limits
 from inferry.core.bodies import Json
+from inferry.core.data_urls import content_of
 from inferry.core.errors import InvalidRequestError
 from inferry.core.manager import ModelManager
 from inferry.protocols.endpoints import model_named
 from inferry.protocols.forms import read_fields
 from inferry.protocols.json_documents import decode_value
-from inferry.protocols.media_fields import content_of
 from inferry.tasks.speech.audio import Recording
 from inferry.tasks.speech.recognition import SpeechOptions, SpeechRecognition
 from inferry.tasks.speech.transcript import Segment, Transcript

@@ -51,7 +51,7 @@ class Answerer:
     async def _continue_with(self, name: str, prompt: str) -> str:
         async with self._models.lease(name) as model:
             generation = model.require(TextGeneration)
-            tokens, _ = await asyncio.to_thread(
+            tokens, *_ = await asyncio.to_thread(
                 generation.encode, with_line_feeds(prompt), Sampling()
             )
         used = 1 if generation.has_encoder else len(tokens)

@@ -17,11 +17,14 @@ from inferry.core.conversation import (
     Conversation,
     Message,
     OutputFormat,
+    Part,
+    Picture,
     Tool,
     ToolCall,
     ToolChoice,
     thinking_variables,
 )
+from inferry.core.data_urls import content_of
 from inferry.core.errors import InvalidRequestError, quote
 from inferry.core.generation import Sampling
 
@@ -29,14 +32,27 @@ Nothing = Annotated[list[Any], Meta(max_length=0)] | None
 _Choices = Annotated[list[str], Meta(min_length=1)]
 
 
-class TextPart(Struct):
-    type: Literal["text", "refusal"]
+class ImageAddress(Struct):
+    url: str
+
+
+class ContentPart(Struct):
+    type: Literal["text", "refusal", "image_url"]
     text: str | None = None
     refusal: str | None = None
+    image_url: ImageAddress | str | None = None
 
     def __post_init__(self) -> None:
-        if self.text is None and self.refusal is None:
+        if self.type == "image_url" and self.image_url is None:
+            raise ValueError("has no image_url")
+        if self.type != "image_url" and self.text is None and self.refusal is None:
             raise ValueError("has no text")
+
+    def part(self, name: str) -> Part:
+        if self.type != "image_url":
+            return self.text or self.refusal or ""
+        address = self.image_url.url if isinstance(self.image_url, ImageAddress) else self.image_url
+        return Picture(content_of(address or "", name, name), name)
 
 
 class FunctionCall(Struct):
@@ -57,7 +73,7 @@ class PastCall(Struct):
 
 class ChatMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] | None = None
+    content: str | list[ContentPart] | None = None
     name: str | None = None
     tool_calls: list[PastCall] | None = None
     tool_call_id: str | None = None
@@ -70,19 +86,21 @@ class ChatMessage(Struct):
     def message(self, index: int) -> Message:
         content, calls = self.content, self.tool_calls or ()
         reasoning = self.reasoning_content or self.reasoning or ""
+        where = f"messages[{index}]"
         if content is None and not (calls or reasoning):
-            where = f"messages[{index}]"
             raise InvalidRequestError(f"{where} needs text as its content.", param=where)
-        if isinstance(content, list):
-            content = "\n".join(part.text or part.refusal or "" for part in content)
+        parts: list[Part] = (
+            [content or ""]
+            if not isinstance(content, list)
+            else [each.part(f"{where}.content[{i}]") for i, each in enumerate(content)]
+        )
         return Message(
             "system" if self.role == "developer" else self.role,
-            content or "",
             name=self.name or "",
             reasoning=reasoning,
             calls=[each.function.call(each.id or "") for each in calls],
             call_id=self.tool_call_id or "",
-        )
+        ).with_content(parts)
 
 
 class Function(Struct):

@@ -5,7 +5,7 @@ import re
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from hashlib import blake2b
 from typing import Literal, NamedTuple, get_args
 
@@ -62,7 +62,10 @@ class Prompter:
     def __init__(self, template: ChatTemplate, has_token: Callable[[str], bool]) -> None:
         self.template = template
         self._has_token = has_token
-        self._has_told = False
+        self._has_told = self._needs_parts = False
+        if _QUESTION.text not in self._trial([_QUESTION]):  # as in some templates for pictures
+            self._needs_parts = True
+            self._needs_parts = _QUESTION.text in self._trial([_QUESTION])
         self.tools = self._find_tool_support()
         self.has_channels = self.tools.format is HARMONY
         tags = (each for each in REASONING_TAGS if each.closing in template.source)
@@ -86,7 +89,9 @@ class Prompter:
         return ToolSupport(GENERAL, None, writes_calls=False)
 
     def render(self, conversation: Conversation) -> str:
+        """A picture's mark follows whatever the template writes for it."""
         messages, tools = list(conversation.messages), conversation.tools
+        render = partial(self._render, marks=[each.mark for each in conversation.pictures])
         if not messages:
             raise InvalidRequestError("messages is empty.", param="messages")
         if tools or any(each.calls or each.role == "tool" for each in messages):
@@ -98,12 +103,12 @@ class Prompter:
             messages = history.with_one_system(messages)
             variables = harmony.with_known_effort(variables)
         if not conversation.continues:
-            text = self._render(messages, tools, place, variables)
+            text = render(messages, tools, place, variables)
             is_off = variables.get("enable_thinking") is False
             return text + harmony.NO_ANALYSIS if is_off and text.endswith(harmony.START) else text
         end = secrets.token_hex(8)
         messages[-1] = replace(messages[-1], text=messages[-1].text + end)
-        text = self._render(messages, tools, place, {**variables, "add_generation_prompt": False})
+        text = render(messages, tools, place, {**variables, "add_generation_prompt": False})
         if end not in text:
             raise InvalidRequestError(
                 "The model's chat template drops the last message.", param="messages"
@@ -116,6 +121,7 @@ class Prompter:
         tools: Sequence[Tool],
         place: ToolPlace | None,
         variables: Json,
+        marks: Sequence[str] = (),
     ) -> str:
         shaped, described = list(_shaped(messages)), list(map(_described, tools))
         functions = [each["function"] for each in described]
@@ -125,6 +131,9 @@ class Prompter:
             if shaped[0]["role"] != "system":
                 shaped.insert(0, {"role": "system", "content": _BEFORE_TOOLS})
             shaped[0]["tools"] = to_json(functions)
+        for message in shaped if marks or self._needs_parts else ():
+            if self._needs_parts or any(mark in message["content"] for mark in marks):
+                message["content"] = list(_parts(message["content"], marks))
         return self.template.render(shaped, described if place else None, variables)
 
     def _trial(self, messages: Sequence[Message], place: ToolPlace | None = None) -> str:
@@ -186,6 +195,13 @@ def _shaped(messages: Sequence[Message]) -> Iterator[Json]:
             entry = {"id": _short_id(call.id), "type": "function", "function": function}
             shaped.setdefault("tool_calls", []).append(entry)
         yield shaped
+
+
+def _parts(text: str, marks: Sequence[str]) -> Iterator[Json]:
+    for piece in filter(None, re.split(f"({'|'.join(marks)})", text)) if marks and text else [text]:
+        if piece in marks:
+            yield {"type": "image"}
+        yield {"type": "text", "text": piece}
 
 
 def _short_id(given: str) -> str:

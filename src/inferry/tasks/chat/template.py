@@ -40,12 +40,13 @@ class ChatTemplate:
     @classmethod
     def load(cls, checkpoint: Checkpoint, specials: Mapping[str, str]) -> "ChatTemplate | None":
         """The checkpoint's template, if it has one."""
-        if (file := checkpoint.path / "chat_template.jinja").exists():
+        if (file := checkpoint.file("chat_template.jinja")).exists():
             try:
                 return cls(file.read_text("utf-8-sig"), specials)
             except (OSError, UnicodeError) as error:
                 raise LoadError(f"Can't read {file}: {error}.") from error
-        given = checkpoint.settings("tokenizer_config.json").get("chat_template")
+        files = map(checkpoint.settings, ("chat_template.json", "tokenizer_config.json"))
+        given = next(filter(None, (each.get("chat_template") for each in files)), None)
         listed = given if isinstance(given, list) else [{"name": "default", "template": given}]
         named = {
             str(each.get("name")): each["template"]

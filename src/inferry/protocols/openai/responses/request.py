@@ -10,10 +10,13 @@ from inferry.core.bodies import Json
 from inferry.core.conversation import (
     Conversation,
     Message,
+    Part,
+    Picture,
     ToolCall,
     ToolChoice,
     thinking_variables,
 )
+from inferry.core.data_urls import content_of
 from inferry.core.generation import Alternatives, Count, Priority, Share, Temperature
 from inferry.protocols.openai.fields import LABELS
 from inferry.protocols.text_fields import ModelRequest
@@ -23,8 +26,19 @@ _LOGPROBS = "message.output_text.logprobs"
 
 
 class InputPart(Struct):
-    type: Literal["input_text", "output_text", "reasoning_text", "summary_text"]
-    text: str
+    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "input_image"]
+    text: str | None = None
+    image_url: str | None = None
+
+    def __post_init__(self) -> None:
+        needed = "image_url" if self.type == "input_image" else "text"
+        if getattr(self, needed) is None:
+            raise ValueError(f"has no {needed}")
+
+    def part(self, name: str) -> Part:
+        if self.type == "input_image":
+            return Picture(content_of(self.image_url or "", name, "input"), name)
+        return self.text or ""
 
 
 class MessageItem(Struct, tag="message"):
@@ -127,8 +141,8 @@ class ResponseRequest(ModelRequest, kw_only=True):
 
     def conversation(self, items: Sequence[Item]) -> Conversation:
         messages = [Message("system", self.instructions)] if self.instructions else []
-        for item in items:
-            _add(messages, item)
+        for index, item in enumerate(items):
+            _add(messages, item, f"input[{index}]")
         choice, allowed = self._choice()
         wanted = self.text and self.text.format
         effort = self.reasoning.effort if self.reasoning else None
@@ -152,14 +166,15 @@ class ResponseRequest(ModelRequest, kw_only=True):
         return self.tool_choice, None
 
 
-def _add(messages: list[Message], item: Item) -> None:
+def _add(messages: list[Message], item: Item, where: str) -> None:
     """An assistant's reasoning, text and calls are items each, and one message together."""
     is_open = messages and messages[-1].role == "assistant"
     match item:
         case ResultItem(call_id, output):
-            messages.append(Message("tool", _text(output), call_id=call_id))
+            messages.append(Message("tool", call_id=call_id).with_content(_parts(output, where)))
         case ReasoningItem(content, summary):
-            messages.append(Message("assistant", "", reasoning=_text(content or summary or "")))
+            reasoning = "\n".join(part.text or "" for part in content or summary or ())
+            messages.append(Message("assistant", reasoning=reasoning))
         case CallItem(status="incomplete"):
             pass  # it was cut off, and so never made
         case CallItem(call_id, name, arguments):
@@ -167,10 +182,13 @@ def _add(messages: list[Message], item: Item) -> None:
             call = ToolCall(call_id, name, arguments or "{}")
             messages.append(replace(own, calls=[*own.calls, call]))
         case MessageItem("assistant", content) if is_open and not messages[-1].text:
-            messages[-1] = replace(messages[-1], text=_text(content))
+            messages[-1] = messages[-1].with_content(_parts(content, where))
         case MessageItem(role, content):
-            messages.append(Message("system" if role == "developer" else role, _text(content)))
+            message = Message("system" if role == "developer" else role)
+            messages.append(message.with_content(_parts(content, where)))
 
 
-def _text(content: str | list[InputPart]) -> str:
-    return content if isinstance(content, str) else "\n".join(part.text for part in content)
+def _parts(content: str | list[InputPart], where: str) -> list[Part]:
+    if isinstance(content, str):
+        return [content]
+    return [each.part(f"{where}.content[{i}]") for i, each in enumerate(content)]
