@@ -7,11 +7,12 @@ from typing import NamedTuple
 ROOT = Path(__file__).parents[2]
 SHELLS, PYTHONS = ("sh", "bash", "shell", "console"), ("python", "py")
 
-_EXCUSE = r"(?:not run: |run by )(?:(?!-->).)+"
+_EXCUSE = r"(?:not run: |run by |from )(?:(?!-->).)+"
 _BLOCK = re.compile(
     rf"^(?:<!-- (?P<excuse>{_EXCUSE}) -->\s*)?```(?P<language>\w*)\n(?P<text>.*?)^```$",
     re.MULTILINE | re.DOTALL,
 )
+_COMPARISON = re.compile(r"^\|[^|]+\| Inferry \|\n\|---\|---\|\n((?:\|.+\n)+)", re.MULTILINE)
 
 
 class Block(NamedTuple):
@@ -61,7 +62,17 @@ class Page:
 
     @property
     def spans(self):
-        return [" ".join(each.split()) for each in re.findall(r"`([^`]+)`", self.prose)]
+        """The code in its prose, except what a comparison quotes from another program."""
+        prose = self.prose
+        for theirs, _ in self.comparisons:
+            prose = prose.replace(f"\n| {theirs} |", "\n|")
+        return [" ".join(each.split()) for each in re.findall(r"`([^`]+)`", prose)]
+
+    @property
+    def comparisons(self):
+        """The rows of the tables that set another program beside Inferry."""
+        rows = "".join(_COMPARISON.findall(self.prose)).splitlines()
+        return [row.strip("| ").split(" | ") for row in rows]
 
     @property
     def links(self):

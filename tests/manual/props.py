@@ -51,6 +51,12 @@ def _photos(path):
         pictures.picture(seed).save(path / name)
 
 
+def _pages(path):
+    path.mkdir()
+    for name in ("access.md", "batching.md", "sharing.md"):
+        shutil.copy(ROOT / "docs" / name, path)
+
+
 def _copy(folder, *left_out):
     return lambda path: shutil.copytree(folder, path, ignore=shutil.ignore_patterns(*left_out))
 
@@ -73,6 +79,7 @@ _MAKERS = {
         sounds.encoded(sounds.speech(), "mp3", "libmp3lame")
     ),
     "photos/": _photos,
+    "./docs": _pages,
     "examples/": _copy(ROOT / "examples", "resnet"),
     "src/inferry/": _source,
 }

@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 from manual.pages import PYTHONS
 from real_triton import free_ports
 
-USUAL_PORTS = ("8000", "8001", "8002", "8080", "8501", "6379")
+USUAL_PORTS = ("8000", "8001", "8002", "8080", "8501", "6379", "11434")
 # Anything else may install something or reach beyond this machine, so a page must excuse it.
 PROGRAMS = {"inferry", "python", "pip", "curl", "openssl", "export", "printf", "cat", "until"}
 # The programs that go on running, and what each says once it is ready.
@@ -42,7 +42,7 @@ class Reader(ExitStack):
 
     def follow(self, block):
         assert not re.search(r"\bray\b", block.text, re.I), "Ray needs a network of its own."
-        text = re.sub(r"\b\d{4}\b", lambda found: self.ports.get(found[0], found[0]), block.text)
+        text = re.sub(r"\b\d{4,5}\b", lambda found: self.ports.get(found[0], found[0]), block.text)
         block = block._replace(text=text.replace("0.0.0.0", "127.0.0.1"))
         if block.file:
             printed = self._save(block)

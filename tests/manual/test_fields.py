@@ -32,8 +32,8 @@ def test_the_table_is_true_and_whole(title):
         return set(re.findall(r"`(\w+)`", "".join(rows)))
 
     requests = REQUESTS[title]
-    heeded = {name for each in requests for name in (*each.__struct_fields__, *each.aliases)}
-    hints = {name for each in requests for name in each.hints} - heeded
-    assert (listed("Heeded"), listed("A hint")) == (heeded, hints)
-    assert {name for each in requests for name in each.unsupported} - heeded <= listed("Refused")
-    assert not listed("Refused") & (heeded | hints)
+    supported = {name for each in requests for name in (*each.__struct_fields__, *each.aliases)}
+    hints = {name for each in requests for name in each.hints} - supported
+    assert (listed("Supported"), listed("A hint")) == (supported, hints)
+    assert {name for each in requests for name in each.unsupported} - supported <= listed("Refused")
+    assert not listed("Refused") & (supported | hints)

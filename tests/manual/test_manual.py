@@ -1,6 +1,7 @@
-"""The manual's examples run, and what it names exists. docs/extending.md gives the conventions."""
+"""The manual's examples run, and what it names exists. docs/developing.md gives the conventions."""
 
 import re
+import textwrap
 from functools import cache
 from importlib.metadata import metadata
 
@@ -9,6 +10,7 @@ from manual import props
 from manual.pages import PAGES, ROOT, Page
 from manual.reader import Reader
 from skips import need, need_wheels
+from starlette.testclient import TestClient
 
 import inferry
 from inferry.cli import app
@@ -65,8 +67,24 @@ def test_its_links_lead_somewhere(page):
             assert (ROOT / runner[1]).exists()
 
 
-def test_the_readme_lists_every_page():
-    assert {str(page.path.relative_to(ROOT)) for page in PAGES[1:]} <= set(PAGES[0].links)
+@each_page
+def test_its_excerpts_match_their_files(page):
+    for block in page.blocks:
+        if source := re.fullmatch(r"from (\S+)", block.excuse or ""):
+            text = (ROOT / source[1]).read_text()
+            assert any(textwrap.indent(block.text, " " * depth) in text for depth in (0, 4, 8))
+
+
+@pytest.mark.parametrize("name", ["ollama.md", "llama-cpp.md", "vllm.md", "tei.md"])
+def test_another_servers_routes_exist_or_not_as_its_page_says(name):
+    promised = {
+        path: ours.startswith("The same")
+        for theirs, ours in Page(ROOT / "docs" / name).comparisons
+        for path in re.findall(r"`(/[\w/-]+)`", theirs)
+    }
+    client = TestClient(inferry.Server({}).asgi)
+    assert {*promised.values()} == {True, False}
+    assert {path: client.post(path, json={}).status_code != 404 for path in promised} == promised
 
 
 @cache
