@@ -8,6 +8,7 @@ theme:
   name: readthedocs
   highlightjs: false  # it would be fetched from a CDN
   navigation_depth: 2
+  sticky_navigation: false  # it would scroll the search box out of sight
 hooks: [scripts/site_hooks.py]
 extra_css: [site.css, highlight.css]
 markdown_extensions:

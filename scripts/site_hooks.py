@@ -1,6 +1,6 @@
 """Hooks for MkDocs, which let the same Markdown serve in the repository and as a site.
 
-The README becomes the home page, and a link that leaves docs/ leads to a page that shows its target.
+The README becomes the home page. A link that leaves docs/ leads to a page that shows its target.
 """
 
 import re
