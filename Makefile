@@ -16,7 +16,7 @@ export CXX
 # The tests start hundreds of Pythons, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test lint format bench bench-serving bench-large bench-batching bench-tensors
+.PHONY: serve test lint format docs bench bench-serving bench-large bench-batching bench-tensors
 .PHONY: bench-encoders bench-gpu bench-runtimes bench-spool bench-redis bench-ray bench-limits
 .PHONY: bench-accuracy peers gpu-wheels gpu-check chart soak fuzz sanitize wheel check-wheel
 .PHONY: check-agents bench-constraints bench-tool-calls bench-speculation bench-fairness
@@ -40,6 +40,10 @@ lint: $(VENV)/built $(VENV)/tools
 format: $(VENV)/tools
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(NATIVE)
+
+docs: $(VENV)/pip
+	$(BIN)/python -m pip install --quiet --group docs
+	$(BIN)/mkdocs build --strict
 
 wheel: $(VENV)/pip
 	rm -f dist/inferry-*.whl

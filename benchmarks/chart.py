@@ -6,7 +6,7 @@ from matplotlib import rcParams
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parents[1] / "docs"
-COLOURS = ("#3a9a5c", "#e0a030", "#2a7ab0")  # of each machine
+COLOURS = {"Xeon": "#3a9a5c", "Zen 5": "#2a7ab0", "Zen 3": "#e0a030"}
 
 
 def read_table() -> list[list[str]]:
@@ -16,23 +16,21 @@ def read_table() -> list[list[str]]:
 
 
 def main() -> None:
-    (_, _, *machines, _), *rows = read_table()
-
-    def ratios(column: int, offset: float = 0) -> dict[float, float]:
-        return {i + offset: float(row[column][:-1]) for i, row in enumerate(rows) if row[column]}
-
+    _, *rows = read_table()
     rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "inferry", "font.size": 9})
-    figure = Figure(figsize=(8.5, 0.8 + 0.34 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(8.5, 0.8 + 0.26 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    for i, (machine, colour) in enumerate(zip(machines, COLOURS, strict=True)):
-        bars = ratios(2 + i, 0.28 * (i - 1))
-        axes.barh([*bars], [x - 1 for x in bars.values()], 0.28, 1, color=colour, label=machine)
-    aims = ratios(-1)
-    axes.scatter(aims.values(), aims.keys(), marker="|", s=160, color="black", label="Aim")
+    for machine, colour in COLOURS.items():
+        if own := {i: ratio for i, (*_, cpu, ratio) in enumerate(rows) if cpu == machine}:
+            lengths = [float(ratio.removesuffix("x")) - 1 for ratio in own.values()]
+            bars = axes.barh([*own], lengths, 0.6, 1, color=colour, label=machine)
+            axes.bar_label(bars, [*own.values()], padding=3)
     axes.set_yticks(range(len(rows)), [f"{workload}, over {peer}" for workload, peer, *_ in rows])
     axes.set_xscale("log", base=2)
-    ticks = [0.75, 1, 1.5, 2, 3, 4, 6, 8]
+    ticks = [0.75, 1, 1.5, 2, 3, 4]
     axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
+    axes.margins(x=0.12)
+    axes.use_sticky_edges = False
     axes.set(xlabel="Inferry's speed over the peer's", ylim=(len(rows) - 0.5, -0.5))
     axes.axvline(1, color="black", linewidth=0.8)
     axes.grid(axis="x", alpha=0.25)
