@@ -57,6 +57,11 @@ def _pages(path):
         shutil.copy(ROOT / "docs" / name, path)
 
 
+def _adapter(path):
+    base = tiny.save(tiny.model(), path.with_name("my-model"))
+    tiny.save_adapter(tiny.model(), base, path)
+
+
 def _copy(folder, *left_out):
     return lambda path: shutil.copytree(folder, path, ignore=shutil.ignore_patterns(*left_out))
 
@@ -70,6 +75,7 @@ _MAKERS = {
     "sample.npz": lambda path: np.savez(path, x=formats.sample(64)["x"]),
     "./models": _repository,
     "./my-model": lambda path: tiny.save(tiny.model(), path),
+    "./sql-adapter": _adapter,
     "./starcoder2": lambda path: tiny.save(tiny.model("starcoder2", sliding_window=20), path),
     "./utc-base": _copy(ROOT / "tests/data/utc", "*.pd*"),
     "texts.csv": lambda path: path.write_text("text\nA ferry\nA bird\n"),

@@ -2,6 +2,7 @@
 
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from itertools import pairwise
 
 import numpy as np
@@ -13,7 +14,12 @@ from sounds import SENTENCE, WHISPER, encoded, likeness, speech
 
 import inferry
 from inferry.engine.hub import find_checkpoint
-from inferry.tasks.speech.spectrogram import log_mel
+from inferry.engine.loading import Recorded, Settings, load
+from inferry.engine.loop import EngineRequest
+from inferry.engine.recording import record
+from inferry.tasks.requests import Logits
+from inferry.tasks.speech.decoding import source_of
+from inferry.tasks.speech.spectrogram import encoder_rows, log_mel
 from inferry.tasks.speech.transcript import Segment
 
 STORY = " ".join(tiny.PROSE.split()[:122])
@@ -48,6 +54,30 @@ def test_tokens_and_their_chances_are_those_of_transformers(exact):
         logits = model(features, decoder_input_ids=torch.tensor([expected[:1]])).logits
     no_speech = logits[0, 0].softmax(0)[50362].item()
     assert transcript.segments[0].no_speech_prob == pytest.approx(no_speech, rel=1e-3)
+
+
+def test_other_sizes_give_transformers_logits_on_random_weights(exact, tmp_path):
+    sizes = {"d_model": 72, "num_mel_bins": 128, "encoder_layers": 1, "decoder_layers": 2}
+    sizes |= {"encoder_attention_heads": 3, "encoder_ffn_dim": 50, "decoder_ffn_dim": 90}
+    model = tiny.model("whisper", "ForSpeechSeq2Seq", pad_token_id=0, **sizes)
+    model.save_pretrained(tmp_path)
+    ids, rows = [3, 7, 11], encoder_rows(speech(), 128)
+    sequence = Logits(ids, source_of(rows), tiny.VOCABULARY)
+    sequence.source_inputs = rows
+    model_on_engine = Recorded(tmp_path, record(find_checkpoint(tmp_path)))
+    with closing(load(model_on_engine, Settings(**exact)).engine) as engine:
+        engine.submit(EngineRequest(), [[sequence]])
+        actual = sequence.outcome.result()
+    features = torch.tensor(log_mel(speech(), 128).T[None])
+    expected = model(features, decoder_input_ids=torch.tensor([ids])).logits[0].detach()
+    np.testing.assert_allclose(actual, expected, atol=1e-3)
+
+
+def test_four_bits_hear_nearly_as_well(transcriber):
+    with inferry.Transcriber(WHISPER, precision="int4") as small:
+        assert (
+            likeness(small.transcribe(speech()).text, transcriber.transcribe(speech()).text) > 0.65
+        )
 
 
 def test_a_long_recording_is_heard_whole_and_in_order(transcriber):

@@ -72,9 +72,10 @@ def forecast(model: str, *, trust_remote_code: bool) -> Forecast:
         graphs += vision.tower, vision.projector
     precisions = "int4", "int8", "bf16", "fp32"
     sizes = {each: sum(Formats(x, each).count_bytes() for x in graphs) for each in precisions}
-    return Forecast(
-        *about, graph.context, sizes, _cache_bytes(graph) if output is Output.TOKENS else {}
-    )
+    context = graph.context
+    if output is Output.SPEECH:  # whose graph's context also holds the sound
+        context = checkpoint.config.size("max_target_positions", 448)
+    return Forecast(*about, context, sizes, _cache_bytes(graph) if output is Output.TOKENS else {})
 
 
 def _cache_bytes(graph: Graph) -> dict[str, int]:

@@ -56,6 +56,7 @@ class Formats:
         self._precision = precision
         self._operations = [*(model.encoder.operations if model.encoder else ()), *model.operations]
         self._delicate = _delicate_weights(model) | _delicate_weights(model.encoder)
+        self._hearing = _hearing_weights(model.encoder)
         # From left to right. Experts have two: their first layers, and their second.
         self.parts = {op: self._plan(op) for op in self._operations if isinstance(op, Layer)}
         tables = dict.fromkeys(op.table for op in self._operations if isinstance(op, ops.Embed))
@@ -118,7 +119,7 @@ class Formats:
             return Kept(weight.quantized.coding, weight.quantized.order)
         if is_sensitive:
             return Format.bf16
-        if weight.dtype == SCALED_FP8:
+        if weight.dtype == SCALED_FP8 or (self._precision == "int4" and weight in self._hearing):
             return Format.int8
         is_raised = self._precision == "int4" and weight in self._delicate
         return Format.int6 if is_raised else Format[self._precision]
@@ -137,6 +138,14 @@ def _delicate_weights(model: Graph | None) -> set[Stored]:
         for layer, out in zip(op.parts, op.out.split(*_widths(op.parts)), strict=True)
         if out in values or op is model.operations[-1]
     }
+
+
+def _hearing_weights(encoder: Graph | None) -> set[Stored]:
+    """Those of an encoder of sound. It is never bound by memory, and four bits would cost words."""
+    operations = encoder.operations if encoder else ()
+    if not any(isinstance(op, ops.Input) for op in operations):
+        return set()
+    return {layer.weight for op in operations if isinstance(op, ops.Linear) for layer in op.parts}
 
 
 def _widths(layers: Iterable[Affine]) -> list[int]:
