@@ -9,6 +9,7 @@ from pathlib import Path
 import formats
 import msgspec
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import redis
 from click.testing import CliRunner
@@ -70,6 +71,20 @@ def test_an_unfinished_file_job_resumes(kind, column, llama, tmp_path, monkeypat
     last = Path(f"unbroken.{kind}").read_bytes().splitlines()[-1]
     assert Path(f"out.{kind}").read_bytes().splitlines() == [*answered, last]
     assert not Path(f"out.{kind}.resume").exists()
+
+
+def test_an_unfinished_file_job_that_was_named_parquet_ends_as_parquet(
+    llama, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(shutil.copytree(STORED / "jobs", tmp_path / "jobs"))
+    Path("tiny").symlink_to(llama)
+    first = json.loads(Path("out.jsonl").read_bytes().splitlines()[0])
+    Path("out.jsonl").rename("out.parquet")
+    Path("out.jsonl.resume").rename("out.parquet.resume")
+    options = ["--max-tokens=3", "--seed=1", "--top-k=1"]
+    run("run", "tiny", "--input", "in.jsonl", *options, "--output", "out.parquet")
+    written = pq.read_table("out.parquet").to_pydict()
+    assert (written["id"], written["output"][0]) == ([1, 2, 3], first["output"])
 
 
 def test_a_dead_servers_claims_are_taken_over(tmp_path):

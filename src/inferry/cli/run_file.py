@@ -1,24 +1,28 @@
 """`inferry run` with `--input`."""
 
+import io
+import json
 import os
 import sys
 import threading
 from collections.abc import Callable
 from contextlib import closing
-from functools import cache
+from functools import cache, partial
+from importlib.util import find_spec
 from pathlib import Path
 
 from tqdm import tqdm
 
-from inferry.core.errors import InvalidRequestError, printable
+from inferry.core.bodies import Json
+from inferry.core.errors import InvalidRequestError, missing_extra, printable
 from inferry.core.model import Capability
-from inferry.tools.files.folders import listing
+from inferry.tools.files.folders import folder_layout, listing
 from inferry.tools.files.job import answered
-from inferry.tools.files.output import OutputFile, open_output
-from inferry.tools.files.row import FileFormat, FileLayout
-from inferry.tools.files.rows import Rows
+from inferry.tools.files.output import OutputFile, is_parquet, open_output
+from inferry.tools.files.row import FileLayout, Rows
+from inferry.tools.files.rows import read_rows
 from inferry.tools.files.tasks import RowTask, TaskOptions, task_for
-from inferry.tools.files.writing import Writer, writer_for
+from inferry.tools.files.writing import DELIMITERS, Writer, writer_for
 
 _FAILURES_SHOWN = 5
 _BAR = "{percentage:3.0f}%|{bar}| {desc} rows [{elapsed}<{remaining}]"
@@ -31,45 +35,91 @@ tqdm.set_lock(threading.RLock())
 def run_file(
     load: Callable[[], Capability],
     question: TaskOptions,
-    job: dict[str, object],
+    settings: Json,
     source: Path,
     target: Path | None,
     layout: FileLayout,
     *,
     overwrites: bool,
 ) -> None:
-    """The files are looked at first, since the model may take long to load."""
-    is_piped = str(source) == "-"
+    """The files are looked at first, since the model may take long to load.
+
+    `settings` are those of the model that an answer depends on, with its name as `model`.
+    """
+    name = "Standard input" if str(source) == "-" else str(source)
+    load = cache(load)  # a folder needs the model sooner: it decides which files count
     if source.is_dir():
-        load = cache(load)  # which files count depends on the model
-        stream, layout = listing(source, load()), FileLayout(FileFormat.jsonl, "file")
-    else:  # not `sys.stdin`, which Python can't close at its exit while a thread waits on it
-        stream = open(os.dup(0) if is_piped else source, "rb")  # noqa: SIM115, PTH123
-    status = os.fstat(stream.fileno())
-    if target and target.is_file() and os.path.samestat(status, target.stat()):
-        raise InvalidRequestError("The output would replace the input. Name another file.")
-    name = "Standard input" if is_piped else str(source)
-    rows = Rows(stream, name, layout)
-    if rows.header_line > 1:
-        _tell(f"Line {rows.header_line} is the header, and what is above it is passed over.")
-    job = {**job, "column": layout.column, "header": rows.columns}
+        layout = folder_layout(layout)
+    stream = listing(source, load()) if source.is_dir() else _open(source, target)
+    rows = read_rows(stream, name, layout)
+    _check(rows, question, target)
+    for note in rows.notes:
+        _tell(note)
+    job = {
+        **settings,
+        **question.terms(),
+        "schema": question.schema and json.dumps(question.schema),  # the order of fields counts
+        "template": layout.template and layout.template.source,
+        "column": layout.column,
+        "sheet": rows.sheet,
+        "header": rows.columns or ["text"],
+    }
     with open_output(target, job, overwrites=overwrites) as output, closing(load()) as model:
-        task = task_for(model, question)
-        writer = writer_for(target, rows.columns, task.columns)
+        task, writer, complete = _plan(rows, model, settings["model"], question, target, output)
         output.resume(iter(rows), writer.opening())
         if output.progress.rows:
             _tell(f"Resuming after row {output.progress.rows}.")
         try:
             _work(rows, task, writer, output, is_on_screen=not target and sys.stdout.isatty())
+            complete()
         except KeyboardInterrupt:
             output.save()
             _tell("Interrupted." + " The same command resumes." * (target is not None))
             os._exit(130)  # the model's threads are in the middle of rows that no one will read
-        output.complete()
     done = output.progress
     _tell(f"{done.rows} row(s), of which {done.failures} failed.")
     if done.failures == done.rows:
         raise InvalidRequestError("No row was answered." if done.rows else f"{name} has no rows.")
+
+
+def _open(source: Path, target: Path | None) -> io.BufferedReader:
+    # Not `sys.stdin`, which Python can't close at its exit while a thread waits on it.
+    stream = open(os.dup(0) if str(source) == "-" else source, "rb")  # noqa: SIM115, PTH123
+    if target and target.is_file() and os.path.samestat(os.fstat(stream.fileno()), target.stat()):
+        raise InvalidRequestError("The output would replace the input. Name another file.")
+    return stream
+
+
+def _check(rows: Rows, question: TaskOptions, target: Path | None) -> None:
+    if rows.kind == "batch":
+        question.refuse_others("in a batch, each of whose requests has its own options")
+        if is_parquet(target) or (target and target.suffix.lower() in DELIMITERS):
+            raise InvalidRequestError("A batch's answers are JSON Lines. Name a .jsonl --output.")
+    if is_parquet(target) and not find_spec("pyarrow"):
+        raise missing_extra("Writing Parquet", "tables")
+
+
+def _plan(
+    rows: Rows,
+    model: Capability,
+    name: str,
+    question: TaskOptions,
+    target: Path | None,
+    output: OutputFile,
+) -> tuple[RowTask, Writer, Callable[[], None]]:
+    """What answers the rows, what writes the answers, and what completes the output."""
+    if rows.kind == "batch":
+        from inferry.tools.files.batch import BatchWriter, batch_task  # with the whole server
+
+        _tell(f"This is a batch of requests. {name} answers them, whichever model they name.")
+        return batch_task(model, name), BatchWriter(), output.complete
+    task = task_for(model, question, has_chats=rows.kind == "chats")
+    if target and is_parquet(target):
+        from inferry.tools.files.parquet_output import ParquetWriter
+
+        writer = ParquetWriter(rows, task.schema)
+        return task, writer, partial(output.complete_as, target, writer.convert)
+    return task, writer_for(target, rows.columns, [*task.schema["properties"]]), output.complete
 
 
 def _work(
@@ -89,7 +139,11 @@ def _work(
         nrows=2,  # or tqdm hides the bar on a terminal that doesn't report its height
     ) as bar:
         for row, answer in answered(iter(rows), task):
-            line = writer.line(output.progress.rows + 1, row, answer)
+            write = partial(writer.line, output.progress.rows + 1, row)
+            try:
+                line = write(answer)
+            except InvalidRequestError as error:  # the format can't hold it
+                line = write(answer := {"error": f"{row.place}: {error}"})
             output.add(row, line, failed="error" in answer)
             if "error" in answer and output.progress.failures <= _FAILURES_SHOWN:
                 _tell(answer["error"])

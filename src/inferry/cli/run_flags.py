@@ -24,7 +24,10 @@ class PromptFlags:
     prompt: Annotated[
         str | None,
         click.argument(
-            "prompt", required=False, help="The prompt, or - to read it from standard input."
+            "prompt",
+            required=False,
+            help="The prompt, or - to read it from standard input. With --input, a template in "
+            "which {name} stands for a row's cell.",
         ),
     ]
     raw: Annotated[
@@ -34,6 +37,12 @@ class PromptFlags:
         ),
     ]
     system: Annotated[str | None, click.option("--system", help="A system message, for chat.")]
+    schema: Annotated[
+        Path | None,
+        click.option(
+            "--schema", type=PATH, help="A JSON schema that answers follow. Its fields are columns."
+        ),
+    ]
     encoding: Annotated[
         str | None,
         click.option(
@@ -92,11 +101,16 @@ class FileFlags:
     ]
     target: Annotated[
         Path | None,
-        _files("--output", "target", type=PATH, help="A .csv or .tsv, or else JSON Lines."),
+        _files(
+            "--output", "target", type=PATH, help="A .csv, .tsv or .parquet, or else JSON Lines."
+        ),
     ]
     columns: Annotated[
         tuple[str, ...],
         _files("--column", "columns", multiple=True, help="The column or key with the text."),
+    ]
+    sheet: Annotated[
+        str | None, _files("--sheet", help="Of a workbook, if several have the columns.")
     ]
     input_format: Annotated[
         FileFormat | None,

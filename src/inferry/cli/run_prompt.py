@@ -10,6 +10,7 @@ from inferry.core.model import Capability
 from inferry.tasks.generation import TextGeneration
 from inferry.tools.files.job import answered
 from inferry.tools.files.row import Row
+from inferry.tools.files.schema import read_record
 from inferry.tools.files.tasks import TaskOptions, task_for
 
 
@@ -33,6 +34,8 @@ def _stream(model: TextGeneration, question: TaskOptions, prompt: str) -> None:
             elif isinstance(event, Reasoning):
                 print(printable(event.text), end="", file=sys.stderr, flush=True)
     _show("\n")
+    if question.schema:
+        read_record(job.completions[0], question.schema)  # which fails if it was cut off
     if question.sampling["max_tokens"] is None and job.completions[0].finish_reason == "length":
         why = f"the context of {model.context} tokens is full"
         if model.has_encoder:

@@ -10,10 +10,18 @@ from inferry.core.errors import InvalidRequestError
 from inferry.core.model import Capability
 from inferry.tasks.speech.recognition import SpeechRecognition
 from inferry.tasks.vision import ImageTask
+from inferry.tools.files.row import FileFormat, FileLayout
 
 # Some of these can't be read. They get an error, and aren't left out in silence.
 _IMAGES = ".jpg .jpeg .jfif .png .webp .gif .bmp .tif .tiff .heic .heif .avif"
 _SOUNDS = ".wav .aif .aiff .mp3 .flac .ogg .oga .opus .aac .m4a .mp4 .mov .webm .mkv .wma .amr"
+
+
+def folder_layout(given: FileLayout) -> FileLayout:
+    """That of a `listing`."""
+    if given.template or given.sheet:
+        raise InvalidRequestError("A folder has no columns for a template, and no --sheet.")
+    return FileLayout(FileFormat.jsonl, "file")
 
 
 def listing(folder: Path, model: Capability) -> io.BufferedReader:

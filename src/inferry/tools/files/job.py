@@ -8,9 +8,10 @@ from queue import SimpleQueue
 from typing import NamedTuple, TypeVar
 
 from inferry.core import limits
+from inferry.core.bodies import Json
 from inferry.core.errors import InferryError
 from inferry.tools.files.row import Row
-from inferry.tools.files.tasks import Fields, RowTask
+from inferry.tools.files.tasks import RowTask
 
 T = TypeVar("T")
 
@@ -19,7 +20,7 @@ class _End(NamedTuple):
     error: Exception | None = None
 
 
-def answered(rows: Iterator[Row], task: RowTask) -> Iterator[tuple[Row, Fields]]:
+def answered(rows: Iterator[Row], task: RowTask) -> Iterator[tuple[Row, Json]]:
     """Threads read ahead, so an answer is given even while the input has no more to say.
 
     The rows that are at hand go in one call: for a short text, a call costs more than the model.
@@ -38,7 +39,7 @@ def answered(rows: Iterator[Row], task: RowTask) -> Iterator[tuple[Row, Fields]]
     _spawn(run_loop)
     calls = (
         (group, asyncio.run_coroutine_threadsafe(_answers(group, task), loop))
-        for group in _arrivals(admitted(), task.texts_per_call)
+        for group in _arrivals(admitted(), task.rows_per_call)
     )
     for [(group, answers)] in _arrivals(calls, 1):
         yield from zip(group, answers.result(), strict=True)
@@ -76,12 +77,12 @@ def _spawn(work: Callable[[], None]) -> None:
     threading.Thread(target=work, name="inferry-rows", daemon=True).start()
 
 
-async def _answers(rows: list[Row], task: RowTask) -> list[Fields]:
+async def _answers(rows: list[Row], task: RowTask) -> list[Json]:
     """A call that fails is halved, until the rows at fault are alone."""
     first, half = rows[0], len(rows) // 2
-    if all(row.text and not row.fault for row in rows):
+    if all((row.text or row.request is not None) and not row.fault for row in rows):
         try:
-            return await task.answer([row.text for row in rows])
+            return await task.answer(rows)
         except InferryError as error:
             if error.status == 503:  # the model has gone, which is no fault of the rows'
                 raise
@@ -89,6 +90,6 @@ async def _answers(rows: list[Row], task: RowTask) -> list[Fields]:
     else:
         complaint = f" {first.fault or 'has no text'}."
     if not half:
-        return [{"error": f"Line {first.line}{complaint}"}]
+        return [{"error": first.place + complaint}]
     before, after = await asyncio.gather(_answers(rows[:half], task), _answers(rows[half:], task))
     return before + after

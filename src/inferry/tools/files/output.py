@@ -4,7 +4,7 @@ import fcntl
 import hashlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -13,12 +13,13 @@ from typing import IO
 
 import msgspec
 
-from inferry.core.errors import InvalidRequestError, printable
+from inferry.core.errors import InvalidRequestError, printable, quote
 from inferry.tools.files.row import Row
 
 _VERSION = 1
 _SAVE_SECONDS = 1
 _START_ANEW = "To start anew, add --overwrite."
+_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".ods")  # a spreadsheet opens none of these as text
 
 
 class ResumeRecord(msgspec.Struct):
@@ -79,17 +80,26 @@ class OutputFile:
         self._saved_at = monotonic()
         if self._ledger:
             os.fsync(self._stream.fileno())
-            draft = self._ledger.with_suffix(".resume~")
-            with draft.open("wb") as stream:
+            with _replacing(self._ledger) as stream:
                 stream.write(msgspec.json.encode(self.progress))
-                stream.flush()
-                os.fsync(stream.fileno())
-            draft.replace(self._ledger)
 
     def complete(self) -> None:
         self.save()
         if self._ledger:
             self._ledger.unlink()
+
+    def complete_as(self, file: Path, convert: Callable[[Path, IO[bytes]], None]) -> None:
+        """For a format that is made from the lines, once they are all there."""
+        self.save()
+        lines = Path(self._stream.name)
+        with _replacing(file) as stream:
+            convert(lines, stream)
+        self.complete()
+        lines.unlink()
+
+
+def is_parquet(file: Path | None) -> bool:
+    return file is not None and file.suffix.lower() in (".parquet", ".pq")
 
 
 @contextmanager
@@ -101,21 +111,65 @@ def open_output(
     if file is None:
         yield OutputFile(sys.stdout.buffer, fresh)
         return
-    with file.open("ab") as stream:
-        if not file.is_file() or file.parent == Path("/dev"):
+    ledger = _beside(file, "resume")
+    if file.suffix.lower() in _WORKBOOKS and not ledger.exists():
+        raise InvalidRequestError("A run writes no workbook. Name a .csv, which spreadsheets open.")
+    lines = _lines_for_parquet(file, ledger, overwrites=overwrites) if is_parquet(file) else file
+    with lines.open("ab") as stream:
+        if not lines.is_file() or lines.parent == Path("/dev"):
             yield OutputFile(stream, fresh)
             return
         try:
             fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InvalidRequestError(f"Another run is writing {file}.") from None
-        ledger, size = file.with_name(f"{file.name}.resume"), stream.tell()
+        size = stream.tell()
         if overwrites or not size:
-            yield OutputFile(stream, fresh, ledger)
+            progress = fresh
         elif ledger.exists():
-            yield OutputFile(stream, _read_ledger(ledger, fresh.job, size), ledger)
+            progress = _read_ledger(ledger, fresh.job, size)
         else:
-            raise InvalidRequestError(f"{file} exists, and is no unfinished run. {_START_ANEW}")
+            raise _exists(lines)
+        try:
+            yield OutputFile(stream, progress, ledger)
+        finally:
+            if lines != file and not ledger.exists() and not stream.tell():
+                lines.unlink(missing_ok=True)  # the run never began
+
+
+def _lines_for_parquet(file: Path, ledger: Path, *, overwrites: bool) -> Path:
+    """Where answers are kept, as JSON Lines, until they are complete."""
+    lines = _beside(file, "rows")
+    if file.exists() and not file.is_file():
+        raise InvalidRequestError(f"Parquet is written to a plain file, which {file} is not.")
+    if file.exists() and file.stat().st_size and not overwrites:
+        if not ledger.exists():
+            raise _exists(file)
+        if not lines.exists():
+            with file.open("rb") as stream:
+                if stream.read(1) != b"{":
+                    raise _exists(file)
+            file.rename(lines)  # release 0.1.0 wrote JSON Lines under any name
+    return lines
+
+
+def _beside(file: Path, ending: str) -> Path:
+    return file.with_name(f"{file.name}.{ending}")
+
+
+def _exists(file: Path) -> InvalidRequestError:
+    return InvalidRequestError(f"{file} exists, and is no unfinished run. {_START_ANEW}")
+
+
+@contextmanager
+def _replacing(file: Path) -> Iterator[IO[bytes]]:
+    """Whenever the process is killed, the file is either the old one or the whole new one."""
+    draft = file.with_name(f"{file.name}~")
+    with draft.open("wb") as stream:
+        yield stream
+        stream.flush()
+        os.fsync(stream.fileno())
+    draft.replace(file)
 
 
 def _read_ledger(ledger: Path, job: dict[str, object], size: int) -> ResumeRecord:
@@ -127,7 +181,7 @@ def _read_ledger(ledger: Path, job: dict[str, object], size: int) -> ResumeRecor
     if progress.version != _VERSION:
         fault = f"is of version {progress.version}, which needs a later Inferry"
     elif changed:
-        fault = f"is of a run with another {changed[0]}: {progress.job.get(changed[0])!r}"
+        fault = f"is of a run with another {changed[0]}: {quote(progress.job.get(changed[0]))}"
     elif not 0 <= progress.size <= size or progress.rows < 0:
         fault = "tells of more than the output holds"
     else:

@@ -1,16 +1,20 @@
-"""A row of a file, and which of its columns holds the text."""
+"""A row of a file, and what is known about the file."""
 
-import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from inferry.core.errors import InvalidRequestError, quote
+from inferry.core.bodies import Json
+from inferry.tools.files.template import Spans, Template
 
-_USUAL_COLUMNS = ("text", "prompt", "input")
-_NAMES_SHOWN = 20
+if TYPE_CHECKING:
+    from inferry.tools.files.parquet_input import ParquetInput
 
 
 class FileFormat(str, Enum):
+    """Of text. Workbooks and Parquet are known by their first bytes."""
+
     lines = "lines"
     jsonl = "jsonl"
     csv = "csv"
@@ -30,6 +34,8 @@ class FileLayout(NamedTuple):
     column: str | None = None
     encoding: str | None = None
     quoting: Quoting | None = None
+    template: Template | None = None
+    sheet: str | None = None
 
 
 class Line(NamedTuple):
@@ -43,25 +49,26 @@ class Row(NamedTuple):
     fields: dict[str, Any]
     text: str
     fault: str = ""
+    cells: Spans = ()  # in the text, if a template made it
+    request: Json | None = None  # in place of a text: a chat, or the body of a batch's request
+    unit: Literal["Line", "Row"] = "Line"
+
+    @property
+    def place(self) -> str:
+        return f"{self.unit} {self.line}"
 
 
-def find_column(names: list[str], wanted: str | None) -> int | None:
-    """Case, spacing and underscores matter only between names that differ in nothing else."""
-    for candidate in _USUAL_COLUMNS if wanted is None else [wanted]:
-        alike = [i for i, name in enumerate(names) if name == candidate]
-        alike = alike or [i for i, name in enumerate(names) if _folded(name) == _folded(candidate)]
-        if len(alike) > 1:
-            raise InvalidRequestError(f"has {len(alike)} columns named {quote(candidate)}.")
-        if alike:
-            return alike[0]
-    return None
+@dataclass
+class Rows:
+    """An open file. Its rows can be read once."""
 
+    rows: Iterator[Row]
+    columns: list[str] | None  # that a table of answers repeats. With None, it repeats the text.
+    count_lines: Callable[[], int | None]  # near enough for a progress bar
+    kind: Literal["texts", "chats", "batch"] = "texts"
+    notes: Sequence[str] = ()  # for the user, about what is passed over
+    sheet: str | None = None
+    parquet: "ParquetInput | None" = None
 
-def no_such_column(names: list[str], wanted: str | None) -> str:
-    sought = "text, prompt or input" if wanted is None else quote(wanted)
-    known = ", ".join(quote(name) for name in names[:_NAMES_SHOWN] if name) or "nothing"
-    return f"has no column {sought}. It has {known}. Name one with --column"
-
-
-def _folded(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
+    def __iter__(self) -> Iterator[Row]:
+        return self.rows

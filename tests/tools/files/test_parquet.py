@@ -1,0 +1,138 @@
+"""Parquet, in and out."""
+
+import json
+import subprocess
+import time
+from datetime import date
+from decimal import Decimal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import tiny
+from file_jobs import rows_in, run
+from support import INFERRY, wait_until
+
+import inferry
+from inferry.core.errors import InvalidRequestError
+from inferry.tools.files import parquet_output, rows
+
+NANOSECONDS = pa.timestamp("ns", "UTC")
+TABLE = pa.table(
+    {
+        "id": pa.array([2**64 - 1, None], pa.uint64()),
+        "Text": pa.array(["the ferry", None]).dictionary_encode(),
+        "at": pa.array([1_001_000_001, None], NANOSECONDS),
+        "seen": pa.array([[{"at": 1}], None], pa.list_(pa.struct({"at": NANOSECONDS}))),
+        "day": [date(2024, 2, 29), None],
+        "price": [Decimal("1.10"), None],
+        "weight": [float("nan"), None],
+        "blob": [b"\xff", None],
+    }
+)
+
+
+@pytest.fixture(scope="module")
+def embedder(tmp_path_factory):
+    return tiny.save(tiny.model("bert", ""), tmp_path_factory.mktemp("embed"))
+
+
+def test_a_value_of_any_type_can_stand_in_a_template(tmp_path):
+    pq.write_table(TABLE, file := tmp_path / "in.parquet")
+    full, empty = rows_in(file, template="{id}|{text}|{at}|{day}|{price}|{weight}|{blob}")
+    assert full.text.split("|") == [
+        *("18446744073709551615", "the ferry", "1970-01-01T00:00:01.001000Z", "2024-02-29"),
+        *("1.10", "", "/w=="),
+    ]
+    assert (empty.place, empty.text) == ("Row 2", "")
+
+
+def test_parquets_own_columns_come_out_as_they_went_in(tmp_path, embedder, monkeypatch):
+    source, target = tmp_path / "in.parquet", tmp_path / "out.parquet"
+    table = pa.concat_tables([TABLE.drop_columns("weight")] * 150)
+    pq.write_table(table, source, row_group_size=99)
+    monkeypatch.setattr(parquet_output, "_GROUP_BYTES", 9999)
+    run(embedder, "--input", source, "--output", target)
+    written = pq.read_table(target)
+    assert written.select(table.column_names).equals(pq.read_table(source))
+    assert written["embedding"].type == pa.list_(pa.float32())
+    [vector] = inferry.Embedder(embedder).embed(["the ferry"])
+    assert np.array_equal(written["embedding"].to_pylist()[::2], [vector] * 150)
+    assert written["error"].to_pylist()[-2:] == [None, "Row 300 has no text."]
+    assert pq.read_metadata(target).num_row_groups > 1
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["in.parquet", "out.parquet"]
+    with pytest.raises(InvalidRequestError, match=r"out\.parquet exists"):
+        run(embedder, "--input", source, "--output", target)
+
+
+def test_each_key_of_json_lines_gets_a_type_that_holds_all_its_values(tmp_path):
+    model = tiny.save(tiny.model("distilbert", "ForSequenceClassification"), tmp_path / "model")
+    lines = [
+        {"text": "a", "id": 1, "size": 1, "mixed": 1, "long": 2**60 + 1, "huge": 2**63},
+        {"text": "b", "id": None, "size": 0.5, "mixed": "1", "long": 0.5, "late": True},
+    ]
+    (source := tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    run(model, "--input", source, "--output", tmp_path / "out.parquet")
+    written = pq.read_table(tmp_path / "out.parquet").to_pydict()
+    assert [written[name] for name in ("id", "size", "mixed", "long", "huge", "late")] == [
+        *([1, None], [1.0, 0.5], ["1", '"1"'], [str(2**60 + 1), "0.5"], [str(2**63), None]),
+        [None, True],
+    ]
+    assert dict(written["scores"][0]) == dict(inferry.Classifier(model).classify(["a"])[0])
+
+
+def test_a_file_that_cannot_be_read_is_told_why(tmp_path, monkeypatch):
+    pq.write_table(TABLE, file := tmp_path / "in.parquet")
+    with pytest.raises(
+        InvalidRequestError, match=r"in\.parquet has no column 'body'\. It has 'id'"
+    ):
+        rows_in(file, "body")
+    pq.write_table(pa.table({"text": [" " * (17 << 20)]}), file, compression="zstd")
+    with pytest.raises(InvalidRequestError, match="rows over the limit"):
+        rows_in(file)
+    file.write_bytes(file.read_bytes()[:-9])
+    with pytest.raises(InvalidRequestError, match="can't be read as Parquet"):
+        rows_in(file)
+    monkeypatch.setattr(rows, "find_spec", lambda _: None)
+    with pytest.raises(inferry.LoadError, match=r"inferry\[tables\]"):
+        rows_in(file)
+
+
+def test_a_killed_run_resumes_but_only_as_the_same_job(tmp_path, llama):
+    lines = [json.dumps({"n": number}) + "\n" for number in range(400)]
+    source, whole, target = (tmp_path / x for x in ("in.jsonl", "whole.parquet", "out.parquet"))
+    ledger, schema = tmp_path / "out.parquet.resume", tmp_path / "record.json"
+    fields = {"a": {"type": "boolean"}, "b": {"enum": [1, 2]}}
+
+    def job(template="Ferry {n}", system="Hi", fields=fields):
+        schema.write_text(json.dumps({"properties": fields, "required": ["a"]}))
+        return [llama, template, "--system", system, "--schema", schema, "--seed", "1"]
+
+    source.write_text("".join(lines))
+    run(*job(), "--input", source, "--output", whole)
+    command = [*INFERRY, "run", *job(), "--output", target]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, text=True) as process:
+        unsent = iter(lines[:-1])
+        print(next(unsent), file=process.stdin, flush=True)
+        wait_until(ledger.exists)
+        while not json.loads(ledger.read_text())["rows"]:
+            print(next(unsent), file=process.stdin, flush=True)
+            time.sleep(0.1)
+        process.kill()
+    assert not target.exists()
+    with (tmp_path / "out.parquet.rows").open("a") as stream:
+        stream.write('{"half a ro')
+
+    files = ["--input", source, "--output", target]
+    for name, change in (
+        ("template", {"template": "Boat {n}"}),
+        ("system", {"system": "Ho"}),
+        ("schema", {"fields": {**fields, "b": {"enum": [1, 3]}}}),
+        ("schema", {"fields": dict(reversed(fields.items()))}),
+    ):
+        with pytest.raises(InvalidRequestError, match=f"another {name}"):
+            run(*job(**change), *files)
+    run(*job(), *files)
+    assert pq.read_table(target).equals(pq.read_table(whole))
+    assert list(tmp_path.glob("out.*")) == [target]
