@@ -1,8 +1,10 @@
 """What the tests of `inferry run --input` share."""
 
 import json
+import time
 
 from click.testing import CliRunner
+from support import wait_until
 
 from inferry.cli import app
 from inferry.tools.files.row import FileLayout
@@ -23,6 +25,16 @@ def printed(*arguments):
 
 def run(*arguments):
     return [json.loads(line) for line in printed(*arguments).split("\n") if line]
+
+
+def feed_until_saved(process, lines, ledger):
+    """Never the last line, so that the run stays unfinished."""
+    unsent = iter(lines[:-1])
+    print(next(unsent), file=process.stdin, flush=True)
+    wait_until(ledger.exists)
+    while not json.loads(ledger.read_text())["rows"]:
+        print(next(unsent), file=process.stdin, flush=True)
+        time.sleep(0.1)
 
 
 def rows_in(file, column=None, template=None, **layout):

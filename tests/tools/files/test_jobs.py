@@ -12,10 +12,10 @@ from itertools import count, islice
 import numpy as np
 import pytest
 import tiny
-from file_jobs import CLEAN, TEXTS, run
+from file_jobs import CLEAN, TEXTS, feed_until_saved, run
 from hypothesis import given
 from hypothesis import strategies as st
-from support import INFERRY, wait_until
+from support import INFERRY
 
 import inferry
 from inferry.core import limits
@@ -140,12 +140,7 @@ def test_a_run_resumes_and_gives_what_an_unbroken_one_does(tmp_path, llama, endi
     command = [*INFERRY, "run", *flags, "--output", target]
     pipes = {"stdin": subprocess.PIPE, "stderr": terminal, "env": {**os.environ, "TERM": "xterm"}}
     with subprocess.Popen(command, text=True, **pipes) as process:
-        unsent = iter(lines[:-1])
-        print(next(unsent), file=process.stdin, flush=True)
-        wait_until(ledger.exists)
-        while not json.loads(ledger.read_text())["rows"]:
-            print(next(unsent), file=process.stdin, flush=True)
-            time.sleep(0.05)
+        feed_until_saved(process, lines, ledger)
         with pytest.raises(InvalidRequestError, match="Another run"):
             run(*flags, "--input", source, "--output", target)
         process.send_signal(ending)

@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import time
 from datetime import date
 from decimal import Decimal
 
@@ -11,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import tiny
-from file_jobs import rows_in, run
-from support import INFERRY, wait_until
+from file_jobs import feed_until_saved, rows_in, run
+from support import INFERRY
 
 import inferry
 from inferry.core.errors import InvalidRequestError
@@ -113,12 +112,7 @@ def test_a_killed_run_resumes_but_only_as_the_same_job(tmp_path, llama):
     run(*job(), "--input", source, "--output", whole)
     command = [*INFERRY, "run", *job(), "--output", target]
     with subprocess.Popen(command, stdin=subprocess.PIPE, text=True) as process:
-        unsent = iter(lines[:-1])
-        print(next(unsent), file=process.stdin, flush=True)
-        wait_until(ledger.exists)
-        while not json.loads(ledger.read_text())["rows"]:
-            print(next(unsent), file=process.stdin, flush=True)
-            time.sleep(0.1)
+        feed_until_saved(process, lines, ledger)
         process.kill()
     assert not target.exists()
     with (tmp_path / "out.parquet.rows").open("a") as stream:

@@ -9,6 +9,7 @@ from pathlib import Path
 from inferry.core.errors import InvalidRequestError
 from inferry.core.model import Capability
 from inferry.tasks.speech.recognition import SpeechRecognition
+from inferry.tasks.tokenizer import check_unicode
 from inferry.tasks.vision import ImageTask
 from inferry.tools.files.row import FileFormat, FileLayout
 
@@ -32,7 +33,7 @@ def listing(folder: Path, model: Capability) -> io.BufferedReader:
     with tempfile.TemporaryFile("w") as rows:
         for file in sorted(folder.rglob("*")):
             is_hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)
-            if file.suffix.lower() in suffixes and not is_hidden:
-                print(json.dumps({"file": str(file)}), file=rows)
+            if file.suffix.lower() in suffixes and not is_hidden and not file.is_dir():
+                print(json.dumps({"file": check_unicode(str(file), f"The name {file}")}), file=rows)
         rows.seek(0)
         return os.fdopen(os.dup(rows.fileno()), "rb")

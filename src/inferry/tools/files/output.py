@@ -19,7 +19,7 @@ from inferry.tools.files.row import Row
 _VERSION = 1
 _SAVE_SECONDS = 1
 _START_ANEW = "To start anew, add --overwrite."
-_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".ods")  # a spreadsheet opens none of these as text
+_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
 
 class ResumeRecord(msgspec.Struct):

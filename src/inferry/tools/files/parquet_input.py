@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import IO
 
 import msgspec
@@ -60,6 +61,11 @@ class ParquetInput:
             raise InvalidRequestError(f"{self._name} can't be read as Parquet: {cause}.") from None
 
 
+@dataclass(kw_only=True)
+class ParquetRows(Rows):
+    file: ParquetInput
+
+
 def read_parquet(stream: IO[bytes], name: str, layout: FileLayout) -> Rows:
     """Even an empty row is kept, so that answers can be set beside the file's own columns."""
     file, selection = ParquetInput(stream, name), Selection(layout)
@@ -74,12 +80,12 @@ def read_parquet(stream: IO[bytes], name: str, layout: FileLayout) -> Rows:
         for number, fields in enumerate(file.objects(), 1)
     )
     are_chats = not selection.template and keys[0] in lists
-    return Rows(
+    return ParquetRows(
         rows,
         file.schema.names,
         lambda: file.num_rows,
         "chats" if are_chats else "texts",
-        parquet=file,
+        file=file,
     )
 
 

@@ -20,6 +20,7 @@ from inferry.core.errors import InvalidRequestError, quote
 from inferry.tasks.chat.schemas import enforced
 from inferry.tools.files.arrow_types import JSON_TEXT, ColumnType, column_types, type_of_values
 from inferry.tools.files.columns import distinct
+from inferry.tools.files.parquet_input import ParquetRows
 from inferry.tools.files.row import Row, Rows
 from inferry.tools.files.writing import JsonLines
 
@@ -32,7 +33,7 @@ class ParquetWriter(JsonLines):
     """The input's columns, and then the answer's."""
 
     def __init__(self, rows: Rows, answer: Json) -> None:
-        self._source = rows.parquet
+        self._source = rows.file if isinstance(rows, ParquetRows) else None
         self._added = column_types(enforced(answer)) | {"error": type_of_values({str})}
 
     def line(self, number: int, row: Row, answer: Json) -> bytes:

@@ -3,13 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from inferry.core.bodies import Json
 from inferry.tools.files.template import Spans, Template
-
-if TYPE_CHECKING:
-    from inferry.tools.files.parquet_input import ParquetInput
 
 
 class FileFormat(str, Enum):
@@ -68,7 +65,6 @@ class Rows:
     kind: Literal["texts", "chats", "batch"] = "texts"
     notes: Sequence[str] = ()  # for the user, about what is passed over
     sheet: str | None = None
-    parquet: "ParquetInput | None" = None
 
     def __iter__(self) -> Iterator[Row]:
         return self.rows
