@@ -14,7 +14,7 @@ EXPECTED = re.compile(
     r"|\w+ has no usable wheels for this Python"
 )
 # The minor versions of Python 3 that each installs on. Triton needs numpy 1.
-_PYTHONS = {"paddle2onnx": (10, 11), "Ray": (11, 99), "Triton": (10, 12)}
+_PYTHONS = {"paddle2onnx": (10, 11), "calamine": (11, 99), "Ray": (11, 99), "Triton": (10, 12)}
 
 
 def need(*programs):

@@ -7,6 +7,7 @@ from pathlib import Path
 import formats
 import numpy as np
 import onnx.parser
+import openpyxl
 import pictures
 import sounds
 import tiny
@@ -62,6 +63,13 @@ def _adapter(path):
     tiny.save_adapter(tiny.model(), base, path)
 
 
+def _tickets(path):
+    book = openpyxl.Workbook()
+    for row in (["id", "subject", "body"], [1001, "Charged twice", "Please refund one payment."]):
+        book.active.append(row)
+    book.save(path)
+
+
 def _copy(folder, *left_out):
     return lambda path: shutil.copytree(folder, path, ignore=shutil.ignore_patterns(*left_out))
 
@@ -80,6 +88,7 @@ _MAKERS = {
     "./utc-base": _copy(ROOT / "tests/data/utc", "*.pd*"),
     "texts.csv": lambda path: path.write_text("text\nA ferry\nA bird\n"),
     "reviews.csv": lambda path: path.write_text("id,review\n7,Lovely\n8,Late and cold\n"),
+    "tickets.xlsx": _tickets,
     "tickets.txt": lambda path: path.write_text("I was charged twice.\nWhere is my parcel?\n"),
     "interview.mp3": lambda path: path.write_bytes(
         sounds.encoded(sounds.speech(), "mp3", "libmp3lame")

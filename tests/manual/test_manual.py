@@ -25,6 +25,8 @@ def follow(page, folder):
         need("redis-server")
     if "convert ./inference" in text:
         need_wheels("paddle2onnx")
+    if ".xlsx" in text:
+        need_wheels("calamine")
     props.lay_out(text, folder)
     with Reader(folder) as reader:
         for block in page.steps:

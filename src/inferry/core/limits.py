@@ -56,6 +56,10 @@ JSON_FILE_CHARACTERS = 256 << 20  # of one that is a single list
 ROWS_IN_FLIGHT = 256
 COLUMNS = 2048
 HEADER_LINES = 50  # within which a table's header must stand
+WORKBOOK_BYTES = 1 << 30  # unpacked, and again of a sheet's text
+WORKBOOK_MEMORY_BYTES = 4 << 30  # of the process that reads it
+WORKBOOK_SECONDS = 1800
+PARQUET_ROW_BYTES = 16 << 20  # on average, in a row group
 
 TENSOR_BODY_BYTES = 64 << 20
 GRPC_MESSAGE_BYTES = 2**31 - 1
