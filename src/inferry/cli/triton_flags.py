@@ -15,10 +15,10 @@ from inferry.cli.flags import PATH, Decorator, HeadedCommand, flag
 _IGNORED = re.compile(
     r"""--(
         id | backend-directory | repoagent-directory | cache-directory | buffer-manager-thread-count
-        | allow-(gpu|cpu)-metrics | metrics-(interval-ms|config) | http-thread-count
+        | allow-(gpu|cpu)-metrics | metrics-interval-ms | http-thread-count
         | model-load-(thread-count|retry-count|gpu-limit) | min-supported-compute-capability
         | (pinned|cuda)-memory-pool-byte-size | cuda-virtual-address-size | host-policy
-        | rate-limit(-resource)? | trace-[a-z-]+ | reuse-(http|grpc)-port
+        | rate-limit(-resource)? | trace-(?!config$|content$)[a-z-]+ | reuse-(http|grpc)-port
         | (http|grpc)-header-forward-pattern | grpc-(infer|keepalive|http2|max)-[a-z-]+
         | enable-peer-access
     )""",
@@ -72,10 +72,12 @@ def is_on(value: str) -> bool:
 def _read_switch(
     _context: click.Context, _option: click.Parameter, value: str | None
 ) -> bool | None:
-    if value is None:
-        return None
+    return None if value is None else read_switch(value)
+
+
+def read_switch(value: str, where: str | None = None) -> bool:
     if value.lower() not in (*_TRUE, *_FALSE):
-        raise click.BadParameter("Write true or false.")
+        raise click.BadParameter("Write true or false.", param_hint=where)
     return is_on(value)
 
 

@@ -4,9 +4,8 @@ Each API declares its requests as Structs, and translates to and from the one fo
 """
 
 import asyncio
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,11 +21,14 @@ from inferry.core.generation import Sampling
 from inferry.core.manager import ModelManager
 from inferry.core.memory import ledger
 from inferry.core.model import Capability, Model
+from inferry.core.records import RequestRecord, current_record
 from inferry.core.registry import Registry
 from inferry.engine.loop import EngineRequest
 from inferry.protocols.json_documents import read_json
+from inferry.tasks.embedding import Embedding
 from inferry.tasks.generation import Prompt, TextGeneration
 from inferry.tasks.job import Delta, Job
+from inferry.tasks.job_record import recording_job
 from inferry.tasks.queueing import BatchedTask, Work
 from inferry.tasks.quota import Task
 from inferry.transport.asgi import EVENT_STREAM, STREAM_HEADERS, Exchange, HttpReply
@@ -107,11 +109,8 @@ class Api:
 
 
 class EndpointRunner:
-    def __init__(
-        self, models: ModelManager, note_first_token: Callable[[str, float], None]
-    ) -> None:
+    def __init__(self, models: ModelManager) -> None:
         self._models = models
-        self._note_first_token = note_first_token
         self._num_streams = 0
         # One at a time, so that compiling takes one core at most, and no thread of other requests.
         self._compiler = ThreadPoolExecutor(1, "inferry-grammars")
@@ -123,7 +122,6 @@ class EndpointRunner:
 
     async def _answer(self, api: Api, kinds: list[Endpoint[Any, Any]], exchange: Exchange) -> None:
         body = await read_object(exchange)
-        arrived = time.perf_counter()
         names = ["model", *(x for x, own in kinds[0].request.aliases.items() if own == "model")]
         name = next((body[x] for x in names if body.get(x) is not None), None)
         name = exchange.query.get("model") if name is None else name
@@ -134,30 +132,29 @@ class EndpointRunner:
             name, keep_alive=keep_alive, wait=exchange.unless_left
         ) as model:
             endpoint = next((each for each in kinds if model.offer(each.task)), kinds[0])
-            await self._run(endpoint, model, body, exchange, arrived)
+            await self._run(endpoint, model, body, exchange)
 
     async def _run(
-        self,
-        endpoint: Endpoint[Any, Any],
-        model: Model,
-        body: Json,
-        exchange: Exchange,
-        arrived: float,
+        self, endpoint: Endpoint[Any, Any], model: Model, body: Json, exchange: Exchange
     ) -> None:
         task: Task = model.require(endpoint.task)
+        record = current_record.get() or RequestRecord()
         with task.quota:
             read = partial(endpoint.read, body, task, model.name)
             is_quick = endpoint.is_light and exchange.body_bytes <= _INLINE_BYTES
             answer = read() if is_quick else await exchange.unless_left(in_pool(read))
             if isinstance(answer, Work):
                 assert isinstance(task, BatchedTask)
+                record.input_tokens = answer.num_tokens
+                record.operation = "embeddings" if isinstance(task, Embedding) else ""
                 priority = _priority(exchange, body.get("priority") or 0)  # `read` has checked it
                 with ledger().holding(answer.held_bytes):
                     answer = await exchange.unless_left(task.arun_admitted(answer, priority))
             elif isinstance(answer, Translator):
+                record.operation = "text_completion" if "prompt" in body else "chat"
                 await self._compile(exchange, answer.prompts[0])
         if isinstance(answer, Translator):
-            await self._generate(exchange, model, answer, arrived)
+            await self._generate(exchange, model, answer, record)
         else:
             await exchange.respond_json(answer)
 
@@ -172,44 +169,59 @@ class EndpointRunner:
             await exchange.unless_left(asyncio.wrap_future(self._compiler.submit(grammar.compile)))
 
     async def _generate(
-        self, exchange: Exchange, model: Model, translator: Translator, arrived: float
+        self, exchange: Exchange, model: Model, translator: Translator, record: RequestRecord
     ) -> None:
-        job = model.require(TextGeneration).start(
-            translator.prompts,
-            translator.sampling,
+        generation = model.require(TextGeneration)
+        prompts, sampling = translator.prompts, translator.sampling
+        request = EngineRequest(_priority(exchange, sampling.priority))
+        job = generation.start(
+            prompts,
+            sampling,
             streams=translator.streams,
             scores_prompt=translator.scores_prompt,
-            request=EngineRequest(_priority(exchange, translator.sampling.priority)),
+            request=request,
         )
-        with job, exchange.on_leaving(job.fail):
+        recording = recording_job(job, request, generation, prompts, sampling)
+        with job, recording, exchange.on_leaving(job.fail):
             if translator.streams:
-                await self._stream(exchange, job, translator, model, arrived)
+                await self._stream(exchange, job, translator, record)
                 return
             await job.aresult()
-            if translator.sampling.logprobs is None:
-                await exchange.respond_json(translator.whole(job))
+            if sampling.logprobs is None:
+                answer = translator.whole(job)
             else:  # that is a lot of JSON to build
-                await exchange.respond_json(await asyncio.to_thread(translator.whole, job))
+                answer = await asyncio.to_thread(translator.whole, job)
+            record.response_id = _response_id(answer)
+            await exchange.respond_json(answer)
 
     async def _stream(
-        self, exchange: Exchange, job: Job, translator: Translator, model: Model, arrived: float
+        self, exchange: Exchange, job: Job, translator: Translator, record: RequestRecord
     ) -> None:
-        encode = translator.encode
-        exchange.failure_event = lambda error: encode([translator.failure(error)])
+        def noting_id(events: Iterable[Json]) -> Iterator[Json]:
+            for event in events:  # one at a time, since a translator may change what it has given
+                record.response_id = record.response_id or _response_id(event)
+                yield event
+
+        async def send(events: Iterable[Json], *, last: bool = False) -> None:
+            await exchange.write(translator.encode(noting_id(events), last=last), last=last)
+
+        exchange.failure_event = lambda error: translator.encode([translator.failure(error)])
         await exchange.begin(200, translator.content_type, STREAM_HEADERS)
-        await exchange.write(encode(translator.opening()))
-        first = True
+        await send(translator.opening())
         self._num_streams += 1
         try:
             async for deltas in job:
                 job.pace = min((self._num_streams - 1) * _SECONDS_PER_EVENT, _SLOWEST_PACE)
-                await exchange.write(encode(x for each in deltas for x in translator.update(each)))
-                if first:
-                    first = False
-                    self._note_first_token(model.name, time.perf_counter() - arrived)
+                await send(x for each in deltas for x in translator.update(each))
         finally:
             self._num_streams -= 1
-        await exchange.write(encode(translator.closing(job), last=True), last=True)
+        await send(translator.closing(job), last=True)
+
+
+def _response_id(event: Json) -> str:
+    """Anthropic's and the Responses' first events have the answer inside them. Ollama has no id."""
+    answers = (event, event.get("message"), event.get("response"))
+    return next((each["id"] for each in answers if isinstance(each, dict) and "id" in each), "")
 
 
 def _priority(exchange: Exchange, asked: int) -> int:

@@ -1,9 +1,7 @@
-"""`/health`, and `/metrics` for Prometheus."""
+"""`/health`, `/metrics` for Prometheus, and the start of each request's count and trace."""
 
-import bisect
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from itertools import accumulate
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 
 from prometheus_client import (
     CONTENT_TYPE_LATEST,
@@ -12,85 +10,105 @@ from prometheus_client import (
     ProcessCollector,
     generate_latest,
 )
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from inferry.core.manager import ModelManager
 from inferry.core.model import Control
-from inferry.core.statistics import PROCESS_COUNTS, Duration
-from inferry.protocols.kserve.metrics import TritonMetrics
+from inferry.core.records import RequestRecord
+from inferry.core.statistics import PROCESS_COUNTS
+from inferry.protocols.kserve.metrics import LatencyOptions, TritonMetrics
+from inferry.protocols.request_metrics import RequestMetrics
 from inferry.transport.asgi import Exchange
 from inferry.transport.routing import Route
+from inferry.transport.trace_options import TraceOptions
 
-_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0)
+# The readings that Kubernetes' inference gateway wants, and the names under which it looks.
+_VLLM_NAMES = {
+    "sequences_waiting": "vllm:num_requests_waiting",
+    "sequences_running": "vllm:num_requests_running",
+    "cache_usage_ratio": "vllm:kv_cache_usage_perc",
+}
 
 
-class _Timings:
-    """A histogram without prometheus_client's locks, which cost a tenth of a small request."""
-
-    def __init__(self, name: str, meaning: str, label: str) -> None:
-        self._name, self._meaning, self._label = f"inferry_{name}_seconds", meaning, label
-        self._counts: defaultdict[str, list[int]] = defaultdict(lambda: [0] * (len(_SECONDS) + 1))
-        self._sums: defaultdict[str, float] = defaultdict(float)
-
-    def observe(self, label: str, seconds: float) -> None:
-        self._counts[label][bisect.bisect_left(_SECONDS, seconds)] += 1
-        self._sums[label] += seconds
-
-    def total(self, labels: Iterable[str]) -> Duration:
-        known = self._counts.keys() & labels
-        return Duration(sum(sum(self._counts[k]) for k in known), sum(self._sums[k] for k in known))
-
-    def family(self) -> Metric:
-        family = HistogramMetricFamily(self._name, self._meaning, labels=[self._label])
-        for label, counts in self._counts.items():
-            buckets = zip([*map(str, _SECONDS), "+Inf"], accumulate(counts), strict=True)
-            family.add_metric([label], list(buckets), self._sums[label])
-        return family
+@dataclass(frozen=True)
+class MonitoringOptions:
+    triton: LatencyOptions = field(default_factory=LatencyOptions)
+    has_vllm_names: bool = False
+    traces: TraceOptions | None = None
 
 
 class Monitoring(Collector):
-    def __init__(self, models: ModelManager, control: Control | None) -> None:
-        self._models = models
-        self._triton = TritonMetrics(models, control)
+    def __init__(
+        self, models: ModelManager, control: Control | None, options: MonitoringOptions
+    ) -> None:
+        self._models, self._options = models, options
+        self.requests = RequestMetrics()
+        self._observe = self.requests.observe
+        self._triton = TritonMetrics(models, control, options.triton)
+        self._tracer = None
+        if options.traces:
+            from inferry.transport.tracing import Tracer
+
+            self._tracer = Tracer(options.traces)
         self._metrics = CollectorRegistry()
         self._metrics.register(self)
         ProcessCollector(registry=self._metrics)
-        self._requests: Counter[tuple[str, int]] = Counter()
-        self._durations = _Timings("http_request", "Time to the end of a response.", "route")
-        self._first_tokens = _Timings("first_token", "Time to a stream's first text.", "model")
-        self.note_first_token = self._first_tokens.observe
-        self.time_spent_on = self._durations.total
         self.routes = [
             Route("GET", "/health", self._answer_health),
             Route("GET", "/metrics", self._answer_metrics),
         ]
 
-    def note_request(self, route: str, status: int, seconds: float) -> None:
-        self._requests[route, status] += 1
-        self._durations.observe(route, seconds)
+    def watch(
+        self,
+        record: RequestRecord,
+        protocol: str,
+        method: str,
+        path: str,
+        headers: Mapping[bytes, bytes],
+    ) -> None:
+        """Sees that a request which may be for a model is counted when it ends, and traced."""
+        record.protocol, record.on_end = protocol, self._observe
+        if self._tracer:
+            self._tracer.begin(record, method, path, headers)
+
+    def close(self) -> None:
+        """Sends the spans that are left. It may block for a moment."""
+        if self._tracer:
+            self._tracer.close()
 
     def collect(self) -> Iterator[Metric]:
-        labels = ["route", "status"]
-        requests = CounterMetricFamily("inferry_http_requests", "Requests ended.", labels=labels)
-        for (route, status), count in self._requests.items():
-            requests.add_metric([route, str(status)], count)
-        yield from (requests, self._durations.family(), self._first_tokens.family())
+        self.requests.forget_all_but({(x.name, x.version) for x in self._models.every_version()})
+        yield from self.requests.families()
         for name, count in PROCESS_COUNTS.items():
             yield CounterMetricFamily(
                 f"inferry_{name}", f"{name.replace('_', ' ').capitalize()}.", count
             )
+        if tracer := self._tracer:
+            yield CounterMetricFamily("inferry_spans_started", "Spans made.", tracer.num_started)
+            yield CounterMetricFamily(
+                "inferry_spans_exported", "Spans that the collector took.", tracer.num_exported
+            )
+        yield from self._readings()
+        yield from self._memory()
+        yield from self._loading()
+
+    def _readings(self) -> Iterator[Metric]:
         families: dict[str, Metric] = {}
+
+        def add(name: str, meaning: str, labels: dict[str, str], value: float) -> None:
+            if name not in families:
+                kind = "counter" if name.endswith("_total") else "gauge"
+                families[name] = Metric(name.removesuffix("_total"), meaning, kind)
+            families[name].add_sample(name, labels, value)
+
         for model in self._models:
             for capability in model.capabilities:
-                for short_name, meaning, value in capability.readings():
-                    name = f"inferry_{short_name}"
-                    if name not in families:
-                        kind = "counter" if name.endswith("_total") else "gauge"
-                        families[name] = Metric(name.removesuffix("_total"), meaning, kind)
-                    families[name].add_sample(name, {"model": model.name}, value)
+                for name, meaning, value in capability.readings():
+                    add(f"inferry_{name}", meaning, {"model": model.name}, value)
+                    if self._options.has_vllm_names and name in _VLLM_NAMES:
+                        add(_VLLM_NAMES[name], meaning, {"model_name": model.name}, value)
         yield from families.values()
-        yield from self._memory()
 
     def _memory(self) -> Iterator[Metric]:
         models, ledger = self._models, self._models.ledger
@@ -101,13 +119,23 @@ class Monitoring(Collector):
         for labels, count in models.charges().items():
             charged.add_metric(labels, count)
         yield charged
-        for event in ("loads", "evictions"):
-            family = CounterMetricFamily(
-                f"inferry_model_{event}", f"{event.capitalize()}.", labels=["model"]
-            )
-            for (own, name), count in models.events.items():
-                if own == event:
-                    family.add_metric([name], count)
+
+    def _loading(self) -> Iterator[Metric]:
+        models = self._models
+        ready = GaugeMetricFamily(
+            "inferry_model_ready", "1 if it takes requests.", labels=["model", "version"]
+        )
+        for model in models.every_version():
+            ready.add_metric([model.name, model.version], model.state.takes_requests)
+        yield ready
+        for event in ("loads", "load_failures", "evictions"):
+            meaning = f"{event.replace('_', ' ').capitalize()}."
+            family = CounterMetricFamily(f"inferry_model_{event}", meaning, labels=["model"])
+            # From 0, since Prometheus sees no increase in a counter that first appears as 1.
+            counts = {model.name: 0 for model in models}
+            counts |= {name: count for (own, name), count in models.events.items() if own == event}
+            for name, count in counts.items():
+                family.add_metric([name], count)
             yield family
 
     async def _answer_health(self, exchange: Exchange) -> None:

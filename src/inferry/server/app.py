@@ -1,11 +1,12 @@
 """The ASGI application: models, the protocols that reach them, and what happens on an error."""
 
-import time
 from collections.abc import Callable, Mapping
+from time import monotonic
 
 from inferry.core.errors import InferryError, NotFoundError, WrongMethodError, quote
 from inferry.core.manager import ModelManager
 from inferry.core.model import Control, Model
+from inferry.core.records import CLIENT_LEFT, RequestRecord, current_record, note_error
 from inferry.core.statistics import Duration
 from inferry.protocols import tei, tokens
 from inferry.protocols.anthropic import routes as anthropic
@@ -13,7 +14,7 @@ from inferry.protocols.console.routes import ConsoleProtocol
 from inferry.protocols.endpoints import EndpointRunner
 from inferry.protocols.kserve import routes as kserve
 from inferry.protocols.kserve.service import Service, ServiceOptions
-from inferry.protocols.monitoring import Monitoring
+from inferry.protocols.monitoring import Monitoring, MonitoringOptions
 from inferry.protocols.ollama import routes as ollama
 from inferry.protocols.openai import audio
 from inferry.protocols.openai import routes as openai
@@ -34,9 +35,8 @@ from inferry.transport.asgi import (
     Send,
     as_refusal,
 )
+from inferry.transport.request_log import RequestLog
 from inferry.transport.routing import Route, Router
-
-_CLIENT_LEFT = 499  # the status that nginx logs for it
 
 
 class Server:
@@ -62,15 +62,16 @@ class App:
         options: ServiceOptions | None = None,
         *,
         metrics_port: int | None = None,
+        monitoring: MonitoringOptions | None = None,
         owners: object = None,
     ) -> None:
         self._owners = owners  # a generator closes when it is collected
         self.metrics_port = metrics_port
         self.service = Service(models, control, options or ServiceOptions())
-        self._monitoring = Monitoring(models, control)
+        self.monitoring = Monitoring(models, control, monitoring or MonitoringOptions())
         self._kserve = kserve.KServeProtocol(self.service)
         apis = openai.api(models), anthropic.API, ollama.api(models), tei.api(models), tokens.API
-        runner = EndpointRunner(models, self._monitoring.note_first_token)
+        runner = EndpointRunner(models)
         self._text_paths = {each.path for api in apis for each in api.endpoints} - {"/"}
         self._text_paths.update(audio.PATHS.values())
         routes = [route for api in apis for route in runner.routes_of(api)] + self._kserve.routes
@@ -79,11 +80,11 @@ class App:
             *PredictProtocol(models).routes,
             *TFServingProtocol(self.service).routes,
             *TorchServeProtocol(self.service).routes,
-            *self._monitoring.routes,
+            *self.monitoring.routes,
             *OpenApiProtocol(apis).routes,
             *ConsoleProtocol(models, control, self._text_requests).routes,
         ]
-        self._router, self._metrics_router = Router(routes), Router(self._monitoring.routes)
+        self._router, self._metrics_router = Router(routes), Router(self.monitoring.routes)
 
     async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
@@ -98,36 +99,48 @@ class App:
         """What answers a POST without ASGI, for a server that can make use of that."""
         if (answer := self._kserve.fast_handler(path, headers)) is None:
             return None
-        note = self._monitoring.note_request
+        watch, route = self.monitoring.watch, self.monitoring.requests.routes[kserve.LABEL]
 
         def counted(body: bytes, on_reply: Callable[[HttpReply], object]) -> Cancel | None:
             def finish(reply: HttpReply) -> None:
-                note(kserve.LABEL, reply.status, time.perf_counter() - started)
+                route.note(reply.status, monotonic() - record.began)
+                record.end()
                 on_reply(reply)
 
             def leave() -> None:
                 if cancel and cancel():
-                    note(kserve.LABEL, _CLIENT_LEFT, time.perf_counter() - started)
+                    route.note(CLIENT_LEFT, monotonic() - record.began)
+                    record.note_left()
+                    record.end()
 
-            started = time.perf_counter()
-            cancel = answer(body, finish)
+            record = RequestRecord()
+            watch(record, "http", "POST", path, headers)
+            cancel = record.run(answer, body, finish)
             return leave
 
         return counted
 
     def refusal(self, path: str, error: InferryError) -> HttpReply:
         """For a request that is turned away before it reaches its route."""
+        note_error(error)
         return _refusal(self._refusal_router.find("POST", path)[0], error)
 
     def _text_requests(self) -> Duration:
         """Those that are counted by their routes. A model of tensors keeps its own count."""
-        total = self._monitoring.time_spent_on([*self._text_paths, "/predict/"])
+        total = self.monitoring.requests.time_spent_on([*self._text_paths, "/predict/"])
         total.add(self.service.item_requests.seconds, self.service.item_requests.count)
         return total
 
     async def _serve(self, exchange: Exchange, router: Router) -> None:
-        started = time.perf_counter()
         route, parameters = router.find(exchange.method, exchange.path)
+        entry = current_record.get()  # from the middleware, which a mounted app lacks
+        record = entry if isinstance(entry, RequestLog) else RequestRecord()
+        if route and exchange.method in ("POST", "PUT"):
+            protocol = "spool" if exchange.is_background else "http"
+            self.monitoring.watch(
+                record, protocol, exchange.method, exchange.path, exchange.headers
+            )
+        token = current_record.set(record)
         try:
             try:
                 if route is None:
@@ -141,11 +154,17 @@ class App:
             except Exception as error:
                 status = await _refuse(exchange, route, as_refusal(error))
         except ClientLeftError:
-            status = _CLIENT_LEFT
+            status = CLIENT_LEFT
+            record.note_left()
+        except BaseException as error:  # as when Ray cancels the task of a client that has left
+            record.note_error(error)
+            raise
         finally:
+            current_record.reset(token)
             exchange.close()
-        seconds = time.perf_counter() - started
-        self._monitoring.note_request(route.label if route else "other", status, seconds)
+            record.end()
+        label = route.label if route else "other"
+        self.monitoring.requests.routes[label].note(status, monotonic() - record.began)
 
 
 def _no_route(path: str, router: Router) -> NotFoundError:
@@ -160,6 +179,7 @@ def _refusal(route: Route | None, error: InferryError) -> HttpReply:
 
 
 async def _refuse(exchange: Exchange, route: Route | None, error: InferryError) -> int:
+    note_error(error)
     reply = _refusal(route, error)
     if exchange.status is not None:  # too late for a status: a stream ends with an error event
         event = exchange.failure_event

@@ -14,8 +14,8 @@ from queue import SimpleQueue
 from inferry.core import limits
 from inferry.core.errors import LoadError, printable
 from inferry.core.process import WORKERS_LOG_HERE
+from inferry.core.records import current_record
 from inferry.core.statistics import PROCESS_COUNTS
-from inferry.transport.request_log import request_id
 
 _FLUSH_SECONDS = 1
 
@@ -24,18 +24,20 @@ class _Formatter(logging.Formatter):
     """Only the first line of an entry starts at the margin, so that no text can forge one."""
 
     def format(self, record: logging.LogRecord) -> str:
-        identity = request_id.get()
-        record.request = f"[{identity}] " if identity else ""
+        request = current_record.get()
+        record.request = f"[{request.id}] " if request and request.id else ""
         return printable(super().format(record)).replace("\n", "\n    ")
 
 
 class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
+        request = current_record.get()
         entry = {
             "time": datetime.fromtimestamp(record.created, timezone.utc).isoformat(),
             "level": record.levelname.lower(),
             "message": super().format(record),
-            "request_id": request_id.get(),
+            "request_id": (request and request.id) or None,
+            "trace_id": (request and request.trace_id) or None,
             **getattr(record, "facts", {}),
         }
         return json.dumps({name: value for name, value in entry.items() if value is not None})
@@ -99,9 +101,8 @@ def start_logging(
     plain = _Formatter("%(asctime)s %(levelname)s %(request)s%(message)s")
     handler.setFormatter(_JsonFormatter() if as_json else plain)
     handler.addFilter(lambda record: record.levelno in levels)
-    log = logging.getLogger("inferry")
-    log.setLevel(min(levels, default=logging.CRITICAL))
-    for each in (log, logging.getLogger("uvicorn"), logging.getLogger("asyncio")):
+    logging.getLogger("inferry").setLevel(min(levels, default=logging.CRITICAL))
+    for each in map(logging.getLogger, ("inferry", "uvicorn", "asyncio", "opentelemetry")):
         each.addHandler(handler)
         each.propagate = False
     if as_json:  # then what models and libraries log must be JSON too

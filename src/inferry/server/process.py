@@ -51,10 +51,16 @@ class Process(uvicorn.Server):
         self._drain_seconds, self._on_ready = drain_seconds, on_ready
         self._failure: Exception | None = None
         metrics_port = ports.metrics.getsockname()[1] if ports.metrics else None
-        options = startup.config.service
-        app = App(startup.models, startup.repository, options, metrics_port=metrics_port)
+        app = App(
+            startup.models,
+            startup.repository,
+            startup.config.service,
+            metrics_port=metrics_port,
+            monitoring=startup.config.monitoring,
+        )
+        self._monitoring = app.monitoring
         guarded_app = AccessMiddleware(app, access)
-        self._grpc = Http2Server(partial(accept, app.service, access))
+        self._grpc = Http2Server(partial(accept, app.service, access, watch=app.monitoring.watch))
         self._parted = asyncio.Event()
         self.has_loaded = False
         self._spool = None
@@ -83,6 +89,7 @@ class Process(uvicorn.Server):
         gc.freeze()
         gc.set_threshold(_YOUNG_OBJECTS)
         uvloop.run(self._run())
+        self._monitoring.close()
         if self._failure:
             raise self._failure
         # A load can't be interrupted, and Python can't wind down beside one.

@@ -5,6 +5,7 @@ import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from time import monotonic
 from typing import NamedTuple
 
 from inferry.core.conversation import Event, Text
@@ -50,7 +51,9 @@ class Job:
         self.completions = [each.completion for each in answers]
         self.streams = streams
         self.pace = 0.0  # seconds after a choice's delta in which its next tokens gather
-        self.first_token_time: float | None = None  # by `time.monotonic`
+        self.submit_time = monotonic()
+        self.first_token_time: float | None = None
+        self.end_time: float | None = None  # of its last choice, if all have finished
         self._answers = answers
         self._on_cancel = on_cancel
         self._lock = threading.RLock()  # a finalizer may cancel while it is held
@@ -70,6 +73,7 @@ class Job:
             self._posted.append(progress)
             if progress.finish_reason:
                 self._unfinished -= 1
+                self.end_time = None if self._unfinished else monotonic()
             self._notify()
 
     def fail(self, error: BaseException) -> None:

@@ -4,10 +4,11 @@ import asyncio
 import re
 import struct
 import urllib.parse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from inferry.core import limits
 from inferry.core.errors import (
+    DeadlineError,
     InferryError,
     InvalidRequestError,
     ModelError,
@@ -15,6 +16,7 @@ from inferry.core.errors import (
     UnavailableError,
     kind_of,
 )
+from inferry.core.records import RequestRecord
 from inferry.core.tensors import Buffer
 from inferry.transport.access import Fields
 from inferry.transport.asgi import as_refusal
@@ -47,6 +49,7 @@ _STATUSES = {
     "INTERNAL": 13,
     "UNAVAILABLE": 14,
 }
+CANCELLED = _STATUSES["CANCELLED"]
 _BY_HTTP_STATUS = {401: 16, 403: 7, 413: 8}  # which Triton's kinds don't tell apart
 _TIMEOUT = re.compile(rb"(\d{1,8})([HMSmun])")
 _UNIT_SECONDS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
@@ -54,12 +57,34 @@ _NAME_BYTES = 256  # of a method or an encoding. A call keeps no more of its met
 _DETAILS_BYTES = 2000  # they are percent-encoded, and a client takes 8 KiB of headers
 
 
+# Given a record, its protocol, method, path and headers, sees that it is counted and traced.
+Watch = Callable[[RequestRecord, str, str, str, Fields], None]
+
+
+def new_record(path: bytes, headers: Fields) -> RequestRecord:
+    if is_logging_requests():
+        return RequestLog("gRPC", path.decode(errors="replace"), headers)
+    return RequestRecord()
+
+
+def end_record(record: RequestRecord, status: int) -> None:
+    """`status` is gRPC's."""
+    if status == CANCELLED:
+        record.note_left()
+    record.end()
+    if isinstance(record, RequestLog):
+        record.close(status)
+
+
+def status_of(error: InferryError) -> int:
+    return _BY_HTTP_STATUS.get(error.status) or _STATUSES[kind_of(error)]
+
+
 class GrpcCall:
     """A subclass takes messages in `_on_message`, and answers with `_write` and `_end`."""
 
     _has_begun = _has_ended = False
-    _status = _STATUSES["CANCELLED"]
-    _entry: RequestLog | None = None
+    _status = CANCELLED
     _timer: asyncio.TimerHandle | None = None
     _counted = 0  # bytes of its input, as its connection last heard
 
@@ -71,8 +96,7 @@ class GrpcCall:
         self._input = bytearray()
         self._path = headers.get(b":path", b"")[:_NAME_BYTES]
         self._encoding = headers.get(b"grpc-encoding", b"identity")[:_NAME_BYTES]
-        if is_logging_requests():
-            self._entry = RequestLog("gRPC", self._path.decode(errors="replace"), headers)
+        self.record = new_record(self._path, headers)
         if b"grpc-timeout" in headers and (timeout := _TIMEOUT.fullmatch(headers[b"grpc-timeout"])):
             seconds = int(timeout[1]) * _UNIT_SECONDS[timeout[2]]
             self._timer = asyncio.get_running_loop().call_later(seconds, self._expire, seconds)
@@ -98,7 +122,7 @@ class GrpcCall:
                 if is_compressed:
                     most_inflated = min(most, self._max_inflated_bytes)
                     content = inflate(bytes(content), self._encoding, most_inflated)
-                self._on_message(content)
+                self.record.run(self._on_message, content)
         except Exception as error:
             self._end(error)
         if buffer or self._counted:
@@ -115,15 +139,16 @@ class GrpcCall:
         self._drop_input()
         if self._timer:
             self._timer.cancel()
-        if self._entry:
-            self._entry.close(self._status)
+        end_record(self.record, self._status)
 
     def _on_message(self, content: Buffer) -> None:
         raise NotImplementedError
 
     def _expire(self, seconds: float) -> None:
         """Closing its stream withdraws its work."""
-        self._end(ModelError(f"The call's deadline of {seconds:g} s passed.", "DEADLINE_EXCEEDED"))
+        cause = f"The call's deadline of {seconds:g} s passed."
+        self.record.note_error(DeadlineError(cause))
+        self._end(ModelError(cause, "DEADLINE_EXCEEDED"))
         self._stream.connection.reset(self._stream, Code.CANCEL)  # if it can't take the status
 
     def _count_input(self) -> None:
@@ -157,7 +182,8 @@ class GrpcCall:
             if error:
                 self._drop_input()
                 refusal = as_refusal(error)
-                self._status = _BY_HTTP_STATUS.get(refusal.status) or _STATUSES[kind_of(refusal)]
+                self.record.note_error(refusal)
+                self._status = status_of(refusal)
                 trailers = _failure(self._status, refusal)
             self._stream.end(trailers if self._has_begun else _OPENING + trailers)
 

@@ -7,6 +7,7 @@ from functools import partial
 from inferry.core.errors import InferryError, InvalidRequestError, quote
 from inferry.core.inference import Answer, Response, TensorModel
 from inferry.core.memory import ledger
+from inferry.core.records import note_error
 from inferry.protocols.kserve import bodies
 from inferry.protocols.kserve.service import Service
 from inferry.transport.asgi import INLINE_BYTES, Cancel, HttpReply, as_refusal, by_size
@@ -54,7 +55,7 @@ class Inference:
             parsed = bodies.parse(model, body, json_bytes, self._service.memory)
             answer = model.submit(parsed.request)
         except Exception as error:
-            on_reply(refusal(as_refusal(error)))
+            on_reply(_failure(error))
             return None
         answer.add_done_callback(partial(self._reply, parsed, on_reply))
         return answer.cancel
@@ -87,7 +88,7 @@ class Inference:
                 return
             reply = _rendered(parsed, response)
         except Exception as error:
-            on_reply(refusal(as_refusal(error)))
+            on_reply(_failure(error))
             return
         if self._encoding and len(reply.body) >= _COMPRESSED_BYTES:
             _in_thread(on_reply, partial(self._compressed, reply))
@@ -102,6 +103,11 @@ class Inference:
             return reply
         headers = [*reply.headers, (b"content-encoding", self._encoding)]
         return reply._replace(body=compress(reply.body, self._encoding), headers=headers)
+
+
+def _failure(error: Exception) -> HttpReply:
+    note_error(told := as_refusal(error))
+    return refusal(told)
 
 
 def _rendered(parsed: bodies.ParsedBody, response: Response) -> HttpReply:
@@ -119,4 +125,4 @@ def _in_thread(on_reply: OnReply, make: Callable[[], HttpReply]) -> None:
 def _pass_on(on_reply: OnReply, work: asyncio.Future[HttpReply]) -> None:
     if not work.cancelled():
         error = work.exception()
-        on_reply(refusal(as_refusal(error)) if isinstance(error, Exception) else work.result())
+        on_reply(_failure(error) if isinstance(error, Exception) else work.result())

@@ -173,8 +173,7 @@ class DynamicBatcher(TensorExecutor):
         while batch := self._queue.take(now):
             if not batch[0].has_run:
                 self._stop_waiting(batch)
-                waited = sum([now - call.arrived for call in batch])
-                self._statistics.requests["queue"].add(waited, len(batch))
+                self._statistics.requests["queue"].add_each([now - x.arrived for x in batch])
             self._release([call for call in batch if call.answer.done()])
             if batch := [call for call in batch if not call.answer.done()]:
                 return batch
@@ -182,8 +181,14 @@ class DynamicBatcher(TensorExecutor):
 
     async def _run(self, instance: Instance, batch: list[TensorCall]) -> None:
         left = self._running_since[instance] = monotonic()
+        spans = []
         for call in batch:
             call.has_run, call.withdraw = True, None
+            if record := call.record:
+                record.note_wait(call.began, left)
+                if record.span:
+                    spans.append(record.span)
+        ended = 0.0
         try:
             began, ended = await instance.run(self._arrange(batch) if self._arrange else batch)
         except Exception as error:
@@ -194,6 +199,10 @@ class DynamicBatcher(TensorExecutor):
             self._release(batch)
         finally:
             del self._running_since[instance]
+            if spans:
+                sizes = {"batch.requests": len(batch), "batch.rows": sum(x.rows for x in batch)}
+                for span in spans:
+                    span.add_child("batch", left, ended or monotonic(), sizes)
 
     def _recover(self, batch: list[TensorCall], error: Exception) -> None:
         name, crashed = batch[0].signature.name, isinstance(error, CrashError)
@@ -214,6 +223,8 @@ class DynamicBatcher(TensorExecutor):
                 self._queue.put(call, call.arrived)
             else:
                 self._stop_waiting([call])
+                if call.record:
+                    call.record.note_wait(call.began, now)
                 waited = f"{(now - call.arrived) * 1e3:.1f} ms in the queue"
                 self._fail([call], DeadlineError(f"Request timeout expired after {waited}."))
 

@@ -12,6 +12,7 @@ from inferry.batching.queue import Ticket
 from inferry.core.errors import InferryError, UnavailableError
 from inferry.core.inference import NO_MORE, Answer, Request, Response, Sink, TensorModel
 from inferry.core.model import State
+from inferry.core.records import current_record
 from inferry.core.tensors import Tensors
 from inferry.repository.signature import InputLayout, Signature
 
@@ -29,6 +30,7 @@ class TensorCall(Ticket):
     cache_key: bytes | None = None
     level = 0  # of priority
     has_run = False
+    first_emit_time: float | None = None
 
     def __init__(
         self, request: Request, signature: Signature, layout: InputLayout, sink: Sink | None = None
@@ -39,12 +41,14 @@ class TensorCall(Ticket):
         self.outputs: Sequence[str] = request.outputs or signature.output_names
         self.began = monotonic()
         self.answer: Answer = asyncio.get_running_loop().create_future()
+        self.record = current_record.get()
         self.context = copy_context()  # in which the log knows the request's id
         self.answer.add_done_callback(self._end, context=self.context)
 
     def emit(self, response: Response) -> None:
         """Passes on a response of the model's that isn't the last."""
         if self.sink and not self.answer.done():
+            self.first_emit_time = self.first_emit_time or monotonic()
             try:
                 self.sink(self._present(response))
             except InferryError as error:

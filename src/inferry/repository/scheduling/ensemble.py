@@ -1,14 +1,17 @@
 """Ensembles: each step runs as soon as its inputs are there."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from time import monotonic
 from typing import NamedTuple
 
 from inferry.core.errors import InferryError, InvalidRequestError, quote
 from inferry.core.inference import NO_MORE, Answer, Request, Response, TensorModel
 from inferry.core.model import State
+from inferry.core.records import RequestRecord
 from inferry.core.registry import Registry
 from inferry.core.statistics import Statistics
 from inferry.core.tensors import Array, Tensors, TensorSpec
@@ -118,7 +121,8 @@ class Ensemble(TensorExecutor):
                 for step in [step for step in steps if known.issuperset(step.inputs.values())]:
                     member = step.member(self._models)
                     if not (member.is_decoupled and self._is_decoupled):
-                        running[member.submit(step.request(member, tensors, call.request))] = step
+                        request = step.request(member, tensors, call.request)
+                        running[_submit(member, request, _step_record(call, member))] = step
                         steps.remove(step)
                     else:
                         fork = step
@@ -137,12 +141,14 @@ class Ensemble(TensorExecutor):
             return self._response(call, tensors)
         steps.remove(fork)
         member = fork.member(self._models)
-        with member.stream(fork.request(member, tensors, call.request)) as responses:
+        request, record = fork.request(member, tensors, call.request), _step_record(call, member)
+        with _ending_on_error(record), record.run(member.stream, request) as responses:
             async for part in responses:
                 if part is not NO_MORE:
                     response = await self._flow(call, tensors | fork.results(part), steps, absent)
                     if response.outputs:
                         call.emit(response._replace(is_last=False))
+        record.end()
         return NO_MORE
 
     def _response(self, call: TensorCall, tensors: Tensors) -> Response:
@@ -154,6 +160,35 @@ class Ensemble(TensorExecutor):
         specs = call.signature.outputs
         names = [name for name in call.outputs if name in tensors]
         return Response({name: _fit_batch(tensors[name], specs[name]) for name in names})
+
+
+def _step_record(call: TensorCall, member: TensorModel) -> RequestRecord:
+    return (call.record or RequestRecord()).step(member.name, member.version)
+
+
+def _submit(member: TensorModel, request: Request, record: RequestRecord) -> Answer:
+    with _ending_on_error(record):
+        answer = record.run(member.submit, request)
+    answer.add_done_callback(partial(_end_step, record))
+    return answer
+
+
+def _end_step(record: RequestRecord, answer: Answer) -> None:
+    if answer.cancelled():
+        record.note_left()
+    elif error := answer.exception() or answer.result().error:
+        record.note_error(error)
+    record.end()
+
+
+@contextmanager
+def _ending_on_error(record: RequestRecord) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        record.note_error(error)
+        record.end()
+        raise
 
 
 def check_members(config: Message, models: Registry, report: Report) -> None:

@@ -16,8 +16,9 @@ from inferry.core.tensors import Buffer
 from inferry.protocols.kserve.grpc import messages, methods
 from inferry.protocols.kserve.grpc.streams import InferenceStream
 from inferry.protocols.kserve.service import Service
+from inferry.repository import protos
 from inferry.transport.access import Access, Fields, Need
-from inferry.transport.grpc import GrpcCall, NonGrpcRequest, RefusedCall
+from inferry.transport.grpc import GrpcCall, NonGrpcRequest, RefusedCall, Watch, new_record
 from inferry.transport.header_blocks import OVERSIZED
 from inferry.transport.http2 import Code, Http2Stream
 
@@ -40,10 +41,31 @@ _MOST_BYTES = {
     # Anyone may send these.
     **{path: limits.HEAD_BYTES for path, need in _NEEDS.items() if need is Need.NOTHING},
 }
+# These run no model. A stream's requests are watched one by one.
+_UNWATCHED = {*_NEEDS, *(f"{methods.SERVICE}{name}".encode() for name in protos.METHODS)} - {_INFER}
+# A stream keeps no more of its metadata than these, of this length.
+_KEPT_HEADERS, _KEPT_BYTES = (b"traceparent", b"tracestate", b"x-request-id"), 512
 
 
-def accept(service: Service, access: Access, stream: Http2Stream, headers: Fields) -> GrpcCall:
+def accept(
+    service: Service,
+    access: Access,
+    stream: Http2Stream,
+    headers: Fields,
+    watch: Watch = lambda *_: None,
+) -> GrpcCall:
     path = headers.get(b":path", b"")
+    call = _call_for(service, access, stream, headers, path)
+    if isinstance(call, StreamingCall):
+        call.watch = watch
+    elif path not in _UNWATCHED:
+        watch(call.record, "grpc", "gRPC", path.decode("latin-1"), headers)
+    return call
+
+
+def _call_for(
+    service: Service, access: Access, stream: Http2Stream, headers: Fields, path: bytes
+) -> GrpcCall:
     if headers is OVERSIZED:
         cause = f"The metadata is over the limit of {limits.HEAD_BYTES} bytes."
         return RefusedCall(stream, headers, TooLargeError(cause))
@@ -103,8 +125,11 @@ class UnaryCall(GrpcCall):
 
 
 class StreamingCall(GrpcCall):
+    watch: Watch
+
     def __init__(self, service: Service, stream: Http2Stream, headers: Fields, most: int) -> None:
         super().__init__(stream, headers, most, service.options.max_body_bytes)
+        self._headers = {k: headers[k][:_KEPT_BYTES] for k in _KEPT_HEADERS if k in headers}
         stops = headers.get(b"triton_grpc_error") == b"true"
         self._requests = InferenceStream(service, self._write, self._end, stops_on_error=stops)
         self._begin()  # some clients wait for the headers before they send
@@ -118,7 +143,9 @@ class StreamingCall(GrpcCall):
         self._requests.cancel()
 
     def _on_message(self, content: Buffer) -> None:
-        self._requests.receive(content)
+        record = new_record(_STREAM, self._headers)
+        self.watch(record, "grpc", "gRPC", _STREAM.decode(), self._headers)
+        record.run(self._requests.receive, content, record)
 
     def _write(self, parts: Sequence[Buffer]) -> None:
         stream = self._stream

@@ -8,12 +8,14 @@ from typing import Any
 from inferry.core import limits
 from inferry.core.errors import InferryError, QueueFullError
 from inferry.core.inference import NO_MORE, Answer, Response
+from inferry.core.records import RequestRecord
 from inferry.core.tensors import Buffer
 from inferry.protocols.kserve.grpc import messages
 from inferry.protocols.kserve.grpc.decoding import delimited
 from inferry.protocols.kserve.service import Service
 from inferry.repository import protos
 from inferry.transport.asgi import as_refusal
+from inferry.transport.grpc import CANCELLED, end_record, status_of
 
 _INFER_RESPONSE = 2  # its number in a ModelStreamInferResponse
 
@@ -25,6 +27,17 @@ class _PendingRequest:
     parsed: messages.ParsedMessage
     answer: Answer | None = None
     last: Response | None = None
+    status = 0  # gRPC's
+
+    def __init__(self, record: RequestRecord) -> None:
+        self.record = record
+
+    def note_error(self, error: InferryError) -> None:
+        self.record.note_error(error)
+        self.status = self.status or status_of(error)
+
+    def end(self) -> None:
+        end_record(self.record, self.status)
 
 
 class InferenceStream:
@@ -47,20 +60,22 @@ class InferenceStream:
         self._streaming: set[_PendingRequest] = set()
         self._expects_more = True
 
-    def receive(self, content: Buffer) -> None:
-        if len(self._in_order) >= limits.GRPC_STREAM_REQUESTS:
-            count = len(self._in_order)
-            self._stop(QueueFullError(f"{count} requests of the stream are unanswered."))
-            return
-        pending = _PendingRequest()
+    def receive(self, content: Buffer, record: RequestRecord) -> None:
+        pending, count = _PendingRequest(record), len(self._in_order)
         self._in_order[pending] = None
+        if count >= limits.GRPC_STREAM_REQUESTS:
+            pending.note_error(
+                error := QueueFullError(f"{count} requests of the stream are unanswered.")
+            )
+            self._stop(error)
+            return
         try:
             message, raw = messages.decode_request(content, self._service)
             pending.id = message.id
             submit = partial(self._submit, pending, message, raw)
             pending.answer = self._service.when_loaded(message.model_name, len(content), submit)
-        except Exception as error:
-            self._finish(pending, Response({}, error=as_refusal(error)))
+        except Exception as failure:
+            self._finish(pending, Response({}, error=as_refusal(failure)))
             return
         pending.answer.add_done_callback(partial(self._on_answer, pending))
 
@@ -79,6 +94,8 @@ class InferenceStream:
         for pending in (*self._in_order, *self._streaming):
             if pending.answer:
                 pending.answer.cancel()
+            pending.status = pending.status or CANCELLED
+            pending.end()
         self._in_order.clear()
         self._streaming.clear()
 
@@ -104,11 +121,14 @@ class InferenceStream:
         if pending in self._streaming:
             self._streaming.remove(pending)
             self._send(pending, last)
+            pending.end()
         self._advance()
 
     def _advance(self) -> None:
         while self._in_order and (last := next(iter(self._in_order)).last):
-            self._send(self._in_order.popitem(last=False)[0], last)
+            pending, _ = self._in_order.popitem(last=False)
+            self._send(pending, last)
+            pending.end()
         if not (self._expects_more or self._in_order or self._streaming):
             self._end(None)
 
@@ -122,6 +142,8 @@ class InferenceStream:
                 tail = messages.render(pending.parsed, response, message.infer_response)
         except Exception as failure:
             message, error = protos.ModelStreamInferResponse(), as_refusal(failure)
+        if error:
+            pending.note_error(error)
         if error and self._stops_on_error:
             self._stop(error)
             return
