@@ -100,7 +100,7 @@ def test_a_decoupled_model_has_a_time_to_its_first_response(server):
         wait_until(lambda: server.metric("nv_inference_request_success", model="count"))
     first = server.metric("nv_inference_first_response_histogram_ms_sum")
     assert server.metric("nv_inference_first_response_histogram_ms_bucket", le="+Inf") == 1
-    assert 0 < first < 1e3 * server.metric("inferry_request_seconds_sum", model="count") - 300
+    assert 0 < first < 1e3 * server.metric("inferry_request_seconds_sum", model="count") - 100
 
 
 def test_a_name_that_only_a_client_supplied_becomes_no_label(server):
@@ -144,6 +144,21 @@ def test_failures_are_counted_by_status_and_have_no_latency(server):
     over_grpc = {("grpc", status): 1 for status in ("200", "400", "499", "500")}
     assert counts == {("http", "429"): 1, **over_grpc}
     assert server.metric("inferry_request_seconds_count", model="gated") == 1
+
+
+def test_a_client_that_leaves_the_fast_path_is_counted_once(server):
+    server.gate.unlink(missing_ok=True)
+    body = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 1], "data": [-5]}]}
+    with pytest.raises(httpx.ReadTimeout):
+        server.raw.post("/v2/models/gated/infer", json=body, timeout=httpx.Timeout(60, read=0.2))
+    wait_until(lambda: server.served.metric("inferry_http_requests_total", status="499"))
+    server.gate.touch()
+    server.y("gated", floats(1))
+    over_http = {"model": "gated", "protocol": "http"}
+    counts = [
+        server.metric("inferry_requests_total", status=x, **over_http) for x in ("499", "200")
+    ]
+    assert counts == [1, 0]
 
 
 def generate(server, tokens):

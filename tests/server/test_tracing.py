@@ -45,7 +45,7 @@ def collector():
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory, collector, llama):
+def server(tmp_path_factory, collector, llama, endless):
     root = tmp_path_factory.mktemp("traced")
     models = root / "models"
     config = f"max_batch_size: 4 dynamic_batching {{}}\n{zoo.SCALE}"
@@ -61,7 +61,9 @@ def server(tmp_path_factory, collector, llama):
     flags += [f"--trace-config=opentelemetry,url={collector.url}/v1/traces"]
     flags += ["--trace-config=rate=0", "--trace-config", "opentelemetry,resource=service.name=shop"]
     flags += ["--log-requests", "--log-format=json", "--log-file", root / "log"]
-    with inferry_serving(models, llama, encoder, f"{root}/mine.py:same", *flags) as clients:
+    with inferry_serving(
+        models, llama, endless, encoder, f"{root}/mine.py:same", *flags
+    ) as clients:
 
         def lines(trace):
             entries = map(json.loads, (root / "log").read_text().split("\n")[:-1])
@@ -148,6 +150,18 @@ def test_a_stream_of_anthropics_is_logged_with_its_id(server):
     with anthropic.Anthropic(base_url=server.served.url, api_key="-") as client:
         first, *_ = client.messages.create(**CHAT, stream=True, extra_headers=headers)
     assert server.line(trace)["response_id"] == first.message.id
+
+
+def test_a_stream_that_its_client_leaves_is_logged_with_what_it_had_come_to(server, collector):
+    trace, headers = new_trace()
+    asked = {"model": "endless", "prompt": "a", "max_tokens": 100_000, "ignore_eos": True}
+    body = {**asked, "stream": True}
+    with server.raw.stream("POST", "/v1/completions", json=body, headers=headers) as reply:
+        next(reply.iter_lines())
+    line = server.line(trace)
+    assert "withdrawn" in line["error"]
+    assert 0 < line["output_tokens"] < 100_000
+    assert collector.trace(trace, 4)[0].attributes["inferry.status"] == 499
 
 
 @pytest.mark.parametrize(

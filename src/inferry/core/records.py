@@ -94,14 +94,16 @@ class RequestRecord:
             self.status, self.error_type = CLIENT_LEFT, "Cancelled"
             self.cause = "The request was withdrawn before its answer was complete."
 
-    def end(self) -> None:
-        """A second call does nothing."""
+    def end(self) -> float:
+        """Returns how long it took. A second call counts nothing."""
+        seconds = monotonic() - self.began
         if on_end := self.on_end:
             self.on_end = None
-            on_end(self, monotonic() - self.began)
+            on_end(self, seconds)
         if span := self.span:
             self.span = None
             span.close(self)
+        return seconds
 
 
 current_record = ContextVar[RequestRecord | None]("current_record", default=None)

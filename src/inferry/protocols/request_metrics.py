@@ -21,7 +21,7 @@ _Labels = tuple[str, ...]
 
 class RouteSeries:
     def __init__(self) -> None:
-        self.statuses = Counter[int]()
+        self.statuses = defaultdict[int, int](int)
         self.durations = Histogram(_SECONDS)
 
     def note(self, status: int, seconds: float) -> None:
@@ -44,13 +44,11 @@ class RequestMetrics:
 
     def observe(self, record: RequestRecord, seconds: float) -> None:
         """Only answers have a latency, since quick refusals would hide slow ones."""
-        if record.status == 200 and not record.model:
-            return
         series = self._models[record.model, record.version, record.protocol]
-        if record.status == 200:
-            series.durations.observe(seconds)
-        else:
+        if record.status != 200:
             series.failures[record.status] += 1
+        elif record.model:
+            series.durations.observe(seconds)
         if record.queue_seconds is not None:
             series.waits.observe(record.queue_seconds)
         if record.token_seconds is not None:

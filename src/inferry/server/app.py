@@ -1,7 +1,6 @@
 """The ASGI application: models, the protocols that reach them, and what happens on an error."""
 
 from collections.abc import Callable, Mapping
-from time import monotonic
 
 from inferry.core.errors import InferryError, NotFoundError, WrongMethodError, quote
 from inferry.core.manager import ModelManager
@@ -103,15 +102,13 @@ class App:
 
         def counted(body: bytes, on_reply: Callable[[HttpReply], object]) -> Cancel | None:
             def finish(reply: HttpReply) -> None:
-                route.note(reply.status, monotonic() - record.began)
-                record.end()
+                route.note(reply.status, record.end())
                 on_reply(reply)
 
             def leave() -> None:
                 if cancel and cancel():
-                    route.note(CLIENT_LEFT, monotonic() - record.began)
                     record.note_left()
-                    record.end()
+                    route.note(CLIENT_LEFT, record.end())
 
             record = RequestRecord()
             watch(record, "http", "POST", path, headers)
@@ -162,9 +159,8 @@ class App:
         finally:
             current_record.reset(token)
             exchange.close()
-            record.end()
-        label = route.label if route else "other"
-        self.monitoring.requests.routes[label].note(status, monotonic() - record.began)
+            seconds = record.end()
+        self.monitoring.requests.routes[route.label if route else "other"].note(status, seconds)
 
 
 def _no_route(path: str, router: Router) -> NotFoundError:

@@ -76,20 +76,21 @@ class Tracer:
             attributes = {"rpc.system": "grpc", "rpc.method": path.lstrip("/")}
         else:
             attributes = {"http.request.method": method, "url.path": path}
-        span = self.start(method, context, record.began, attributes, trace.SpanKind.SERVER)
+        clock = _Clock()
+        span = self.start(method, context, clock(record.began), attributes, trace.SpanKind.SERVER)
         record.trace_id = trace.format_trace_id(span.get_span_context().trace_id)
-        record.span = _RequestSpan(self, span, is_root=True)
+        record.span = _RequestSpan(self, span, clock, is_root=True)
 
     def start(
         self,
         name: str,
         context: Context,
-        began: float,
+        began_ns: int,
         attributes: Attributes | None = None,
         kind: trace.SpanKind = trace.SpanKind.INTERNAL,
     ) -> trace.Span:
         self.num_started += 1
-        return self._tracer.start_span(name, context, kind, attributes, start_time=_epoch_ns(began))
+        return self._tracer.start_span(name, context, kind, attributes, start_time=began_ns)
 
     def close(self) -> None:
         """The SDK would wait half a minute for a collector that is down."""
@@ -106,9 +107,21 @@ class Tracer:
         return True
 
 
+class _Clock:
+    """From `time.monotonic` to the epoch's nanoseconds. A trace has one, so its spans line up."""
+
+    def __init__(self) -> None:
+        self._origin, self._origin_ns = time.monotonic(), time.time_ns()
+
+    def __call__(self, moment: float) -> int:
+        return self._origin_ns + int((moment - self._origin) * 1e9)
+
+
 class _RequestSpan:
-    def __init__(self, tracer: Tracer, span: trace.Span, *, is_root: bool = False) -> None:
-        self._tracer, self._span, self._is_root = tracer, span, is_root
+    def __init__(
+        self, tracer: Tracer, span: trace.Span, clock: _Clock, *, is_root: bool = False
+    ) -> None:
+        self._tracer, self._span, self._clock, self._is_root = tracer, span, clock, is_root
         self._context = trace.set_span_in_context(span, Context())
         self.takes_content = tracer.options.takes_content
 
@@ -118,10 +131,12 @@ class _RequestSpan:
     def add_child(
         self, name: str, began: float, ended: float, attributes: Attributes | None = None
     ) -> None:
-        self._tracer.start(name, self._context, began, attributes).end(_epoch_ns(ended))
+        child = self._tracer.start(name, self._context, self._clock(began), attributes)
+        child.end(self._clock(ended))
 
     def open_child(self, name: str) -> "_RequestSpan":
-        return _RequestSpan(self._tracer, self._tracer.start(name, self._context, time.monotonic()))
+        child = self._tracer.start(name, self._context, self._clock(time.monotonic()))
+        return _RequestSpan(self._tracer, child, self._clock)
 
     def close(self, record: RequestRecord) -> None:
         if self._is_root and record.model:
@@ -131,7 +146,7 @@ class _RequestSpan:
             self.set({"error.message": record.cause})
         if record.status >= 500:  # by the conventions, a client's fault is none of the server's
             self._span.set_status(trace.StatusCode.ERROR)
-        self._span.end()
+        self._span.end(self._clock(time.monotonic()))
 
 
 def _attributes(record: RequestRecord) -> Attributes:
@@ -155,7 +170,3 @@ def _attributes(record: RequestRecord) -> Attributes:
         "gen_ai.usage.input_tokens": record.input_tokens,
         "gen_ai.usage.output_tokens": record.output_tokens,
     }
-
-
-def _epoch_ns(moment: float) -> int:
-    return time.time_ns() - int((time.monotonic() - moment) * 1e9)

@@ -46,7 +46,8 @@ class Inference:
 
     def __call__(self, body: bytes, on_reply: OnReply) -> Cancel | None:
         try:
-            is_at_hand, json_bytes = self._service.models.is_at_hand(self._name), self._json_bytes()
+            is_at_hand = self._service.models.is_at_hand(self._name)
+            json_bytes = None if self._length is None else _read_length(self._length)
             if not is_at_hand or (len(body) if json_bytes is None else json_bytes) > INLINE_BYTES:
                 work = asyncio.create_task(self._answer_slowly(body, json_bytes))
                 work.add_done_callback(partial(_pass_on, on_reply))
@@ -59,15 +60,6 @@ class Inference:
             return None
         answer.add_done_callback(partial(self._reply, parsed, on_reply))
         return answer.cancel
-
-    def _json_bytes(self) -> int | None:
-        if self._length is None:
-            return None
-        if not self._length.isdigit() or len(self._length) > 18:
-            raise InvalidRequestError(
-                f"Inference-Header-Content-Length is {quote(self._length)[1:]}, which is no length."
-            )
-        return int(self._length)
 
     async def _answer_slowly(self, body: bytes, json_bytes: int | None) -> HttpReply:
         """For a large body, or a model that has to be loaded."""
@@ -103,6 +95,14 @@ class Inference:
             return reply
         headers = [*reply.headers, (b"content-encoding", self._encoding)]
         return reply._replace(body=compress(reply.body, self._encoding), headers=headers)
+
+
+def _read_length(header: bytes) -> int:
+    if not header.isdigit() or len(header) > 18:
+        raise InvalidRequestError(
+            f"Inference-Header-Content-Length is {quote(header)[1:]}, which is no length."
+        )
+    return int(header)
 
 
 def _failure(error: Exception) -> HttpReply:

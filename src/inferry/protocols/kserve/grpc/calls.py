@@ -16,7 +16,6 @@ from inferry.core.tensors import Buffer
 from inferry.protocols.kserve.grpc import messages, methods
 from inferry.protocols.kserve.grpc.streams import InferenceStream
 from inferry.protocols.kserve.service import Service
-from inferry.repository import protos
 from inferry.transport.access import Access, Fields, Need
 from inferry.transport.grpc import GrpcCall, NonGrpcRequest, RefusedCall, Watch, new_record
 from inferry.transport.header_blocks import OVERSIZED
@@ -41,8 +40,8 @@ _MOST_BYTES = {
     # Anyone may send these.
     **{path: limits.HEAD_BYTES for path, need in _NEEDS.items() if need is Need.NOTHING},
 }
-# These run no model. A stream's requests are watched one by one.
-_UNWATCHED = {*_NEEDS, *(f"{methods.SERVICE}{name}".encode() for name in protos.METHODS)} - {_INFER}
+# The methods that carry tensors. These are counted and traced, and a stream's requests one by one.
+_WATCHED = {path for path, most in _MOST_BYTES.items() if most == limits.GRPC_MESSAGE_BYTES}
 # A stream keeps no more of its metadata than these, of this length.
 _KEPT_HEADERS, _KEPT_BYTES = (b"traceparent", b"tracestate", b"x-request-id"), 512
 
@@ -58,8 +57,8 @@ def accept(
     call = _call_for(service, access, stream, headers, path)
     if isinstance(call, StreamingCall):
         call.watch = watch
-    elif path not in _UNWATCHED:
-        watch(call.record, "grpc", "gRPC", path.decode("latin-1"), headers)
+    elif path in _WATCHED:
+        watch(call.record, "grpc", "gRPC", path.decode(), headers)
     return call
 
 

@@ -64,18 +64,17 @@ class InferenceStream:
         pending, count = _PendingRequest(record), len(self._in_order)
         self._in_order[pending] = None
         if count >= limits.GRPC_STREAM_REQUESTS:
-            pending.note_error(
-                error := QueueFullError(f"{count} requests of the stream are unanswered.")
-            )
-            self._stop(error)
+            full = QueueFullError(f"{count} requests of the stream are unanswered.")
+            pending.note_error(full)
+            self._stop(full)
             return
         try:
             message, raw = messages.decode_request(content, self._service)
             pending.id = message.id
             submit = partial(self._submit, pending, message, raw)
             pending.answer = self._service.when_loaded(message.model_name, len(content), submit)
-        except Exception as failure:
-            self._finish(pending, Response({}, error=as_refusal(failure)))
+        except Exception as error:
+            self._finish(pending, Response({}, error=as_refusal(error)))
             return
         pending.answer.add_done_callback(partial(self._on_answer, pending))
 
