@@ -7,6 +7,7 @@ from functools import partial
 from inferry.core.errors import InferryError, InvalidRequestError, quote
 from inferry.core.inference import Answer, Response, TensorModel
 from inferry.core.memory import ledger
+from inferry.core.records import note_error
 from inferry.protocols.kserve import bodies
 from inferry.protocols.kserve.service import Service
 from inferry.transport.asgi import INLINE_BYTES, Cancel, HttpReply, as_refusal, by_size
@@ -45,7 +46,8 @@ class Inference:
 
     def __call__(self, body: bytes, on_reply: OnReply) -> Cancel | None:
         try:
-            is_at_hand, json_bytes = self._service.models.is_at_hand(self._name), self._json_bytes()
+            is_at_hand = self._service.models.is_at_hand(self._name)
+            json_bytes = None if self._length is None else _read_length(self._length)
             if not is_at_hand or (len(body) if json_bytes is None else json_bytes) > INLINE_BYTES:
                 work = asyncio.create_task(self._answer_slowly(body, json_bytes))
                 work.add_done_callback(partial(_pass_on, on_reply))
@@ -54,19 +56,10 @@ class Inference:
             parsed = bodies.parse(model, body, json_bytes, self._service.memory)
             answer = model.submit(parsed.request)
         except Exception as error:
-            on_reply(refusal(as_refusal(error)))
+            on_reply(_failure(error))
             return None
         answer.add_done_callback(partial(self._reply, parsed, on_reply))
         return answer.cancel
-
-    def _json_bytes(self) -> int | None:
-        if self._length is None:
-            return None
-        if not self._length.isdigit() or len(self._length) > 18:
-            raise InvalidRequestError(
-                f"Inference-Header-Content-Length is {quote(self._length)[1:]}, which is no length."
-            )
-        return int(self._length)
 
     async def _answer_slowly(self, body: bytes, json_bytes: int | None) -> HttpReply:
         """For a large body, or a model that has to be loaded."""
@@ -87,7 +80,7 @@ class Inference:
                 return
             reply = _rendered(parsed, response)
         except Exception as error:
-            on_reply(refusal(as_refusal(error)))
+            on_reply(_failure(error))
             return
         if self._encoding and len(reply.body) >= _COMPRESSED_BYTES:
             _in_thread(on_reply, partial(self._compressed, reply))
@@ -102,6 +95,19 @@ class Inference:
             return reply
         headers = [*reply.headers, (b"content-encoding", self._encoding)]
         return reply._replace(body=compress(reply.body, self._encoding), headers=headers)
+
+
+def _read_length(header: bytes) -> int:
+    if not header.isdigit() or len(header) > 18:
+        raise InvalidRequestError(
+            f"Inference-Header-Content-Length is {quote(header)[1:]}, which is no length."
+        )
+    return int(header)
+
+
+def _failure(error: Exception) -> HttpReply:
+    note_error(told := as_refusal(error))
+    return refusal(told)
 
 
 def _rendered(parsed: bodies.ParsedBody, response: Response) -> HttpReply:
@@ -119,4 +125,4 @@ def _in_thread(on_reply: OnReply, make: Callable[[], HttpReply]) -> None:
 def _pass_on(on_reply: OnReply, work: asyncio.Future[HttpReply]) -> None:
     if not work.cancelled():
         error = work.exception()
-        on_reply(refusal(as_refusal(error)) if isinstance(error, Exception) else work.result())
+        on_reply(_failure(error) if isinstance(error, Exception) else work.result())
