@@ -125,7 +125,7 @@ def test_what_is_not_offered_is_refused_by_name(server, over):
     client.unregister_cuda_shared_memory()  # which scripts do first, just in case
     for call, cause in [
         (lambda: client.load_model("scale"), "--model-control-mode=explicit"),
-        (client.get_trace_settings, "no tracing"),
+        (client.get_trace_settings, "set by flags alone"),
         (lambda: client.update_log_settings({"log_file": "/tmp/x"}), "flags alone"),
         (lambda: client.register_cuda_shared_memory("a", b"AAAA", 0, 4), "CUDA"),
     ]:

@@ -116,7 +116,7 @@ def test_a_line_of_the_log_has_the_id_of_its_own_request_or_none(tmp_path):
         ask("fatal", -2)
     lines = list(map(json.loads, (tmp_path / "log").read_text().splitlines()))
     ids = [
-        [line.get("request_id") for line in lines if words in line["message"]]
+        [line.get("request_id") for line in lines if words in line["message"] and "ms" not in line]
         for words in ("Loaded", "poisoned", "Starting another")
     ]
     assert ids == [["loader"], ["bad"], [None]]

@@ -7,10 +7,12 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from time import monotonic
 from types import TracebackType
 from typing import Any
 
 from inferry.batching.queue import Ticket
+from inferry.core.records import current_record
 from inferry.core.threads import is_main_thread, is_patched, new_lock
 
 
@@ -24,6 +26,7 @@ class ItemCall(Ticket):
     traceback: TracebackType | None = None
     # Where `wake` must run, if not on just any thread. It has `call_soon_threadsafe`.
     home: Any = None
+    departure: tuple[float, int] | None = None  # when its batch left the queue, and its size
 
     def fail(self, error: BaseException, traceback: TracebackType | None = None) -> None:
         self.error, self.traceback = error, traceback
@@ -168,6 +171,14 @@ class TaskCall(ItemCall):
     def wake(self) -> None:
         if not self.done.done():
             self.done.set_result(None)
+
+    def outcome(self) -> Any:
+        if self.departure and (record := current_record.get()) and record.queue_seconds is None:
+            left, size = self.departure
+            record.note_wait(self.arrived, left)
+            if record.span:
+                record.span.add_child("batch", left, monotonic(), {"batch.rows": size})
+        return super().outcome()
 
 
 class FutureCall(ItemCall, Future[Any]):

@@ -79,6 +79,9 @@ class BatchDispatcher:
                 self._claim(abandoned, "cancelled")
                 batch = [call for call in batch if call in self._queue.taken]
             if batch:
+                departed = now, len(batch)
+                for call in batch:
+                    call.departure = departed
                 self._tally.batch_sizes[len(batch)] += 1
                 self._tally.waits.extend([now - call.arrived for call in batch])
             if self._workers.sleepers and self._queue.next_departure() < math.inf:

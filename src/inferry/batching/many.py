@@ -44,6 +44,8 @@ class Many:
         with self._dispatcher.lock:
             if self._is_over:
                 return
+            if not self._num_answered:
+                self.whole.arrived, self.whole.departure = part.arrived, part.departure
             self._num_answered += 1
             self._spare_cost += part.cost
             if part.error is None:

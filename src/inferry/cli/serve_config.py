@@ -77,6 +77,7 @@ def read_server_config(flags: ServeFlags, *, is_replica: bool = False) -> Server
         config_name=flags.model_config_name,
         is_replica=is_replica,
     )
+    monitoring = flags.monitoring(ignored)
     for name in dict.fromkeys(ignored):
         logging.getLogger("inferry").warning("%s is accepted, and has no effect.", name)
     repositories = Repositories(
@@ -103,6 +104,7 @@ def read_server_config(flags: ServeFlags, *, is_replica: bool = False) -> Server
         policy,
         flags.memory_budget,
         overrides,
+        monitoring=monitoring,
     )
 
 

@@ -16,6 +16,7 @@ import click
 from inferry.cli.config_file import ConfigFile, read_config_file
 from inferry.cli.flags import PATH, Decorator, EngineFlags, flag
 from inferry.cli.model_flags import input_option
+from inferry.cli.monitoring_flags import MonitoringFlags
 from inferry.cli.triton_flags import RepositoryFlags, switch, triton_flag
 from inferry.core import limits
 from inferry.core.errors import LoadError
@@ -227,7 +228,7 @@ class AccessFlags:
 
 
 @dataclass(frozen=True)
-class LogFlags:
+class LogFlags(MonitoringFlags):
     log_format: Annotated[
         str,
         flag(

@@ -16,6 +16,7 @@ from inferry.core.errors import InferryError, LoadError, QueueFullError, Unavail
 from inferry.core.machine import resident_bytes
 from inferry.core.memory import Account, charging, ledger, return_freed_memory
 from inferry.core.model import Model, State
+from inferry.core.records import note_model
 from inferry.core.registry import Registry
 from inferry.core.retirement import Retirement
 from inferry.core.slots import LoadPolicy, Slot, evictable, needed_by, next_to_drain
@@ -42,7 +43,7 @@ class ModelManager(Registry):
         super().__init__(models)
         self.policy, self.ledger = policy or LoadPolicy(), ledger()
         self.retirement = Retirement(self.ledger)
-        self.events = Counter[tuple[str, str]]()  # "loads" and "evictions", by model
+        self.events = Counter[tuple[str, str]]()  # "loads", "load_failures", "evictions", by model
         self.slots: dict[str, Slot] = {}
         self._line: list[Slot] = []
         self._unmeasured: dict[Account, bool] = {}  # loads under way, and whether each is alone
@@ -130,10 +131,12 @@ class ModelManager(Registry):
         if slot := self._slot_named(name):
             if caller in self.slots and self.slots[caller] is not slot:
                 self.slots[caller].needs.add(slot)
+            note_model(slot.placeholder.name)
             await self._await_loaded(slot, wait, is_urgent=caller is not None)
             if keep_alive is not None:
                 slot.asked_keep_alive = keep_alive
         model = self.find(name, version)
+        note_model(model.name, model.version)
         model.leases += 1
         try:
             yield model
@@ -248,6 +251,7 @@ class ModelManager(Registry):
             is_ours = isinstance(error, InferryError)
             slot.placeholder.failure = str(error) if is_ours else f"{type(error).__name__}: {error}"
             slot.failed, slot.needs = monotonic(), set()
+            self.events["load_failures", name] += 1
             log.error("%r failed to load. %s", name, slot.placeholder.failure, exc_info=not is_ours)
         finally:
             self._line.remove(slot)

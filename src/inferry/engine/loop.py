@@ -158,6 +158,8 @@ class Engine:
 
     def _step(self) -> Plan[EngineSequence]:
         plan = self._scheduler.schedule()
+        for request in self._scheduler.running.values():
+            request.start_time = request.start_time or time.monotonic()
         if self._speculator:
             self._speculator.add_drafts(plan)
         logits = self._run(plan)

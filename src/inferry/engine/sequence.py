@@ -24,6 +24,7 @@ class SequenceGroup(Generic[S]):
         self.arrival = 0  # counted in requests
         self.last_step = 0  # in which it ran or arrived
         self.has_run = False
+        self.start_time: float | None = None  # when it first had a place, by `time.monotonic`
 
 
 class Sequence:

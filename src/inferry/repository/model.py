@@ -242,6 +242,9 @@ class ConfiguredModel(TensorModel):
         else:
             self.statistics.last_request = time.time()
             self.statistics.requests["success"].add(seconds)
+            if self.is_decoupled:
+                first = call.first_emit_time - call.began if call.first_emit_time else seconds
+                self.statistics.first_response_ms.observe(first * 1e3)
             if call.cache_key and self._cache:
                 self._cache.put(call.cache_key, call.answer.result())
 

@@ -283,6 +283,7 @@ class Repository:
         if self._awaits_demand(entry.name):  # the manager tells of it
             return
         if is_news:
+            self._models.events["load_failures", entry.name] += 1
             kept = ", and goes on as it was" * bool(entry.serving)
             log.error("%r failed to load%s. %s", entry.name, kept, failure)
         # A load that a client asked for is that client's failure, and not the server's.

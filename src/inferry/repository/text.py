@@ -12,12 +12,14 @@ from inferry.core.inference import Response
 from inferry.core.model import Capability, State
 from inferry.core.statistics import Statistics
 from inferry.core.tensors import Array, as_bytes, strings, tensor_error
+from inferry.engine.loop import EngineRequest
 from inferry.repository.config.completion import add_defaults
 from inferry.repository.config.report import Report
 from inferry.repository.config.schema import Message
 from inferry.repository.model import ConfiguredModel
 from inferry.repository.scheduling.call import TensorCall, TensorExecutor
 from inferry.tasks.generation import TextGeneration
+from inferry.tasks.job_record import recording_job
 
 _INPUTS = {
     "text_input": "TYPE_STRING",
@@ -81,7 +83,9 @@ class TextExecutor(TensorExecutor):
         streams = bool(call.sink and inputs.get("stream", [call.request.prefers_pieces])[0])
         texts = ["" if inputs.get("exclude_input_in_output", [True])[0] else prompt] * sampling.n
         unfinished = sampling.n
-        with self._generation.start([encoded], sampling, streams=streams) as job:
+        request = EngineRequest(sampling.priority)
+        job = self._generation.start([encoded], sampling, streams=streams, request=request)
+        with job, recording_job(job, request, self._generation, [encoded], sampling):
             async for deltas in job:
                 for delta in deltas:
                     texts[delta.choice] += delta.text

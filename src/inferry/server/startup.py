@@ -17,6 +17,7 @@ from inferry.core.model import Model
 from inferry.core.slots import LoadPolicy
 from inferry.engine.loading import Settings
 from inferry.protocols.kserve.service import ServiceOptions
+from inferry.protocols.monitoring import MonitoringOptions
 from inferry.repository.building import BuildOptions
 from inferry.repository.repository import Repository
 from inferry.server.sources import ModelSource, checkpoint_source, name_of, read_source
@@ -60,6 +61,7 @@ class ServerConfig:
     policy: LoadPolicy = field(default_factory=LoadPolicy)
     memory_budget: int | None = None
     overrides: Mapping[str, Overrides] = field(default_factory=dict)  # by the model's name
+    monitoring: MonitoringOptions = field(default_factory=MonitoringOptions)
 
     def overrides_of(self, name: str) -> Overrides:
         return self.overrides.get(name) or Overrides()
@@ -101,6 +103,7 @@ class Startup:
             except InferryError as error:
                 if not self._given.exits_on_error:
                     placeholder.failure = str(error)
+                    self.models.events["load_failures", source.name] += 1
                     log.error("%r failed to load. %s", source.name, error)
                 elif len(self._sources) > 1:
                     raise LoadError(f"{source.name} failed to load. {error}\n{_GO_ON}") from error

@@ -15,12 +15,13 @@ from inferry.core.errors import (
 from inferry.core.inference import Answer, Response, TensorModel
 from inferry.core.manager import ModelManager
 from inferry.core.model import Control, Listing, State
+from inferry.core.records import note_model
 from inferry.core.statistics import PHASES, Duration
 from inferry.protocols.kserve.shared_memory import SharedMemory
 
 Json = dict[str, Any]
 
-NO_SETTINGS = "There is no tracing, and logging is set by flags alone, such as --log-verbose."
+NO_SETTINGS = "Tracing and logging are set by flags alone: --trace-config and --log-verbose."
 NO_CUDA_MEMORY = "CUDA shared memory isn't supported. Use system shared memory."
 
 _EXTENSIONS = [
@@ -54,7 +55,9 @@ class Service:
         self.item_requests = Duration()
 
     def model(self, name: str, version: str) -> TensorModel:
-        return self.models.find(name, version).require(TensorModel)
+        model = self.models.find(name, version)
+        note_model(model.name, model.version)
+        return model.require(TensorModel)
 
     def when_loaded(self, name: str, size: int, submit: Callable[[], Answer]) -> Answer:
         """Submits a request of that size: at once if it can, with no task in between."""

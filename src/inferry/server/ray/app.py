@@ -8,6 +8,7 @@ from inferry.core.manager import ModelManager
 from inferry.core.model import Control
 from inferry.protocols.kserve.inference import refusal
 from inferry.protocols.kserve.service import ServiceOptions
+from inferry.protocols.monitoring import MonitoringOptions
 from inferry.server.app import App
 from inferry.server.ray.reports import Pages, merger
 from inferry.transport.asgi import Event, Exchange, HttpReply, Receive, Send, call_in_background
@@ -25,8 +26,9 @@ class ReplicaApp(App):
         control: Control | None,
         options: ServiceOptions,
         ask_all: Callable[[str], Awaitable[Mapping[str, HttpReply]]],
+        monitoring: MonitoringOptions,
     ) -> None:
-        super().__init__(models, control, options)
+        super().__init__(models, control, options, monitoring=monitoring)
         self._ask_all = ask_all
 
     async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:

@@ -76,7 +76,9 @@ class Replica:
         except InferryError as error:
             raise LoadError(str(error)) from None  # the one kind that the driver looks for
         self._watching = asyncio.create_task(startup.watch())
-        self._app = ReplicaApp(startup.models, startup.repository, config.service, _ask_all)
+        self._app = ReplicaApp(
+            startup.models, startup.repository, config.service, _ask_all, config.monitoring
+        )
         return AccessMiddleware(self._app, self._access, tells_id=False)  # the proxy does
 
     async def check_health(self) -> None:
@@ -96,6 +98,7 @@ class Replica:
         if self._watching:
             self._watching.cancel()
             await self._startup.models.stop()
+            await asyncio.to_thread(self._app.monitoring.close)
 
 
 async def _ask_all(path: str) -> dict[str, HttpReply]:
