@@ -141,7 +141,8 @@ class EndpointRunner:
         record = current_record.get() or RequestRecord()
         with task.quota:
             read = partial(endpoint.read, body, task, model.name)
-            is_quick = endpoint.is_light and exchange.body_bytes <= _INLINE_BYTES
+            may_decode = isinstance(task, TextGeneration) and task.reads_pictures
+            is_quick = endpoint.is_light and not may_decode and exchange.body_bytes <= _INLINE_BYTES
             answer = read() if is_quick else await exchange.unless_left(in_pool(read))
             if isinstance(answer, Work):
                 assert isinstance(task, BatchedTask)
@@ -154,7 +155,8 @@ class EndpointRunner:
                 record.operation = "text_completion" if "prompt" in body else "chat"
                 await self._compile(exchange, answer.prompts[0])
         if isinstance(answer, Translator):
-            await self._generate(exchange, model, answer, record)
+            with ledger().holding(sum(prompt.held_bytes for prompt in answer.prompts)):
+                await self._generate(exchange, model, answer, record)
         else:
             await exchange.respond_json(answer)
 
