@@ -5,6 +5,7 @@ import os
 import shutil
 import ssl
 import subprocess
+import urllib.request
 from contextlib import closing
 
 import anthropic
@@ -17,7 +18,7 @@ import tritonclient.grpc
 import trustme
 import zoo
 from clients import floats, inputs_of
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 from skips import need
 from support import INFERRY, serving, wait_until
 from tritonclient.utils import InferenceServerException
@@ -47,27 +48,26 @@ def guarded(models, llama):
 @pytest.fixture(scope="module")
 def page():
     need("chromium")
+    expect.set_options(timeout=30_000)
     program = shutil.which("chromium")
     with sync_playwright() as playwright:
         quiet = [f"--disable-{each}" for each in ("background-networking", "component-update")]
         yield playwright.chromium.launch(executable_path=program, args=quiet).new_page
 
 
-def test_every_route_but_the_health_checks_needs_the_key(guarded):
+def test_every_route_but_the_health_checks_and_the_consoles_files_needs_the_key(guarded):
     described = guarded.http.get("/openapi.json", headers=bearer(KEY)).json()["paths"]
     routes = [(method, path) for path, methods in described.items() for method in methods]
-    routes += [("get", "/"), ("get", "/console/state"), ("post", "/v2/models/a/ready")]
+    routes += [("get", path) for path in ("/", "/console/state", "/console/dom.js", "/console/x")]
+    routes += [("post", path) for path in ("/", "/console/load/tiny", "/v2/models/a/ready")]
     for wrong in (None, KEY[:-1]):
         open_paths = {
-            path
+            f"{method} {path.rpartition('/')[2]}"
             for method, path in routes
             if guarded.http.request(method, path, json={}, headers=bearer(wrong)).status_code != 401
         }
-        assert {path.rpartition("/")[2] for path in open_paths} - {"ping"} == {
-            "health",
-            "live",
-            "ready",
-        }
+        expected = ("health", "live", "ready", "ping", "", "dom.js")
+        assert open_paths == {f"get {name}" for name in expected}
     assert guarded.http.get(f"http://{guarded.address('Metrics')}/metrics").status_code == 401
     assert KEY not in guarded.banner
 
@@ -119,10 +119,59 @@ def test_grpc_and_the_admin_key(guarded):
     assert [guarded.http.post(load, headers=bearer(k)).status_code for k in keys] == [401, 403, 200]
 
 
-def test_the_console_takes_the_key_as_a_password(guarded, page):
-    with closing(page(http_credentials={"username": "", "password": KEY})) as tab:
-        tab.goto(guarded.url)
-        assert tab.wait_for_selector("text=2 of 2 ready")
+def test_a_client_that_waits_to_be_asked_for_a_password_is_asked(guarded):
+    passwords = urllib.request.HTTPPasswordMgrWithDefaultRealm()
+    passwords.add_password(None, guarded.url, "me", KEY)
+    handlers = urllib.request.HTTPBasicAuthHandler(passwords), urllib.request.ProxyHandler({})
+    with urllib.request.build_opener(*handlers).open(f"{guarded.url}/v1/models") as reply:
+        assert json.load(reply)["data"][0]["id"] == "tiny"
+
+
+def give_key(tab, label, key):
+    tab.get_by_label(label, exact=True).fill(key)
+    tab.keyboard.press("Enter")
+
+
+def test_the_console_asks_for_the_key_itself(guarded, page):
+    with closing(page()) as tab:
+        with tab.expect_response("**/state") as refusal:
+            tab.goto(f"{guarded.url}/#model=double")
+        assert refusal.value.headers["www-authenticate"] == "Bearer"  # Basic would bring up a box
+        give_key(tab, "API key", "wrong")
+        expect(tab.get_by_role("alert")).to_have_text("That isn't the API key.")
+        tab.wait_for_timeout(1500)  # longer than the page waits between its questions
+        expect(tab.locator("[name=key]")).to_have_value("wrong")
+        assert "tiny" not in tab.content()
+        give_key(tab, "API key", f" {KEY} ")
+        expect(tab.get_by_role("status")).to_have_text("2 of 2 ready")
+        tab.reload()
+        command = ["sh", "-c", tab.locator(".curl").text_content()]
+        ran = subprocess.run(
+            command, env=os.environ | {"INFERRY_API_KEY": KEY}, capture_output=True
+        )
+        assert json.loads(ran.stdout)["outputs"][0]["data"] == [2] * 4
+        assert KEY not in tab.content()
+        with tab.expect_popup() as metrics:
+            tab.get_by_role("link", name="Metrics").click()
+        expect(metrics.value.locator("body")).to_contain_text("inferry_memory_bytes")
+        tab.get_by_role("button", name="Lock").click()
+        expect(tab.get_by_label("API key", exact=True)).to_be_focused()
+        assert (tab.evaluate("sessionStorage.length"), "double" in tab.content()) == (0, False)
+
+
+def test_the_console_asks_for_the_admin_key_to_unload_and_load(guarded, page):
+    assert guarded.http.post("/console/unload/tiny", headers=bearer(KEY)).status_code == 403
+    with closing(page()) as tab:
+        tab.goto(f"{guarded.url}/#model=double")
+        give_key(tab, "API key", KEY)
+        tab.get_by_role("button", name="Unload").click()
+        give_key(tab, "Admin key", KEY)
+        expect(tab.get_by_role("alert")).to_have_text("That isn't the admin key.")
+        give_key(tab, "Admin key", ADMIN_KEY)
+        expect(tab.locator("nav .state")).to_have_text(["ready", "unloaded"])
+        expect(tab.get_by_role("status")).to_have_text("1 of 1 ready")
+        tab.get_by_role("button", name="Load", exact=True).click()
+        expect(tab.get_by_role("status")).to_have_text("2 of 2 ready")
 
 
 def test_another_sites_page_may_call_only_if_it_is_allowed(models, guarded, page):

@@ -4,13 +4,15 @@ import re
 from collections.abc import Mapping
 
 from inferry.core.errors import InferryError, UnauthorizedError
+from inferry.protocols.console.routes import UNLOAD_PREFIX, page_files
 from inferry.server.app import App
 from inferry.transport.access import Access, Need
 from inferry.transport.asgi import Event, Exchange, FastHandler, Headers, HttpReply, Receive, Send
 from inferry.transport.request_log import RequestLog, is_logging_requests
 
 _HEALTH = re.compile(r"/health|/ping|/v2/health/(live|ready)|/v2/models/.+/ready")
-_CHALLENGE = (b"www-authenticate", b'Basic realm="Inferry: any name, and the key as password"')
+_ADMIN_PREFIXES = ("/v2/repository/models/", UNLOAD_PREFIX)
+_BASIC = b'Basic realm="Inferry: any name, and the key as password"'
 
 
 class AccessMiddleware:
@@ -68,12 +70,19 @@ class AccessMiddleware:
                     )
             self._access.check_key(_need(exchange.method, exchange.path), headers)
         except InferryError as error:
-            added += [_CHALLENGE] * isinstance(error, UnauthorizedError)
+            if isinstance(error, UnauthorizedError):
+                added.append((b"www-authenticate", _challenge(headers)))
             return self._app.refusal(exchange.path, error)
         return None
 
 
+def _challenge(headers: Mapping[bytes, bytes]) -> bytes:
+    """Some clients send a password only once Basic has asked for it. But to Basic a browser shows
+    a box of its own, and the console asks for the key itself."""
+    return b"Bearer" if headers.get(b"x-requested-with") == b"inferry-console" else _BASIC
+
+
 def _need(method: str, path: str) -> Need:
-    if method in ("GET", "HEAD") and _HEALTH.fullmatch(path):
+    if method in ("GET", "HEAD") and (_HEALTH.fullmatch(path) or path in page_files()):
         return Need.NOTHING
-    return Need.ADMIN_KEY if path.startswith("/v2/repository/models/") else Need.KEY
+    return Need.ADMIN_KEY if path.startswith(_ADMIN_PREFIXES) else Need.KEY

@@ -5,9 +5,10 @@ from time import monotonic
 from typing import Any
 
 from inferry.batching.capability import ItemBatching
+from inferry.core import limits
 from inferry.core.inference import TensorModel
 from inferry.core.manager import ModelManager
-from inferry.core.model import Capability, Listing, Model, State
+from inferry.core.model import Capability, Control, Listing, Model, State
 from inferry.core.statistics import Duration
 from inferry.tasks.classification import Classification
 from inferry.tasks.embedding import Embedding
@@ -47,8 +48,30 @@ _TOTALS = {
 }
 
 
-def snapshot(models: ModelManager, listings: list[Listing], text_requests: Duration) -> Json:
-    """The page makes rates of the differences between two snapshots' totals."""
+async def snapshot(models: ModelManager, control: Control | None, text_requests: Duration) -> Json:
+    listings = await control.index() if control else []
+    cards = _cards(models, listings)
+    for name, slot in models.slots.items():
+        cards[name] |= {"loader": "demand", "can_unload": bool(slot.unload)}
+    if control and control.takes_loads:
+        for name in {each.name for each in listings} - models.slots.keys():
+            cards[name] |= {"loader": "repository", "can_unload": True}
+    memory = Counter[str]()
+    for (name, use), count in models.charges().items():
+        memory[use] += count
+        if name in cards:
+            facts = cards[name]["facts"]
+            facts["memory_bytes"] = facts.get("memory_bytes", 0) + count
+    return {
+        "clock": monotonic(),
+        "totals": _totals(models, text_requests),
+        "models": [*cards.values()],
+        "memory": {"budget": models.ledger.budget, "uses": memory},
+    }
+
+
+def _totals(models: ModelManager, text_requests: Duration) -> dict[str, float]:
+    """The page makes rates of the differences between two of these."""
     totals: defaultdict[str, float] = defaultdict(float)
     totals.update(requests=text_requests.count, seconds=text_requests.seconds)
     for model in models.every_version():
@@ -64,19 +87,20 @@ def snapshot(models: ModelManager, listings: list[Listing], text_requests: Durat
                 totals["waiting"] += figures.waiting
                 totals["batches"] += figures.executions
                 totals["rows"] += figures.rows
+    return totals
+
+
+def _cards(models: ModelManager, listings: list[Listing]) -> dict[str, Json]:
     cards = {model.name: _card(model, models.versions(model.name)) for model in models}
-    # Only the repository knows of a failed load that a client asked for, or of a failed reload.
+    # Only the repository knows of a folder that isn't loaded, or of a load that a client asked for.
     for name, version, state, reason in listings:
+        unloaded = {**_card(Model(name), []), "state": State.UNLOADED}
+        card = cards.setdefault(name, unloaded)
         if not version and (reason or state == State.LOADING.name):
-            cards.setdefault(name, _card(Model(name, failure=reason), []))["error"] = reason
-    memory = Counter[str]()
-    for (name, use), count in models.charges().items():
-        memory[use] += count
-        if name in cards:
-            facts = cards[name]["facts"]
-            facts["memory_bytes"] = facts.get("memory_bytes", 0) + count
-    ledger = {"budget": models.ledger.budget, "uses": memory}
-    return {"clock": monotonic(), "totals": totals, "models": [*cards.values()], "memory": ledger}
+            card["error"] = reason
+            if name not in models:
+                card["state"] = State.FAILED if reason else State.LOADING
+    return cards
 
 
 def _card(model: Model, versions: list[Model]) -> Json:
@@ -86,6 +110,7 @@ def _card(model: Model, versions: list[Model]) -> Json:
     facts: Json = {"backend": "python" if task == "function" else "inferry"} if task else {}
     card: Json = {"name": model.name, "state": model.state, "task": task, "error": model.failure}
     card["versions"] = [each.version for each in versions if each.capabilities]
+    card["body_bytes"] = limits.AUDIO_BYTES if task == "transcribe" else limits.BODY_BYTES
     if task == "tensors":
         tensors = model.require(TensorModel)
         facts = {"backend": tensors.backend}

@@ -1,6 +1,7 @@
 // The last minute's load, from the differences between the server's totals.
 
-import { drawing, element, figure } from "./dom.js";
+import { drawing, element } from "./dom.js";
+import { figure } from "./figures.js";
 
 const POINTS = 60;
 const [WIDTH, HEIGHT] = [240, 48];
@@ -20,6 +21,12 @@ export class Plots {
 
   constructor(parent) {
     parent.append(...this.#plots.map((plot) => plot.card));
+  }
+
+  /** A second in which the server gave no figures. */
+  skip() {
+    this.#last = undefined;
+    for (const plot of this.#plots) plot.add(null);
   }
 
   add(now) {
@@ -46,8 +53,9 @@ class Plot {
     this.card = element(
       "figure.card",
       {},
-      element("figcaption", {}, title, this.#peak),
+      element("figcaption", {}, title),
       element("p", {}, this.#now, ` ${unit}`),
+      this.#peak,
       drawing("svg", { ...frame, "aria-hidden": true }, this.#area, this.#line),
     );
   }
