@@ -176,6 +176,9 @@ def test_a_chat_streams_and_remembers(page, generator):
     chunks = map(json.loads, re.findall(rb"data: (\{.*)", curl(page)))
     deltas = (choice["delta"] for chunk in chunks for choice in chunk["choices"])
     assert "".join(each.get("content", "") for each in deltas) == reply
+    for action, count in (("New chat", 0), ("Undo", 4)):
+        press(page, action)
+        expect(page.locator(".turn")).to_have_count(count)
 
 
 def test_an_error_is_in_view_and_gives_the_message_back_until_a_retry(page):
@@ -357,7 +360,7 @@ def test_each_task_shows_what_its_curl_line_gets(page):
 
 def test_texts_are_compared_and_one_that_is_cut_is_named(page):
     choose(page, "embed")
-    send(page, input=f"{MARKUP}\n\n{'wren ' * 40}")
+    send(page, input=f"<b>a</b>\n\n{'wren ' * 40}")
     a, b = (np.array(each["embedding"]) for each in json.loads(curl(page))["data"])
     cosine = f"{a @ b / np.linalg.norm(a) / np.linalg.norm(b):.2f}"
     expect(page.locator(".matrix td")).to_have_text(["1.00", cosine, cosine, "1.00"])

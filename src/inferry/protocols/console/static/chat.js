@@ -26,6 +26,8 @@ function fieldsOf(model) {
 export class Chat {
   #model;
   #turns;
+  #cleared = []; // the turns that Undo brings back
+  #clear = button("button.quiet", "New chat", () => this.#clearOrUndo());
   #transcript = new Transcript();
   #drawers = new Map(); // by the button that opens each
 
@@ -56,8 +58,7 @@ export class Chat {
     };
     root.oninput = markOptions;
     markOptions();
-    const clear = button("button.quiet", "New chat", () => this.#clear());
-    const actions = element("div.actions", {}, toggles, chooser, element("span.gap"), clear, send);
+    const actions = element("div.actions", {}, toggles, chooser, element("span.gap"), this.#clear, send);
     root.append(...this.#drawers.values(), error, element("div.composer", {}, previews, content, actions));
     return root;
   }
@@ -97,6 +98,7 @@ export class Chat {
     const draft = this.#draft();
     if (!draft) return;
     this.#turns.push(draft);
+    this.#cleared = [];
     this.#setDraft({ content: "", pictures: [] }, draft.role);
     this.#transcript.toEnd();
     if (openCalls(this.#turns).length) return this.#show();
@@ -135,11 +137,11 @@ export class Chat {
     if (role === "user" && this.form.input("pictures")) this.form.input("pictures").value = pictures;
   }
 
-  #clear() {
+  #clearOrUndo() {
     this.form.stop();
-    this.#turns = [];
+    [this.#turns, this.#cleared] = [this.#cleared, this.#turns];
     fill(this.form.error);
-    this.#show();
+    this.#settle();
     this.form.input("content").focus();
   }
 
@@ -148,6 +150,7 @@ export class Chat {
     const label = call ? `Result of ${call.name}` : "Message";
     fill(this.form.controls.content.firstChild, label);
     this.form.input("content").placeholder = call ? `${label}: type what the tool would give` : label;
+    fill(this.#clear, this.#cleared.length ? "Undo" : "New chat");
     this.#transcript.show(this.#turns);
     this.form.curl.show();
     this.#save();

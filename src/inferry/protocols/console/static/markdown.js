@@ -65,7 +65,7 @@ const dedented = (line, width) => line.slice(Math.min(width, indentOf(line)));
 
 function paragraph(lines, at) {
   const end = endOf(lines, at + 1, (line, i) => line.trim() && !readerAt(lines, i));
-  return [element("p", {}, spans(lines.slice(at, end).join("\n").trim())), end];
+  return [element("p", {}, spans(lines.slice(at, end).join("\n"))), end];
 }
 
 /** One that isn't closed yet runs to the end, as it does while it streams. */

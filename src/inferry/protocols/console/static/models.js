@@ -44,10 +44,11 @@ export class ModelList {
     const link = this.#links.get(name);
     const memory = facts.memory_bytes >= 2 ** 20 && size(facts.memory_bytes);
     const about = error && state !== "failed" ? ["A load failed"] : [TASKS[task]?.title ?? facts.action, memory];
+    const owner = name.slice(0, name.lastIndexOf("/") + 1);
     link.ariaCurrent = isChosen ? "true" : null;
     fill(
       link,
-      element("strong", {}, name),
+      element("strong", {}, element("span.owner", {}, owner), name.slice(owner.length)),
       element("small", {}, about.filter(Boolean).join(" · ")),
       element(`span.state.${state}`, {}, state),
     );
