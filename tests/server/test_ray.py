@@ -202,7 +202,7 @@ def test_keys_and_origins_hold_and_no_log_has_a_key(http, cluster):
     def status(path, **headers):
         return http.get(path, headers=headers).status_code
 
-    guarded = ["/", "/v1/models", "/metrics", "/v2/models/stats", "/console/state"]
+    guarded = ["/v2", "/v1/models", "/metrics", "/v2/models/stats", "/console/state"]
     assert [status(path, authorization="Bearer no") for path in guarded] == [401] * 5
     assert status("/v2/health/live", authorization="") == 200
     assert http.post("/v2/repository/models/double/load").status_code == 403

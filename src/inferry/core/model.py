@@ -143,6 +143,8 @@ class Listing(NamedTuple):
 class Control(Protocol):
     """Loading and unloading, for those who lie below the repository or beside it."""
 
+    takes_loads: bool  # whether `load` and `unload` may be called
+
     async def index(self) -> list[Listing]: ...
 
     async def load(self, name: str, config: str | None = None) -> None:

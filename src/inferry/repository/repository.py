@@ -77,6 +77,7 @@ class Repository:
     ) -> None:
         self._roots, self._models, self._mode = roots, models, mode
         self._context = BuildContext(options, models, self)
+        self.takes_loads = mode == "explicit" and not options.is_replica
         self._turns = asyncio.Semaphore(_LOADS_AT_ONCE)
         self._folders = model_folders(roots)
         for note in (note for root in roots for note in stray_files(root)):
