@@ -14,6 +14,7 @@ from inferry.core.inference import Request, Response
 from inferry.core.model import State
 from inferry.core.statistics import Statistics
 from inferry.core.supervisor import CrashError
+from inferry.repository.config.conversion import describe
 from inferry.repository.config.schema import ModelConfig
 from inferry.repository.model import ConfiguredModel
 from inferry.repository.scheduling.batcher import BatchSettings, DynamicBatcher
@@ -68,7 +69,7 @@ def model_of(scheduling, instances):
         executor = Sequences(config, instances, {}, figures)
     else:
         executor = DynamicBatcher(instances, BatchSettings.read(config, retries=True), figures)
-    return ConfiguredModel(config, "1", executor, figures)
+    return ConfiguredModel(describe(config), "1", executor, figures)
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -29,12 +29,9 @@ class _Doubt(NamedTuple):
     is_certain: bool = False
 
 
-def choose_batch_size(
-    config: Message, runtime: Runtime, size: int, report: Report, *, is_asked: bool = False
-) -> None:
+def choose_batch_size(config: Message, runtime: Runtime, size: int, report: Report) -> None:
     """Sets `max_batch_size` to `size`, unless the config has settled it or the model can't."""
-    specs = [spec for spec in (*runtime.inputs, *runtime.outputs) if not spec.optional]
-    ranks = {spec.name: len(spec.shape) for spec in specs}
+    ranks = {spec.name: len(spec.shape) for spec in _needed(runtime)}
     listed = (*config.input, *config.output)
     is_settled = (
         config.max_batch_size
@@ -42,22 +39,35 @@ def choose_batch_size(
         or (config.input and config.output)
         or any(len(schema.model_dims(tensor)) == ranks.get(tensor.name) for tensor in listed)
     )
-    if is_settled or not (size and runtime.outputs and all(spec.datatype for spec in specs)):
-        return
+    is_asked = bool(config.WhichOneof("scheduling_choice"))
+    if size and not is_settled and can_batch(runtime, report, is_asked=is_asked):
+        config.max_batch_size = size
+
+
+def can_batch(runtime: Runtime, report: Report, *, is_asked: bool) -> bool:
+    """Whoever has asked for batching is believed that the rows are independent."""
+    specs = _needed(runtime)
+    if not (runtime.outputs and all(spec.datatype for spec in specs)):
+        return False
     if fixed := next((spec for spec in specs if spec.shape[:1] != (-1,)), None):
         report.note(
             "",
             f"Requests aren't batched, since {quote(fixed.name)} is {list(fixed.shape)}. For "
             "batching, export the model with a dynamic first axis in every input and output.",
         )
-    elif not (is_asked or config.WhichOneof("scheduling_choice")) and (doubt := _probe(runtime)):
+    elif not is_asked and (doubt := _probe(runtime)):
         report.note(
             "",
             f"Requests aren't batched, since {doubt}. If the first axis is a batch all the same, "
             "say so with max_batch_size in a config.pbtxt, or for a lone file --max-batch-size.",
         )
     else:
-        config.max_batch_size = size
+        return True
+    return False
+
+
+def _needed(runtime: Runtime) -> list[TensorSpec]:
+    return [spec for spec in (*runtime.inputs, *runtime.outputs) if not spec.optional]
 
 
 def _probe(runtime: Runtime) -> str | None:

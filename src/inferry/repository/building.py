@@ -20,6 +20,7 @@ from inferry.repository import runtimes
 from inferry.repository.batch_axis import choose_batch_size
 from inferry.repository.cache import ResponseCache
 from inferry.repository.config import completion, schema
+from inferry.repository.config.conversion import describe
 from inferry.repository.config.extensions import Extensions, read_extensions
 from inferry.repository.config.ignored import note_ignored_fields, note_ignored_parameters
 from inferry.repository.config.report import Report
@@ -45,6 +46,15 @@ from inferry.tasks.loading import load_task
 
 # Only whoever starts the server may let a checkpoint's code run.
 _NOT_PARAMETERS = ("trust_remote_code", "sampling")
+_HEEDED_BY_THE_ENGINE = (
+    "name",
+    "backend",
+    "platform",
+    "default_model_filename",
+    "version_policy",
+    "parameters",
+    "metric_tags",
+)
 
 
 @dataclass(frozen=True)
@@ -145,7 +155,11 @@ class Builder:
         task = await in_thread(
             partial(load_task, str(file if is_gguf(file) else file.parent), settings)
         )
-        return text_capabilities(task, config, self._folder.name, self._statistics, self._report)
+        for name in (each.name for each, _ in config.ListFields()):
+            if name not in _HEEDED_BY_THE_ENGINE:
+                self._report.note(name, f"{name} has no effect on a model of the engine.")
+                config.ClearField(name)
+        return text_capabilities(task, config.name, self._folder.name, self._statistics, config)
 
     async def _runtime(self, file: Path) -> list[Capability]:
         config, report, options = self._config, self._report, self._context.options
@@ -177,7 +191,7 @@ class Builder:
         completion.check_fit(config, runtime.inputs, runtime.outputs, report)
         warm_up = Warmup(config, self._folder.parent, report)
         report.raise_errors()
-        self._instances += [RuntimeInstance(each, config) for each in loaded]
+        self._instances += [RuntimeInstance(each, describe(config)) for each in loaded]
         for instance in self._instances:
             await warm_up(instance)
         return self._finish(self._schedule(extensions), extensions)
@@ -261,11 +275,10 @@ class Builder:
         labels = self._labels()
         self._report.raise_errors()
         model = ConfiguredModel(
-            config,
+            replace(describe(config), padded=extensions.pad if extensions else ()),
             self._folder.name,
             executor,
             self._statistics,
-            padded=extensions.pad if extensions else (),
             labels=labels,
             cache=cache if config.response_cache.enable else None,
         )

@@ -3,7 +3,7 @@
 import os
 import time
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -30,7 +30,8 @@ from inferry.core.statistics import Statistics
 from inferry.core.tensors import size_in_bytes
 from inferry.repository.cache import ResponseCache, cache_key
 from inferry.repository.config import schema
-from inferry.repository.config.schema import Message
+from inferry.repository.config.conversion import config_of
+from inferry.repository.description import Description
 from inferry.repository.scheduling.call import Stopped, TensorCall, TensorExecutor
 from inferry.repository.signature import Signature
 
@@ -40,36 +41,31 @@ _PATIENCE_SECONDS = 1  # a needless reload does no harm
 class ConfiguredModel(TensorModel):
     def __init__(
         self,
-        config: Message,
+        description: Description,
         version: str,
         executor: TensorExecutor,
         statistics: Statistics,
         *,
-        padded: Iterable[str] = (),
         labels: Mapping[str, Sequence[str]] = {},
         cache: ResponseCache | None = None,
     ) -> None:
-        self.message, self._executor, self._cache = config, executor, cache
-        self._signature = Signature(config, padded)
-        self.name, self.version, self._labels = config.name, version, labels
-        self.platform = config.platform or config.backend
-        self.backend = config.backend or config.platform
-        named = config.parameters.get("TF_SIGNATURE_DEF")
-        self.signature_name = named.string_value if named else None
-        reshaped = (each for each in config.output if each.HasField("reshape"))
-        self.scalar_outputs = {each.name for each in reshaped if not each.reshape.shape}
-        self.inputs, self.outputs = self._signature.inputs, self._signature.outputs
-        self.max_batch_size = config.max_batch_size
-        self.is_decoupled = config.model_transaction_policy.decoupled
+        self.description, self._executor, self._cache = description, executor, cache
+        self._signature = signature = Signature(description)
+        self.name, self.version, self._labels = description.name, version, labels
+        self.backend = description.backend
+        self.platform = description.platform or description.backend
+        self.signature_name = description.signature_name
+        reshapes = description.output_reshapes.items()
+        self.scalar_outputs = {name for name, own in reshapes if len(own) == signature.batch_rank}
+        self.inputs, self.outputs = signature.inputs, signature.outputs
+        self.max_batch_size = description.max_batch_size
+        self.is_decoupled = description.is_decoupled
         self.statistics = statistics
         self._predecessors: list[ConfiguredModel] = []
-        self._instances = sum(group.count for group in config.instance_group)
-        self._can_split = not (self.is_decoupled or config.HasField("sequence_batching"))
+        self._can_split = not (self.is_decoupled or description.has_sequences)
         self._has_strings = any(spec.datatype == "BYTES" for spec in self.inputs.values())
         self._identity = os.urandom(16)  # in the cache, which outlives a reload
-        batching = config.dynamic_batching
-        policies = (batching.default_queue_policy, *batching.priority_queue_policy.values())
-        self._max_calls = limits.TENSOR_QUEUE + sum(each.max_queue_size for each in policies)
+        self._max_calls = limits.TENSOR_QUEUE + description.queue_size
         self._ledger = ledger()
         self._calls: set[TensorCall] = set()
         self._is_closed = False
@@ -103,11 +99,11 @@ class ConfiguredModel(TensorModel):
         return []
 
     def config(self) -> dict[str, Any]:
-        return self._json
+        return schema.to_json(self.message)
 
     @cached_property
-    def _json(self) -> dict[str, Any]:
-        return schema.to_json(self.message)
+    def message(self) -> schema.Message:
+        return config_of(self.description)
 
     def submit(self, request: Request, sink: Sink | None = None) -> Answer:
         for model in self._predecessors:
@@ -134,7 +130,7 @@ class ConfiguredModel(TensorModel):
             call.abort(UnavailableError(f"The model {quote(self.name)} was stopped."))
 
     def succeed(self, old: Capability) -> None:
-        if isinstance(old, ConfiguredModel) and old.message.HasField("sequence_batching"):
+        if isinstance(old, ConfiguredModel) and old.description.has_sequences:
             models = dict.fromkeys([old, *old._predecessors, *self._predecessors])
             self._predecessors = [model for model in models if not model._is_closed]
 
@@ -207,7 +203,7 @@ class ConfiguredModel(TensorModel):
         started: deque[Answer] = deque()
         try:
             for first in range(0, rows, self.max_batch_size):
-                if len(started) > self._instances:
+                if len(started) > self.description.instances:
                     responses.append(await started.popleft())
                 part = slice(first, first + self.max_batch_size)
                 inputs = {name: array[part] for name, array in request.inputs.items()}

@@ -13,8 +13,7 @@ from inferry.core.errors import ChangedFileError, ResultError, quote
 from inferry.core.inference import Response
 from inferry.core.model import State
 from inferry.core.tensors import DTYPES, Array, Tensors
-from inferry.repository.config import schema
-from inferry.repository.config.schema import Message
+from inferry.repository.description import Description
 from inferry.repository.scheduling.call import Instance, TensorCall
 
 log = logging.getLogger("inferry")
@@ -23,23 +22,16 @@ log = logging.getLogger("inferry")
 class RuntimeInstance(Instance):
     """Instances may share their runtime, and so its weights and its threads."""
 
-    def __init__(self, runtime: Runtime, config: Message) -> None:
+    def __init__(self, runtime: Runtime, model: Description) -> None:
         super().__init__()
         self._runtime, self.threads = runtime, thread_count(runtime)
-        self._batches: bool = config.max_batch_size > 0
+        self._batches = model.max_batch_size > 0
         self._ranks = {spec.name: len(spec.shape) for spec in runtime.inputs if spec.datatype}
-        self._ragged = {each.name for each in config.input if each.allow_ragged_batch}
-        self._batch_inputs = [
-            (name, schema.enum_name(each, "kind"), each.source_input[0], schema.datatype(each))
-            for each in config.batch_input
-            for name in each.target_name
-        ]
-        self._scattered = {
-            name: each.source_input[0] for each in config.batch_output for name in each.target_name
-        }
+        self._ragged, self._batch_inputs = model.ragged, model.batch_inputs
+        self._scattered = model.scattered
         # Ascend compiles and keeps a model for each shape, so it is shown only a few batch sizes.
         pads = runtime.device.startswith("ascend") and not (self._ragged or self._batch_inputs)
-        self._most_padded_rows: int = config.max_batch_size if pads else 0
+        self._most_padded_rows = model.max_batch_size if pads else 0
         self._thread = ThreadPoolExecutor(1, "inferry-instance")
 
     async def run(self, calls: list[TensorCall]) -> tuple[float, float]:

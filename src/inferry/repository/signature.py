@@ -1,7 +1,7 @@
 """A model's tensors as its clients see them, and as it sees them itself."""
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -9,8 +9,7 @@ import numpy as np
 
 from inferry.core.errors import InvalidRequestError, ResultError, quote
 from inferry.core.tensors import Array, Shape, Tensors, datatype_of, tensor_error
-from inferry.repository.config import schema
-from inferry.repository.config.schema import Message
+from inferry.repository.description import Description
 
 
 class InputLayout(NamedTuple):
@@ -20,15 +19,13 @@ class InputLayout(NamedTuple):
 
 
 class Signature:
-    def __init__(self, config: Message, padded: Iterable[str] = ()) -> None:
-        self.name: str = config.name
-        self.batch_rank = int(config.max_batch_size > 0)
-        self.inputs = {each.name: schema.client_spec(config, each) for each in config.input}
-        self.outputs = {each.name: schema.client_spec(config, each) for each in config.output}
+    def __init__(self, model: Description) -> None:
+        self.name, self.batch_rank = model.name, int(model.max_batch_size > 0)
+        self.inputs = {spec.name: spec for spec in model.inputs}
+        self.outputs = {spec.name: spec for spec in model.outputs}
         self.output_names = list(self.outputs)
-        self._uneven = {*padded, *(each.name for each in config.input if each.allow_ragged_batch)}
-        self._input_reshapes = _reshapes(config, config.input)
-        self._output_reshapes = _reshapes(config, config.output)
+        self._uneven = {*model.padded, *model.ragged}
+        self._input_reshapes, self._output_reshapes = model.input_reshapes, model.output_reshapes
         self._layout_of = lru_cache(maxsize=1024)(self._check)
 
     def layout(self, inputs: Tensors) -> InputLayout:
@@ -81,14 +78,6 @@ class Signature:
         )
         size = sum(dtype.itemsize * math.prod(shape) for _, dtype, shape in given)
         return InputLayout(max(rows.values(), default=1), key, size)
-
-
-def _reshapes(config: Message, tensors: Iterable[Message]) -> dict[str, Shape]:
-    return {
-        each.name: schema.batched(config, each.reshape.shape)
-        for each in tensors
-        if each.HasField("reshape")
-    }
 
 
 def _reshape(array: Array, source: Shape, target: Shape) -> Array:

@@ -1,18 +1,18 @@
-"""A model that stands in no repository, with the config that it would have had there."""
+"""A model that stands in no repository, and so describes itself."""
 
 import logging
+from dataclasses import replace
 
-from inferry.backends.runtime import Runtime, largest_batch, tuned_batch_size
+from inferry.backends.runtime import Runtime, largest_batch, loaded_signature, tuned_batch_size
 from inferry.core.model import Capability
 from inferry.core.statistics import Statistics
 from inferry.engine.loading import Settings
-from inferry.repository.batch_axis import choose_batch_size
-from inferry.repository.config import completion
+from inferry.repository.batch_axis import can_batch
+from inferry.repository.config.completion import FORMATS
 from inferry.repository.config.report import Report
-from inferry.repository.config.schema import Kind, ModelConfig
+from inferry.repository.description import describe_tensors
 from inferry.repository.model import ConfiguredModel
 from inferry.repository.runtime_instance import RuntimeInstance
-from inferry.repository.runtimes import note_signature
 from inferry.repository.scheduling.batcher import BatchSettings, DynamicBatcher
 from inferry.repository.text import text_capabilities
 
@@ -26,25 +26,26 @@ def serve_runtime(
 
     What is worth knowing goes into the report, or else into the log.
     """
-    config, statistics = ModelConfig(name=name, backend=runtime.backend), Statistics()
-    notes = report or Report(name)
-    completion.choose_format(config, None, notes)
+    notes, statistics = report or Report(name), Statistics()
     size = Settings.max_batch_size if batch_size is None else batch_size
     for bound in (tuned_batch_size(runtime), largest_batch(runtime)):
         size = min(size, bound or size)
-    note_signature(config, runtime)
-    choose_batch_size(config, runtime, size, notes, is_asked=batch_size is not None)
+    if size and not can_batch(runtime, notes, is_asked=batch_size is not None):
+        size = 0
     for finding in () if report else notes.findings:
         log.info("%s", finding)
-    completion.complete(config, runtime.inputs, runtime.outputs)
-    completion.add_defaults(config)
-    kind = Kind.KIND_GPU if runtime.device.startswith("cuda") else Kind.KIND_CPU
-    config.instance_group.add(name=name, count=1, kind=kind)
-    policy = BatchSettings.read(config, retries=True)
-    batcher = DynamicBatcher([RuntimeInstance(runtime, config)], policy, statistics)
-    return ConfiguredModel(config, "1", batcher, statistics)
+    description = replace(
+        describe_tensors(runtime.inputs, runtime.outputs, size),
+        name=name,
+        backend=runtime.backend,
+        platform=next((each.platform for each in FORMATS if each.backend == runtime.backend), ""),
+        device=runtime.device,
+        signature_name=loaded_signature(runtime),
+    )
+    policy = BatchSettings(size, retries=True)
+    batcher = DynamicBatcher([RuntimeInstance(runtime, description)], policy, statistics)
+    return ConfiguredModel(description, "1", batcher, statistics)
 
 
 def serve_task(name: str, task: Capability) -> list[Capability]:
-    config = ModelConfig(name=name, backend="inferry")
-    return text_capabilities(task, config, "1", Statistics(), Report(name))
+    return text_capabilities(task, name, "1", Statistics())

@@ -11,49 +11,32 @@ from inferry.core.errors import InvalidRequestError
 from inferry.core.inference import Response
 from inferry.core.model import Capability, State
 from inferry.core.statistics import Statistics
-from inferry.core.tensors import Array, as_bytes, strings, tensor_error
-from inferry.repository.config.completion import add_defaults
-from inferry.repository.config.report import Report
-from inferry.repository.config.schema import Message
+from inferry.core.tensors import Array, TensorSpec, as_bytes, strings, tensor_error
+from inferry.repository.description import Description
 from inferry.repository.model import ConfiguredModel
 from inferry.repository.scheduling.call import TensorCall, TensorExecutor
 from inferry.tasks.generation import TextGeneration
 
-_INPUTS = {
-    "text_input": "TYPE_STRING",
-    "stream": "TYPE_BOOL",
-    "sampling_parameters": "TYPE_STRING",
-    "exclude_input_in_output": "TYPE_BOOL",
-}
-_HEEDED = (
-    "name",
-    "backend",
-    "platform",
-    "default_model_filename",
-    "version_policy",
-    "parameters",
-    "metric_tags",
+_INPUTS = (
+    TensorSpec("text_input", "BYTES", (1,)),
+    TensorSpec("stream", "BOOL", (1,), optional=True),
+    TensorSpec("sampling_parameters", "BYTES", (1,), optional=True),
+    TensorSpec("exclude_input_in_output", "BOOL", (1,), optional=True),
 )
+_OUTPUTS = (TensorSpec("text_output", "BYTES", (-1,)),)
 _INLINE_CHARACTERS = 2048  # are tokenized in less time than it takes to hand them to a thread
 
 
 def text_capabilities(
-    task: Capability, config: Message, version: str, statistics: Statistics, report: Report
+    task: Capability, name: str, version: str, statistics: Statistics, config: object = None
 ) -> list[Capability]:
     """The task, and its face to Triton's clients if it generates. The engine does the batching."""
-    for field, _ in config.ListFields():
-        if field.name not in _HEEDED:
-            report.note(field.name, f"{field.name} has no effect on a model of the engine.")
-            config.ClearField(field.name)
     if not isinstance(task, TextGeneration):
         return [task]
     if task.can_chat:
         task.prepare_grammars()
-    for name, kind in _INPUTS.items():
-        config.input.add(name=name, data_type=kind, dims=[1], optional=name != "text_input")
-    config.output.add(name="text_output", data_type="TYPE_STRING", dims=[-1])
-    add_defaults(config)
-    return [task, ConfiguredModel(config, version, TextExecutor(task, statistics), statistics)]
+    description = Description(name, "inferry", _INPUTS, _OUTPUTS, config=config)
+    return [task, ConfiguredModel(description, version, TextExecutor(task, statistics), statistics)]
 
 
 class TextExecutor(TensorExecutor):

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from inferry.core.errors import LoadError, quote
+from inferry.core.errors import quote
 from inferry.core.tensors import TensorSpec
 from inferry.repository.config import schema
 from inferry.repository.config.report import Report
 from inferry.repository.config.schema import Message
+from inferry.repository.description import Description, describe_tensors
 
 
 class BackendFormat(NamedTuple):
@@ -89,25 +90,29 @@ def add_defaults(config: Message) -> None:
 
 def complete(config: Message, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> None:
     """Lists the model's tensors, once `max_batch_size` is settled."""
-    if config.input and config.output:
-        return
-    inputs = [spec for spec in inputs if not spec.optional]
-    if not (outputs and all(spec.datatype for spec in (*inputs, *outputs))):
-        raise LoadError(
-            "TorchScript doesn't record its tensors' types and shapes. List them in a "
-            "config.pbtxt, or give each input as in --input x:FP32:-1,3,224,224."
-        )
+    if not (config.input and config.output):
+        list_tensors(config, describe_tensors(inputs, outputs, config.max_batch_size))
+
+
+def list_tensors(config: Message, model: Description) -> None:
+    """The inputs, if the config lists none, and likewise the outputs."""
+    config.max_batch_size = model.max_batch_size
     if config.max_batch_size > 1 and not config.WhichOneof("scheduling_choice"):
         config.dynamic_batching.SetInParent()
     supplied = {name for names in supplied_by_server(config) for name in names}
-    for tensors, specs in ((config.input, inputs), (config.output, outputs)):
-        for spec in () if tensors else specs:
-            if spec.name not in supplied:
-                dims = spec.shape[1:] if config.max_batch_size else spec.shape
-                kind = schema.data_type(spec.datatype)
-                tensor = tensors.add(name=spec.name, data_type=kind, dims=dims or [1])
-                if config.max_batch_size and not dims:
-                    tensor.reshape.SetInParent()
+    for tensors, specs, reshapes in (
+        (config.input, model.inputs, model.input_reshapes),
+        (config.output, model.outputs, model.output_reshapes),
+    ):
+        for spec in () if tensors else (each for each in specs if each.name not in supplied):
+            dims = spec.shape[1:] if config.max_batch_size else spec.shape
+            tensor = tensors.add(
+                name=spec.name, data_type=schema.data_type(spec.datatype), dims=dims
+            )
+            if spec.optional:
+                tensor.optional = True
+            if spec.name in reshapes:  # a scalar
+                tensor.reshape.SetInParent()
 
 
 def check_fit(
