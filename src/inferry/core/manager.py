@@ -16,7 +16,7 @@ from inferry.core.errors import InferryError, LoadError, QueueFullError, Unavail
 from inferry.core.machine import resident_bytes
 from inferry.core.memory import Account, charging, ledger, return_freed_memory
 from inferry.core.model import Model, State
-from inferry.core.registry import Registry
+from inferry.core.registry import Registry, Routing
 from inferry.core.retirement import Retirement
 from inferry.core.slots import LoadPolicy, Slot, evictable, needed_by, next_to_drain
 from inferry.core.units import show_size
@@ -67,8 +67,12 @@ class ModelManager(Registry):
             slot.stop_draining()
         self.replace(name, [])
 
-    def replace(self, name: str, versions: list[Model]) -> None:
+    def replace(self, name: str, versions: list[Model], routing: Routing | None = None) -> None:
         """The versions that it had finish their requests. With no new ones, it is unloaded."""
+        if previous := self.routings.pop(name, None):
+            previous.close()
+        if routing:
+            self.routings[name] = routing
         old = [model for model in self._versions.get(name, ()) if model not in versions]
         self.retirement.begin(old, successors=versions)
         if slot := self.slots.get(name):
@@ -134,12 +138,13 @@ class ModelManager(Registry):
             if keep_alive is not None:
                 slot.asked_keep_alive = keep_alive
         model = self.find(name, version)
-        model.leases += 1
+        held = self.resolve(name, model.version)  # for which a routed one only stands
+        held.leases += 1
         try:
             yield model
         finally:
-            model.leases -= 1
-            model.last_used = monotonic()
+            held.leases -= 1
+            held.last_used = monotonic()
 
     def close(self) -> None:
         """Fails the requests in flight."""
@@ -147,6 +152,8 @@ class ModelManager(Registry):
             if slot.loading:
                 slot.loading.cancel()
             slot.stop_draining()
+        for routing in self.routings.values():
+            routing.close()
         self.retirement.close()
         for model in self.every_version():
             for capability in model.capabilities:

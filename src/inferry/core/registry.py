@@ -1,9 +1,26 @@
 """Finding a served model by its name."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Protocol
 
 from inferry.core.errors import LoadError, UnknownModelError, quote
 from inferry.core.model import Model
+
+
+class Routing(Protocol):
+    """How a model's requests are shared between its versions, where the newest doesn't get all."""
+
+    @property
+    def labels(self) -> Mapping[str, Model]:
+        """The empty one is for the version that gets the most requests."""
+
+    @property
+    def shadow(self) -> Model | None: ...
+
+    def route(self, label: str) -> Model:
+        """What takes one request."""
+
+    def close(self) -> None: ...
 
 
 class Registry:
@@ -14,18 +31,24 @@ class Registry:
 
     def __init__(self, models: Iterable[Model] = ()) -> None:
         self._versions: dict[str, list[Model]] = {}  # oldest first
+        self.routings: dict[str, Routing] = {}
         for model in models:
             self.add(model)
 
     def __iter__(self) -> Iterator[Model]:
-        """The newest version of each."""
-        return iter([versions[-1] for versions in self._versions.values()])
+        """The main version of each."""
+        return iter([self.resolve(name) for name in self._versions])
 
     def __contains__(self, name: str) -> bool:
         return name in self._versions
 
     def every_version(self) -> list[Model]:
         return [model for versions in self._versions.values() for model in versions]
+
+    def live_versions(self) -> list[Model]:
+        """All but the shadows."""
+        shadows = [routing.shadow for routing in self.routings.values()]
+        return [model for model in self.every_version() if model not in shadows]
 
     def add(self, model: Model) -> None:
         if model.name in self._versions:
@@ -44,13 +67,24 @@ class Registry:
         )
 
     def find(self, name: str, version: str = "") -> Model:
+        """What takes one request. Where versions have weights, each call draws anew."""
+        model = self.resolve(name, version)
+        routing = self.routings.get(model.name)
+        return routing.route(version) if routing and version in routing.labels else model
+
+    def resolve(self, name: str, version: str = "") -> Model:
+        """The version that has this number or label. With neither, it is the main one."""
         versions = self.versions(name)
+        routing = self.routings.get(versions[-1].name)
+        if routing and version in routing.labels:
+            return routing.labels[version]
         if not version or not versions[-1].capabilities:
             return versions[-1]
         for model in versions:
             if model.version == version:
                 return model
-        known = ", ".join(model.version for model in versions)
+        labels = filter(None, routing.labels if routing else ())
+        known = ", ".join([*(model.version for model in versions), *labels])
         raise UnknownModelError(
             f"The model {quote(name)} has no version {quote(version)}. It has: {known}."
         )

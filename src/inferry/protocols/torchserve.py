@@ -87,15 +87,15 @@ class TorchServeProtocol:
         await exchange.respond(200, content, kind, headers)
 
     def _find(self, path: str) -> tuple[str, str]:
-        """Its name, which may hold a slash, and version. TorchServe's version 1.0 is our 1."""
-        name, _, version = path.rpartition("/")
+        """Its name, which may hold a slash, and its version or label. TorchServe's 1.0 is our 1."""
+        models, (name, _, version) = self._service.models, path.rpartition("/")
         try:
-            return self._service.models.find(path).name, ""
+            return models.resolve(path).name, ""
         except UnknownModelError:
-            if not (name and version[:1].isdecimal()):
+            if not (name and (version[:1].isdecimal() or name in models)):
                 raise
         version = version.removesuffix(".0")
-        return self._service.models.find(name, version).name, version
+        return models.resolve(name, version).name, version
 
 
 async def _refuse_management(_: Exchange, rest: str) -> None:

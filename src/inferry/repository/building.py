@@ -13,7 +13,7 @@ from inferry.core.child import in_thread
 from inferry.core.errors import InferryError, LoadError, quote
 from inferry.core.manager import ModelManager
 from inferry.core.model import Capability, Control, Model
-from inferry.core.statistics import Statistics
+from inferry.core.statistics import CustomMetric, Statistics
 from inferry.engine.gguf.container import is_gguf
 from inferry.engine.loading import Settings
 from inferry.repository import runtimes
@@ -27,6 +27,7 @@ from inferry.repository.config.report import Report
 from inferry.repository.config.rules import check_config, check_file_names, check_instances
 from inferry.repository.config.schema import Message
 from inferry.repository.config.text import read_labels
+from inferry.repository.layout import version_folder
 from inferry.repository.model import ConfiguredModel
 from inferry.repository.placement import place_instances
 from inferry.repository.python import wire
@@ -34,6 +35,7 @@ from inferry.repository.python.instance import PythonInstance
 from inferry.repository.python.metrics import CustomMetrics
 from inferry.repository.python.services import Services
 from inferry.repository.python.sources import Sources
+from inferry.repository.rollout.metrics import rollout_metrics
 from inferry.repository.runtime_instance import RuntimeInstance
 from inferry.repository.samples import Warmup, initial_state
 from inferry.repository.scheduling.batcher import BatchSettings, DynamicBatcher
@@ -41,6 +43,7 @@ from inferry.repository.scheduling.call import Instance, TensorExecutor
 from inferry.repository.scheduling.ensemble import Ensemble, check_members
 from inferry.repository.scheduling.padding import Padding
 from inferry.repository.scheduling.sequences import Sequences
+from inferry.repository.standalone import serve_other_signatures
 from inferry.repository.text import text_capabilities
 from inferry.tasks.loading import load_task
 
@@ -77,6 +80,9 @@ class BuildContext:
         self.cache = ResponseCache(options.cache_bytes) if options.cache_bytes else None
         self.metrics = CustomMetrics()
 
+    def families(self) -> list[CustomMetric]:
+        return [*rollout_metrics(self.models), *self.metrics.families()]
+
 
 class Builder:
     def __init__(
@@ -84,7 +90,8 @@ class Builder:
     ) -> None:
         self._config = schema.ModelConfig()
         self._config.CopyFrom(config)
-        self._folder, self._report, self._statistics, self._context = folder, report, stats, shared
+        self._version, self._folder = folder.name, version_folder(folder)
+        self._report, self._statistics, self._context = report, stats, shared
         self._instances: list[Instance] = []
         self._runtimes: list[Runtime] = []
 
@@ -114,7 +121,7 @@ class Builder:
             raise
         self._statistics.load_seconds = time.monotonic() - began
         self._statistics.tags = dict(config.metric_tags)
-        return Model(config.name, *capabilities, version=self._folder.name)
+        return Model(config.name, *capabilities, version=self._version)
 
     def _file(self) -> Path:
         config, report = self._config, self._report
@@ -159,7 +166,7 @@ class Builder:
             if name not in _HEEDED_BY_THE_ENGINE:
                 self._report.note(name, f"{name} has no effect on a model of the engine.")
                 config.ClearField(name)
-        return text_capabilities(task, config.name, self._folder.name, self._statistics, config)
+        return text_capabilities(task, config.name, self._version, self._statistics, config)
 
     async def _runtime(self, file: Path) -> list[Capability]:
         config, report, options = self._config, self._report, self._context.options
@@ -272,15 +279,18 @@ class Builder:
             self._report.note(
                 "response_cache", "There is no cache. Start with --cache-config local,size=BYTES."
             )
-        labels = self._labels()
+        labels, others = self._labels(), {}
+        for runtime in self._runtimes[:1]:
+            others = serve_other_signatures(config.name, self._version, runtime, self._statistics)
         self._report.raise_errors()
         model = ConfiguredModel(
             replace(describe(config), padded=extensions.pad if extensions else ()),
-            self._folder.name,
+            self._version,
             executor,
             self._statistics,
             labels=labels,
             cache=cache if config.response_cache.enable else None,
+            others=others,
         )
         return [model]
 

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -48,6 +48,7 @@ class ConfiguredModel(TensorModel):
         *,
         labels: Mapping[str, Sequence[str]] = {},
         cache: ResponseCache | None = None,
+        others: Mapping[str, "ConfiguredModel"] = {},
     ) -> None:
         self.description, self._executor, self._cache = description, executor, cache
         self._signature = signature = Signature(description)
@@ -60,7 +61,7 @@ class ConfiguredModel(TensorModel):
         self.inputs, self.outputs = signature.inputs, signature.outputs
         self.max_batch_size = description.max_batch_size
         self.is_decoupled = description.is_decoupled
-        self.statistics = statistics
+        self.statistics, self._others = statistics, others
         self._predecessors: list[ConfiguredModel] = []
         self._can_split = not (self.is_decoupled or description.has_sequences)
         self._has_strings = any(spec.datatype == "BYTES" for spec in self.inputs.values())
@@ -76,7 +77,7 @@ class ConfiguredModel(TensorModel):
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._calls)
+        return bool(self._calls) or any(each.is_busy for each in self._others.values())
 
     @property
     def has_sessions(self) -> bool:
@@ -90,6 +91,9 @@ class ConfiguredModel(TensorModel):
 
     def labels_of(self, output: str) -> Sequence[str]:
         return self._labels.get(output) or self._executor.labels_of(output)
+
+    def other_signatures(self) -> Mapping[str, "ConfiguredModel"]:
+        return self._others
 
     @property
     def may_be_hung(self) -> bool:
@@ -107,7 +111,7 @@ class ConfiguredModel(TensorModel):
 
     def submit(self, request: Request, sink: Sink | None = None) -> Answer:
         for model in self._predecessors:
-            if model._continues(request) and not self._continues(request):
+            if model.continues(request) and not self.continues(request):
                 return model.submit(request, sink)
         try:
             call = self._admit(request, sink)
@@ -126,6 +130,8 @@ class ConfiguredModel(TensorModel):
 
     def close(self) -> None:
         self._is_closed = True
+        for other in self._others.values():
+            other.close()
         for call in self._calls:
             call.abort(UnavailableError(f"The model {quote(self.name)} was stopped."))
 
@@ -136,10 +142,17 @@ class ConfiguredModel(TensorModel):
 
     async def stop(self) -> None:
         self.close()
+        for other in self._others.values():
+            await other.stop()
         await self._executor.stop()
         self._executor, self._predecessors = Stopped(), []  # a successor may still hold this
 
-    def _continues(self, request: Request) -> bool:
+    def forget_responses(self) -> None:
+        """Those in the cache, its own and those of the ensembles that it is a step of."""
+        self._identity = os.urandom(16)
+
+    def continues(self, request: Request) -> bool:
+        """Whether it is of a sequence that is live here."""
         return not request.sequence_start and request.sequence_id in self._executor.sequences()
 
     def _admit(self, request: Request, sink: Sink | None) -> TensorCall:
@@ -182,7 +195,7 @@ class ConfiguredModel(TensorModel):
         while models:
             if (model := models.pop())._identity not in found:
                 found[model._identity] = None
-                models += [x for x in model._executor.members() if isinstance(x, ConfiguredModel)]
+                models += cast("list[ConfiguredModel]", model._executor.members())
         return b"".join(found)
 
     def _start(self, call: TensorCall) -> None:

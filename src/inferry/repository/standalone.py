@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 
 from inferry.backends.runtime import Runtime, largest_batch, loaded_signature, tuned_batch_size
+from inferry.backends.signatures import other_signatures
 from inferry.core.model import Capability
 from inferry.core.statistics import Statistics
 from inferry.engine.loading import Settings
@@ -26,7 +27,7 @@ def serve_runtime(
 
     What is worth knowing goes into the report, or else into the log.
     """
-    notes, statistics = report or Report(name), Statistics()
+    notes = report or Report(name)
     size = Settings.max_batch_size if batch_size is None else batch_size
     for bound in (tuned_batch_size(runtime), largest_batch(runtime)):
         size = min(size, bound or size)
@@ -34,6 +35,24 @@ def serve_runtime(
         size = 0
     for finding in () if report else notes.findings:
         log.info("%s", finding)
+    return _serve(name, "1", runtime, size, Statistics())
+
+
+def serve_other_signatures(
+    name: str, version: str, runtime: Runtime, statistics: Statistics
+) -> dict[str, ConfiguredModel]:
+    """They aren't batched. To try that out would run them, and one may change the variables."""
+    others = other_signatures(runtime).items()
+    return {key: _serve(name, version, other, 0, statistics) for key, other in others}
+
+
+def serve_task(name: str, task: Capability) -> list[Capability]:
+    return text_capabilities(task, name, "1", Statistics())
+
+
+def _serve(
+    name: str, version: str, runtime: Runtime, size: int, statistics: Statistics
+) -> ConfiguredModel:
     description = replace(
         describe_tensors(runtime.inputs, runtime.outputs, size),
         name=name,
@@ -44,8 +63,5 @@ def serve_runtime(
     )
     policy = BatchSettings(size, retries=True)
     batcher = DynamicBatcher([RuntimeInstance(runtime, description)], policy, statistics)
-    return ConfiguredModel(description, "1", batcher, statistics)
-
-
-def serve_task(name: str, task: Capability) -> list[Capability]:
-    return text_capabilities(task, name, "1", Statistics())
+    others = serve_other_signatures(name, version, runtime, statistics)
+    return ConfiguredModel(description, version, batcher, statistics, others=others)

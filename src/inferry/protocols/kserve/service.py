@@ -14,7 +14,7 @@ from inferry.core.errors import (
 )
 from inferry.core.inference import Answer, Response, TensorModel
 from inferry.core.manager import ModelManager
-from inferry.core.model import Control, Listing, State
+from inferry.core.model import Control, Listing, Model, State
 from inferry.core.statistics import PHASES, Duration
 from inferry.protocols.kserve.shared_memory import SharedMemory
 
@@ -67,14 +67,14 @@ class Service:
         return submit() if self.models.is_at_hand(name) else asyncio.create_task(later())
 
     def is_ready(self) -> bool:
-        states = {model.state for model in self.models.every_version()}
+        states = {model.state for model in self.models.live_versions()}
         if self.options.is_readiness_strict:
             return all(state.takes_requests for state in states)
         return any(state.takes_requests for state in states) or State.LOADING not in states
 
     def is_model_ready(self, name: str, version: str = "") -> bool:
         try:
-            return self.models.find(name, version).state.takes_requests
+            return self.models.resolve(name, version).state.takes_requests
         except UnknownModelError:
             return False
 
@@ -84,14 +84,17 @@ class Service:
         extensions = _EXTENSIONS + ["system_shared_memory"] * self.options.allows_shared_memory
         return {"name": "inferry", "version": version("inferry"), "extensions": extensions}
 
-    async def model_config(self, name: str, version: str = "") -> Json:
+    async def loaded(self, name: str, version: str = "") -> Model:
+        """For a question about a model, whose answer mustn't change with a draw."""
         async with self.models.lease(name, version):
-            return self.model(name, version).config()
+            return self.models.resolve(name, version)
+
+    async def model_config(self, name: str, version: str = "") -> Json:
+        return (await self.loaded(name, version)).require(TensorModel).config()
 
     async def model_metadata(self, name: str, version: str = "") -> Json:
-        async with self.models.lease(name, version):
-            model = self.model(name, version)
-        versions = [version] if version else [each.version for each in self.models.versions(name)]
+        model = (await self.loaded(name, version)).require(TensorModel)
+        versions = [each.version for each in ([model] if version else self.models.versions(name))]
         tensors = {
             role: [
                 {"name": s.name, "datatype": s.datatype, "shape": [*s.shape]}
@@ -103,7 +106,7 @@ class Service:
 
     def statistics(self, name: str = "", version: str = "") -> Json:
         if version:
-            models = [self.models.find(name, version)]
+            models = [self.models.resolve(name, version)]
         else:
             models = self.models.versions(name) if name else self.models.every_version()
         return {

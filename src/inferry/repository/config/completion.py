@@ -35,6 +35,7 @@ FORMATS = (
     BackendFormat("paddle_lite", "", "model.nb"),
     BackendFormat("openvino", "", "model.tflite"),
 )
+SAVED_MODEL = "saved_model.pb"  # which TF Serving keeps in the version's folder itself
 _OTHER_SUFFIXES = {".pb": ".graphdef", ".pth": ".pt", ".torchscript": ".pt", ".engine": ".plan"}
 _NOT_RUNTIMES = ("python", "inferry")
 
@@ -56,9 +57,11 @@ def choose_format(config: Message, folder: Path | None, report: Report) -> None:
                 "platform", f"This platform is the backend {known[0].backend}'s. Remove one."
             )
         formats = known or formats
+    if folder and _is_bare_saved_model(folder) and config.backend not in _NOT_RUNTIMES:
+        config.default_model_filename = config.default_model_filename or SAVED_MODEL
     named = Path(config.default_model_filename).suffix
     named = _OTHER_SUFFIXES.get(named, named)
-    if config.default_model_filename == "saved_model.pb":
+    if config.default_model_filename == SAVED_MODEL:
         named = ".savedmodel"
     found = [
         each
@@ -162,6 +165,10 @@ def supplied_by_server(config: Message) -> tuple[list[str], list[str]]:
         *(each.input_name for each in sequences.state),
     ]
     return inputs, [each.output_name for each in sequences.state]
+
+
+def _is_bare_saved_model(folder: Path) -> bool:
+    return (folder / SAVED_MODEL).exists() and not any((folder / x.file).exists() for x in FORMATS)
 
 
 def _check_tensor_fit(

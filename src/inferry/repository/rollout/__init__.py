@@ -1,0 +1,1 @@
+"""Sharing a model's requests between its versions: weights, labels and a shadow."""
