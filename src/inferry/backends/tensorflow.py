@@ -1,13 +1,14 @@
 """TensorFlow: a SavedModel's signature, or a frozen graph. It has a process to itself."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from inferry.backends.base import Backend, Options, gist, load_op_libraries, unservable
+from inferry.backends.base import Backend, Options, Specs, gist, load_op_libraries, unservable
 from inferry.backends.formats import Format, ModelFile, damaged
 from inferry.core.errors import InvalidRequestError, LoadError, quote
 from inferry.core.tensors import DTYPES, Tensors, TensorSpec
@@ -22,22 +23,30 @@ class TensorFlow(Backend):
     def __init__(self, file: ModelFile, options: Options) -> None:
         _configure(options)
         load_op_libraries(options, tf.load_op_library)
+        others: dict[str, _Graph] = {}
         if file.format is Format.SAVED_MODEL:
-            self.signature, (self._call, inputs, outputs) = _load_signature(file, options)
+            self.signature, graph, others = _load_signatures(file, options)
         else:
-            self._call, inputs, outputs = _load_graph(file, options)
-        self.inputs = [_spec(name, tensor) for name, tensor in inputs.items()]
-        self.outputs = [_spec(name, tensor) for name, tensor in outputs.items()]
+            graph = _load_graph(file, options)
+        self.inputs, self.outputs = _specs(graph)
+        self._calls = {name: each[0] for name, each in {self.signature: graph, **others}.items()}
+        self.other_signatures = {}
+        for name, other in others.items():
+            with suppress(LoadError):  # one that can't be served doesn't hold the rest back
+                self.other_signatures[name] = _specs(other)
 
     def run(self, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
+        return self.run_signature(self.signature, inputs, outputs)
+
+    def run_signature(self, name: str | None, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
         try:
-            results = self._call({name: tf.constant(array) for name, array in inputs.items()})
+            results = self._calls[name]({key: tf.constant(x) for key, x in inputs.items()})
         except tf.errors.InvalidArgumentError as error:
             cause = gist(error.message.rpartition("\n\n")[2])
             raise InvalidRequestError(f"The model refused its input: {cause}") from None
         return {
-            name: np.asarray(results[name].numpy(), results[name].dtype.as_numpy_dtype)
-            for name in outputs
+            key: np.asarray(results[key].numpy(), results[key].dtype.as_numpy_dtype)
+            for key in outputs
         }
 
 
@@ -57,7 +66,8 @@ def _configure(options: Options) -> None:
     tf.config.set_visible_devices(gpus, "GPU")
 
 
-def _load_signature(file: ModelFile, options: Options) -> tuple[str, _Graph]:
+def _load_signatures(file: ModelFile, options: Options) -> tuple[str, _Graph, dict[str, _Graph]]:
+    """The main one, and the others, unless the settings have chosen one."""
     model = tf.saved_model.load(str(file.path), options.settings.get("tag"))
     names = list(model.signatures)
     name = options.settings.get("signature", names[0] if len(names) == 1 else "serving_default")
@@ -66,10 +76,16 @@ def _load_signature(file: ModelFile, options: Options) -> tuple[str, _Graph]:
             f"{file.path} has no signature {quote(name)}. It has {names}. Name one in the setting "
             "signature, or save the model with one."
         )
+    others = [] if "signature" in options.settings else [each for each in names if each != name]
+    graphs = {each: _signature(model, each) for each in sorted(others)}
+    return name, _signature(model, name), {key: each for key, each in graphs.items() if each[2]}
+
+
+def _signature(model: Any, name: str) -> _Graph:
     function = model.signatures[name]
     inputs, outputs = function.structured_input_signature[1], function.structured_outputs
     # Called through the model, which must live for its variables to.
-    return name, (lambda given: model.signatures[name](**given), _sorted(inputs), _sorted(outputs))
+    return lambda given: model.signatures[name](**given), _sorted(inputs), _sorted(outputs)
 
 
 def _load_graph(file: ModelFile, options: Options) -> _Graph:
@@ -104,6 +120,11 @@ def _load_graph(file: ModelFile, options: Options) -> _Graph:
 def _sorted(tensors: _Named) -> _Named:
     """A signature's order changes from one load to the next."""
     return dict(sorted(tensors.items()))
+
+
+def _specs(graph: _Graph) -> Specs:
+    _, inputs, outputs = graph
+    return [_spec(*each) for each in inputs.items()], [_spec(*each) for each in outputs.items()]
 
 
 def _spec(name: str, tensor: Any) -> TensorSpec:

@@ -21,6 +21,7 @@ from inferry.core.errors import (
 )
 from inferry.core.inference import TensorModel
 from inferry.core.model import Model, State
+from inferry.core.registry import Registry
 from inferry.core.statistics import Duration
 from inferry.core.tensors import Array, Tensors, TensorSpec, as_bytes, strings, tensor_error
 from inferry.protocols import instances
@@ -39,8 +40,9 @@ from inferry.transport.routing import Handler, Route
 
 Json = dict[str, Any]
 
-_WHICH_VERSION = ("/versions/{version}", "/version/{version}", "/labels/{label}", "")
-_SIGNATURE = "serving_default"
+SIGNATURE, METHOD_NAME = "serving_default", "tensorflow/serving/predict"
+
+_WHICH_VERSION = ("/versions/{version}", "/version/{version}", "/labels/{version}", "")
 _STATES = {State.LOADING: "LOADING", State.READY: "AVAILABLE", State.UNLOADED: "AVAILABLE"}
 _TYPES = {"FP16": "HALF", "FP32": "FLOAT", "FP64": "DOUBLE", "BF16": "BFLOAT16", "BYTES": "STRING"}
 
@@ -70,8 +72,6 @@ class TFServingProtocol:
             self.routes.append(Route("*", root, _ask_for_name, _refusal))
             for which, (methods, action, handler) in product(_WHICH_VERSION, actions):
                 path = root + "{name:segments}" + which + action
-                if "{label}" in path:
-                    methods, handler = "*", _refuse_unserved
                 is_shared = path == "/v1/models/{name:segments}"
                 self.routes.append(
                     Route(methods, path, handler, _shared_refusal if is_shared else _refusal)
@@ -79,21 +79,46 @@ class TFServingProtocol:
 
     async def _predict(self, exchange: Exchange, name: str, version: str = "") -> None:
         models, tally = self._service.models, self._service.item_requests
-        models.find(name, version)  # an unknown model is refused before its body is read
+        models.resolve(name, version)  # an unknown model is refused before its body is read
         body = await exchange.read_body(self._service.options.max_body_bytes)
         async with models.lease(name, version, wait=exchange.unless_left) as model:
             answer = await exchange.unless_left(_predict(model, body, tally))
         await exchange.respond(200, answer, "application/json")
 
     async def _show_metadata(self, exchange: Exchange, name: str, version: str = "") -> None:
-        async with self._service.models.lease(name, version) as model:
-            await exchange.respond_json(_metadata(model))
+        await exchange.respond_json(_metadata(await self._service.loaded(name, version)))
 
     async def _show_status(self, exchange: Exchange, name: str, version: str = "") -> None:
-        model = self._service.models.find(name, version)
-        versions = [model] if version else self._service.models.versions(name)
-        statuses = [_status(each) for each in reversed(versions)]
-        await exchange.respond_json({**model_card(model), "model_version_status": statuses})
+        models = self._service.models
+        card, statuses = (
+            model_card(models.resolve(name, version)),
+            version_statuses(models, name, version),
+        )
+        await exchange.respond_json({**card, "model_version_status": statuses})
+
+
+def version_statuses(models: Registry, name: str, version: str) -> list[Json]:
+    versions = [models.resolve(name, version)] if version else models.versions(name)
+    return [_status(each) for each in reversed(versions)]
+
+
+def signatures(model: TensorModel) -> dict[str, TensorModel]:
+    return {model.signature_name or SIGNATURE: model, **model.other_signatures()}
+
+
+def signature_named(model: TensorModel, name: str) -> TensorModel:
+    """The default one is that which was loaded, whatever its name."""
+    if name in ("", SIGNATURE):
+        return model
+    if name not in (known := signatures(model)):
+        raise _no_signature(name, known)
+    return known[name]
+
+
+def _no_signature(name: str, known: Iterable[str]) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"There is no signature {quote(name)}. There are: {', '.join(known)}."
+    )
 
 
 async def _ask_for_name(exchange: Exchange) -> None:
@@ -101,7 +126,7 @@ async def _ask_for_name(exchange: Exchange) -> None:
 
 
 async def _refuse_unserved(_: Exchange, **names: str) -> None:
-    raise UnsupportedError("Labels, :classify and :regress aren't served. Use :predict.")
+    raise UnsupportedError(":classify and :regress aren't served. Use :predict.")
 
 
 def _refusal(error: InferryError) -> HttpReply:
@@ -134,36 +159,32 @@ def _metadata(model: Model) -> Json:
             for name, spec in specs.items()
         }
 
+    def defined(tensors: TensorModel | None) -> Json:
+        return {
+            "inputs": described(tensors.inputs if tensors else {}),
+            "outputs": described(tensors.outputs if tensors else {}),
+            "method_name": METHOD_NAME,
+            "defaults": {},
+        }
+
     tensors = model.offer(TensorModel) if model.capabilities else model.require(TensorModel)
-    signature = {
-        "inputs": described(tensors.inputs if tensors else {}),
-        "outputs": described(tensors.outputs if tensors else {}),
-        "method_name": "tensorflow/serving/predict",
-        "defaults": {},
-    }
+    known = signatures(tensors).items() if tensors else [(SIGNATURE, None)]
     return {
         "model_spec": {"name": model.name, "signature_name": "", "version": model.version},
-        "metadata": {"signature_def": {"signature_def": {_signature(model): signature}}},
+        "metadata": {"signature_def": {"signature_def": {x: defined(each) for x, each in known}}},
     }
-
-
-def _signature(model: Model) -> str:
-    tensors = model.offer(TensorModel)
-    return (tensors.signature_name if tensors else None) or _SIGNATURE
 
 
 async def _predict(model: Model, content: bytes, tally: Duration) -> bytes:
     body = await by_size(len(content), _read_body, content)
-    if body.signature_name not in ("", _SIGNATURE) and body.signature_name != _signature(model):
-        raise InvalidRequestError(
-            f"The signature that was loaded is {_signature(model)}, not "
-            f"{quote(body.signature_name)}."
-        )
     key = "predictions" if body.instances else "outputs"
     if not (tensors := model.offer(TensorModel)):
+        if body.signature_name not in ("", SIGNATURE):
+            raise _no_signature(body.signature_name, [SIGNATURE])
         items = await by_size(len(content), _items, body.instances or body.inputs)
         answers = await instances.answer_items(model, items, tally)
         return encode_result({key: answers}, keeps_specials=True)
+    tensors = signature_named(tensors, body.signature_name)
     inputs = await by_size(len(content), _read, tensors, body)
     if body.instances and tensors.platform == "inferry":
         outputs = await instances.infer_each(tensors, inputs)

@@ -19,7 +19,11 @@ _STATUS = record({"model_version_status": array(record({"version": STRING, "stat
 _METADATA = record({"model_spec": OBJECT, "metadata": OBJECT})
 _REQUEST = either(record({"instances": array(ANYTHING)}), record({"inputs": ANYTHING}))
 _ANSWER = either(record({"predictions": array(ANYTHING)}), record({"outputs": ANYTHING}))
-_VERSIONS = ("/v1/models/{model}/versions/{version}", "/v1/model/{model}/version/{version}")
+_VERSIONS = (
+    "/v1/models/{model}/versions/{version}",
+    "/v1/models/{model}/labels/{version}",
+    "/v1/model/{model}/version/{version}",
+)
 
 OPERATIONS = [
     *(ApiOperation("GET", path, "A version's status", None, _STATUS) for path in _VERSIONS),

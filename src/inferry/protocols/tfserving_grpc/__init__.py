@@ -1,0 +1,1 @@
+"""TensorFlow Serving's gRPC services: Predict, GetModelMetadata and GetModelStatus."""

@@ -1,0 +1,1 @@
+"""TensorFlow Serving's messages, and its way of listing models."""
