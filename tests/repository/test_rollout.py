@@ -295,6 +295,7 @@ def test_spellings_of_one_rollout(text, encoding, tmp_path):
     ("text", "words"),
     [
         ("[weights\n", "isn't TOML"),
+        ("[weights]\n1 =\xa09", "That line is '1 =\\xa09'"),
         ("[weight]\n1 = 1", "takes weights, labels, shadow"),
         ("shadow = 2", "the line [shadow]"),
         ("[labels]\nshadow = 2", "It is a table"),

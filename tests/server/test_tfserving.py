@@ -7,11 +7,16 @@ import click
 import numpy as np
 import pytest
 import zoo
+from hypothesis import given
+from hypothesis import strategies as st
 from skips import need_modules
 from support import serving, wait_until
 
 import inferry
 from inferry.cli.serve import serve
+from inferry.core.tensors import DTYPES, TensorSpec
+from inferry.protocols.tfserving_grpc.tensors import TYPES, read_tensor, shape_message
+from inferry.repository.tfserving.protos import message_class
 
 ROWS = np.array([[1, 2], [3, 4]], np.float32)
 CALL = "__import__('tfserving_client').{}(*arguments)"
@@ -95,8 +100,8 @@ def test_every_type_comes_back_as_it_went(served):
     # One value is sent in the field of its type, and stands for all. More are sent as bytes.
     padded = {name: (x[:1, 1:2], None, [2, 3]) for name, x in arrays.items()}
     repeated = {name: np.tile(x[:1, 1:2], (2, 3)) for name, x in arrays.items()}
-    for given, expected in ((arrays, arrays), (padded, repeated)):
-        _, outputs = served.call("predict", {"name": "echo"}, given)
+    for sent, expected in ((arrays, arrays), (padded, repeated)):
+        _, outputs = served.call("predict", {"name": "echo"}, sent)
         for name, array in expected.items():
             np.testing.assert_array_equal(outputs[f"{name}_out"], array, strict=True)
 
@@ -140,6 +145,27 @@ def shaped(*sizes, **fields):
 def test_predict_refuses(served, spec, inputs, code, words):
     status, details = served.call("predict", spec, inputs)
     assert (status, words in details) == (code, True), details
+
+
+@given(
+    st.sampled_from(zoo.DATATYPES),
+    st.lists(st.integers(-1, 3) | st.sampled_from([1 << 20, 1 << 62]), max_size=3),
+    st.lists(st.integers(0, 1 << 17), max_size=4),
+    st.binary(max_size=8),
+)
+def test_any_tensor_is_read_whole_or_refused(datatype, shape, numbers, content):
+    number, field = TYPES[datatype]
+    values = {field: [b"%d" % x if datatype == "BYTES" else x for x in numbers]}
+    sizes = shape_message(shape).SerializeToString()
+    tensor = message_class("Tensor")(
+        dtype=number, tensor_shape=sizes, tensor_content=content, **values
+    )
+    try:
+        array = read_tensor(TensorSpec("x", datatype, ()), tensor, 1000)
+    except inferry.InvalidRequestError:
+        return
+    assert (array.dtype, list(array.shape)) == (DTYPES[datatype], shape)
+    assert array.nbytes <= 1000 + 8 * len(numbers)
 
 
 def test_labels_follow_the_list_of_models(tf, served):

@@ -29,7 +29,7 @@ class TensorFlow(Backend):
         else:
             graph = _load_graph(file, options)
         self.inputs, self.outputs = _specs(graph)
-        self._calls = {name: each[0] for name, each in {self.signature: graph, **others}.items()}
+        self._calls = {name: each[0] for name, each in [(self.signature, graph), *others.items()]}
         self.other_signatures = {}
         for name, other in others.items():
             with suppress(LoadError):  # one that can't be served doesn't hold the rest back

@@ -50,7 +50,7 @@ def config_of(model: Description) -> Message:
         config.instance_group.add(name=model.name, count=model.instances, kind=kind)
         if model.signature_name not in (None, "serving_default"):
             config.parameters["TF_SIGNATURE_DEF"].string_value = model.signature_name
-    if not model.config or model.backend == "inferry":
+    if model.config is None or model.backend == "inferry":
         completion.list_tensors(config, model)
         completion.add_defaults(config)
     return config

@@ -53,6 +53,8 @@ def read_rollout(folder: Path, present: Collection[int]) -> Rollout:
         return _rollout(tomllib.loads(text), present)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         fault = f"It isn't TOML: {error}."
+        if found := re.search(r"at line (\d+)", fault):  # where the cause may be invisible
+            fault += " That line is " + quote(text.split("\n")[int(found[1]) - 1]) + "."
     except ValueError as error:
         fault = str(error)
     raise ConfigError([Finding(True, str(file), fault)])

@@ -56,7 +56,7 @@ class VersionRouter:
         self._copies: Shadow | None = None
         if self.shadow:
             self._copies = self._follow(self.shadow, rollout.tolerance, report)
-        drawn = (x for model in self._drawn if (x := model.offer(TensorModel)))
+        drawn = (x for model in self._drawn if (x := model.offer(ConfiguredModel)))
         if len({frozenset(each.inputs.values()) for each in drawn}) > 1:
             report.note(
                 "", "The versions with weights differ in their inputs. A request must suit all."
