@@ -85,7 +85,7 @@ class VersionRouter:
         owner = self._owners.pop(key, None)
         if request.sequence_start:
             owner = chosen
-        elif not (owner and (owner in self._tensors or owner.continues(request))):
+        elif not (owner and self._may_have(owner, request)):
             # It began before there was a router, or has been forgotten.
             owner = next((x for x in (chosen, *self._tensors) if x.continues(request)), chosen)
         if not request.sequence_end:
@@ -97,6 +97,12 @@ class VersionRouter:
     def copy_when_answered(self, model: ConfiguredModel, request: Request, answer: Answer) -> None:
         if self._copies:
             answer.add_done_callback(partial(self._copies.offer, model, request))
+
+    def _may_have(self, model: ConfiguredModel, request: Request) -> bool:
+        """An ensemble can't tell which sequences it has, since its members keep them."""
+        return (
+            model.continues(request) if model.description.has_sequences else model in self._tensors
+        )
 
     def _follow(self, shadow: Model, tolerance: float, report: Report) -> Shadow | None:
         models = [each.offer(ConfiguredModel) for each in (shadow, *self.shares)]
