@@ -89,11 +89,8 @@ class TFServingProtocol:
         await exchange.respond_json(_metadata(await self._service.loaded(name, version)))
 
     async def _show_status(self, exchange: Exchange, name: str, version: str = "") -> None:
-        models = self._service.models
-        card, statuses = (
-            model_card(models.resolve(name, version)),
-            version_statuses(models, name, version),
-        )
+        card = model_card(self._service.models.resolve(name, version))
+        statuses = version_statuses(self._service.models, name, version)
         await exchange.respond_json({**card, "model_version_status": statuses})
 
 

@@ -53,10 +53,10 @@ def version_numbers(folder: Path) -> list[int]:
 
 def version_folder(usual: Path) -> Path:
     """Where that version lies, which is elsewhere if its number has leading zeros."""
-    padded = (
-        x for x in children(usual.parent) if _is_version(x) and int(x.name) == int(usual.name)
-    )
-    return usual if usual.exists() else next(padded, usual)
+    if usual.exists():
+        return usual
+    versions = filter(_is_version, children(usual.parent))
+    return next((each for each in versions if int(each.name) == int(usual.name)), usual)
 
 
 def snapshot(folder: Path) -> Snapshot:
