@@ -3,7 +3,6 @@
 import re
 
 from inferry.core.data_urls import content_of
-from inferry.core.data_urls import data_address as data_address
 from inferry.core.errors import InvalidRequestError
 from inferry.tasks.vision import Images
 

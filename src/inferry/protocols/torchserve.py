@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from inferry.batching.capability import ItemBatching
+from inferry.core.data_urls import data_address
 from inferry.core.errors import (
     InferryError,
     InvalidRequestError,
@@ -29,7 +30,6 @@ from inferry.protocols.json_documents import (
 )
 from inferry.protocols.json_tensors import decode_data, plain
 from inferry.protocols.kserve.service import Service
-from inferry.protocols.media_fields import data_address
 from inferry.tasks.vision import ImageTask
 from inferry.transport.asgi import Exchange, HttpReply, by_size
 from inferry.transport.routing import Route
@@ -87,15 +87,15 @@ class TorchServeProtocol:
         await exchange.respond(200, content, kind, headers)
 
     def _find(self, path: str) -> tuple[str, str]:
-        """Its name, which may hold a slash, and version. TorchServe's version 1.0 is our 1."""
-        name, _, version = path.rpartition("/")
+        """Its name, which may hold a slash, and its version or label. TorchServe's 1.0 is our 1."""
+        models, (name, _, version) = self._service.models, path.rpartition("/")
         try:
-            return self._service.models.find(path).name, ""
+            return models.resolve(path).name, ""
         except UnknownModelError:
-            if not (name and version[:1].isdecimal()):
+            if not (name and (version[:1].isdecimal() or name in models)):
                 raise
         version = version.removesuffix(".0")
-        return self._service.models.find(name, version).name, version
+        return models.resolve(name, version).name, version
 
 
 async def _refuse_management(_: Exchange, rest: str) -> None:

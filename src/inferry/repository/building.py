@@ -13,19 +13,21 @@ from inferry.core.child import in_thread
 from inferry.core.errors import InferryError, LoadError, quote
 from inferry.core.manager import ModelManager
 from inferry.core.model import Capability, Control, Model
-from inferry.core.statistics import Statistics
+from inferry.core.statistics import CustomMetric, Statistics
 from inferry.engine.gguf.container import is_gguf
 from inferry.engine.loading import Settings
 from inferry.repository import runtimes
 from inferry.repository.batch_axis import choose_batch_size
 from inferry.repository.cache import ResponseCache
 from inferry.repository.config import completion, schema
+from inferry.repository.config.conversion import describe
 from inferry.repository.config.extensions import Extensions, read_extensions
 from inferry.repository.config.ignored import note_ignored_fields, note_ignored_parameters
 from inferry.repository.config.report import Report
 from inferry.repository.config.rules import check_config, check_file_names, check_instances
 from inferry.repository.config.schema import Message
 from inferry.repository.config.text import read_labels
+from inferry.repository.layout import version_folder
 from inferry.repository.model import ConfiguredModel
 from inferry.repository.placement import place_instances
 from inferry.repository.python import wire
@@ -33,6 +35,7 @@ from inferry.repository.python.instance import PythonInstance
 from inferry.repository.python.metrics import CustomMetrics
 from inferry.repository.python.services import Services
 from inferry.repository.python.sources import Sources
+from inferry.repository.rollout.metrics import rollout_metrics
 from inferry.repository.runtime_instance import RuntimeInstance
 from inferry.repository.samples import Warmup, initial_state
 from inferry.repository.scheduling.batcher import BatchSettings, DynamicBatcher
@@ -40,11 +43,21 @@ from inferry.repository.scheduling.call import Instance, TensorExecutor
 from inferry.repository.scheduling.ensemble import Ensemble, check_members
 from inferry.repository.scheduling.padding import Padding
 from inferry.repository.scheduling.sequences import Sequences
+from inferry.repository.standalone import serve_other_signatures
 from inferry.repository.text import text_capabilities
 from inferry.tasks.loading import load_task
 
 # Only whoever starts the server may let a checkpoint's code run.
 _NOT_PARAMETERS = ("trust_remote_code", "sampling")
+_HEEDED_BY_THE_ENGINE = (
+    "name",
+    "backend",
+    "platform",
+    "default_model_filename",
+    "version_policy",
+    "parameters",
+    "metric_tags",
+)
 
 
 @dataclass(frozen=True)
@@ -67,6 +80,9 @@ class BuildContext:
         self.cache = ResponseCache(options.cache_bytes) if options.cache_bytes else None
         self.metrics = CustomMetrics()
 
+    def families(self) -> list[CustomMetric]:
+        return [*rollout_metrics(self.models), *self.metrics.families()]
+
 
 class Builder:
     def __init__(
@@ -74,7 +90,8 @@ class Builder:
     ) -> None:
         self._config = schema.ModelConfig()
         self._config.CopyFrom(config)
-        self._folder, self._report, self._statistics, self._context = folder, report, stats, shared
+        self._version, self._folder = folder.name, version_folder(folder)
+        self._report, self._statistics, self._context = report, stats, shared
         self._instances: list[Instance] = []
         self._runtimes: list[Runtime] = []
 
@@ -104,7 +121,7 @@ class Builder:
             raise
         self._statistics.load_seconds = time.monotonic() - began
         self._statistics.tags = dict(config.metric_tags)
-        return Model(config.name, *capabilities, version=self._folder.name)
+        return Model(config.name, *capabilities, version=self._version)
 
     def _file(self) -> Path:
         config, report = self._config, self._report
@@ -145,7 +162,11 @@ class Builder:
         task = await in_thread(
             partial(load_task, str(file if is_gguf(file) else file.parent), settings)
         )
-        return text_capabilities(task, config, self._folder.name, self._statistics, self._report)
+        for name in (each.name for each, _ in config.ListFields()):
+            if name not in _HEEDED_BY_THE_ENGINE:
+                self._report.note(name, f"{name} has no effect on a model of the engine.")
+                config.ClearField(name)
+        return text_capabilities(task, config.name, self._version, self._statistics, config)
 
     async def _runtime(self, file: Path) -> list[Capability]:
         config, report, options = self._config, self._report, self._context.options
@@ -177,7 +198,7 @@ class Builder:
         completion.check_fit(config, runtime.inputs, runtime.outputs, report)
         warm_up = Warmup(config, self._folder.parent, report)
         report.raise_errors()
-        self._instances += [RuntimeInstance(each, config) for each in loaded]
+        self._instances += [RuntimeInstance(each, describe(config)) for each in loaded]
         for instance in self._instances:
             await warm_up(instance)
         return self._finish(self._schedule(extensions), extensions)
@@ -258,16 +279,18 @@ class Builder:
             self._report.note(
                 "response_cache", "There is no cache. Start with --cache-config local,size=BYTES."
             )
-        labels = self._labels()
+        labels, others = self._labels(), {}
+        for runtime in self._runtimes[:1]:
+            others = serve_other_signatures(config.name, self._version, runtime, self._statistics)
         self._report.raise_errors()
         model = ConfiguredModel(
-            config,
-            self._folder.name,
+            replace(describe(config), padded=extensions.pad if extensions else ()),
+            self._version,
             executor,
             self._statistics,
-            padded=extensions.pad if extensions else (),
             labels=labels,
             cache=cache if config.response_cache.enable else None,
+            others=others,
         )
         return [model]
 
