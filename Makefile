@@ -199,4 +199,6 @@ $(VENV)/lite: | $(VENV)/pip
 
 $(VENV)/tools: pyproject.toml | $(VENV)/pip
 	$(BIN)/python -m pip install --quiet --no-compile --group dev
+# Its dependency is the package `tensorflow`, which would be written over `tensorflow-cpu`.
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps tensorflow-serving-api
 	touch $@

@@ -82,6 +82,8 @@ _MAKERS = {
     "./inference": _copy(formats.MLP),
     "sample.npz": lambda path: np.savez(path, x=formats.sample(64)["x"]),
     "./models": _repository,
+    "./releases": lambda path: [_onnx(path / f"scorer/{n}/model.onnx") for n in (1, 2, 3)],
+    "./exports/mlp": lambda path: _copy(formats.FOLDER / "model.savedmodel")(path / "1700000000"),
     "./my-model": lambda path: tiny.save(tiny.model(), path),
     "./sql-adapter": _adapter,
     "./starcoder2": lambda path: tiny.save(tiny.model("starcoder2", sliding_window=20), path),

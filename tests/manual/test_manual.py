@@ -13,9 +13,9 @@ from skips import need, need_wheels
 from starlette.testclient import TestClient
 
 import inferry
-from inferry.cli import app
+from inferry.cli import app, tfserving_flags
 
-FLAG = re.compile(r"(?<![\w-])--[a-z][a-z\d-]*")
+FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]*")
 each_page = pytest.mark.parametrize("page", PAGES, ids=str)
 
 
@@ -94,6 +94,7 @@ def flags():
     """Of each command. Those under None may follow any."""
     found = {name: {o for p in each.params for o in p.opts} for name, each in app.commands.items()}
     found["serve"].add("--model-store")  # which is renamed before it is parsed
+    found["serve"] |= {each.opts[0] for each in tfserving_flags.FLAGS}
     return found | {None: {"--help", "--version"}}
 
 

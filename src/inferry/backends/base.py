@@ -14,6 +14,8 @@ from inferry.core.tensors import Array, Shape, Tensors, TensorSpec, strings, ten
 
 UNSTATED = ""  # the datatype of a tensor that neither its file nor the user describes
 
+Specs = tuple[list[TensorSpec], list[TensorSpec]]  # inputs and outputs
+
 _GIST_CHARACTERS = 600
 
 
@@ -94,6 +96,7 @@ class Backend(ABC):
     outputs: list[TensorSpec]
     max_batch_size: int | None = None  # the longest first axis that its file allows
     signature: str | None = None  # the name of the one that was loaded, of a file that has several
+    other_signatures: dict[str, Specs] = {}  # noqa: RUF012
 
     @abstractmethod
     def run(self, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
@@ -102,6 +105,10 @@ class Backend(ABC):
         The results are the caller's to keep. Several threads may call at once, unless the backend
         is isolated.
         """
+
+    def run_signature(self, name: str, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
+        """As `run`, for one of `other_signatures`."""
+        raise NotImplementedError
 
     def close(self) -> None:  # noqa: B027
         """Gives back what collecting the object wouldn't at once. It may be run again."""

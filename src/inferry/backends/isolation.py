@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from inferry.backends.base import Backend, Options, gist
+from inferry.backends.base import Backend, Options, Specs, gist
 from inferry.backends.catalog import Entry, load
 from inferry.backends.formats import ModelFile, parts
 from inferry.batching.options import BatchOptions
@@ -98,13 +98,20 @@ class Isolated(Backend):
         self._supervisor = Supervisor(entry.name)
         self._stamps = stamps(parts(file))
         self.inputs, self.outputs, self.max_batch_size, self.signature = self._start()
+        self.other_signatures = self._call(_other_signatures)
 
     def run(self, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
+        return self._call(_run, inputs, outputs)
+
+    def run_signature(self, name: str, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
+        return self._call(_run_signature, name, inputs, outputs)
+
+    def _call(self, function: Callable[..., T], *arguments: object) -> T:
         with self._turn:
             if not self._worker.is_usable():
                 self._worker.stop()
                 self._start()
-            return self._worker.call(_run, inputs, outputs)
+            return self._worker.call(function, *arguments)
 
     def close(self) -> None:
         with self._turn:
@@ -159,3 +166,11 @@ def _load(entry: Entry, file: ModelFile, options: Options) -> _Description:
 
 def _run(inputs: Tensors, outputs: Sequence[str]) -> Tensors:
     return _backend.run(inputs, outputs)
+
+
+def _other_signatures() -> dict[str, Specs]:
+    return _backend.other_signatures
+
+
+def _run_signature(name: str, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
+    return _backend.run_signature(name, inputs, outputs)

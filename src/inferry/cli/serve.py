@@ -7,11 +7,13 @@ import click
 
 from inferry.cli.flags import taking
 from inferry.cli.serve_flags import ServeFlags
-from inferry.cli.triton_flags import TritonCommand
+from inferry.cli.tfserving_flags import ServeCommand
 from inferry.core.errors import InferryError, printable
 
 
-@click.command(cls=TritonCommand)
+@click.command(
+    cls=ServeCommand, epilog="It also takes TF Serving's flags, such as --model_base_path."
+)
 @taking(ServeFlags)
 def serve(flags: ServeFlags) -> None:
     """Serve models to Triton's and OpenAI's clients, and batched functions as JSON."""

@@ -71,6 +71,10 @@ class TensorModel(Capability):
     def submit(self, request: Request, sink: Sink | None = None) -> Answer:
         """The last response. Any before it go to `sink`. Cancelling withdraws the request."""
 
+    def other_signatures(self) -> Mapping[str, "TensorModel"]:
+        """Those of its file that weren't the one loaded, by name."""
+        return {}
+
     def input_named(self, name: str) -> TensorSpec:
         return self.inputs.get(name) or _refuse_name(self.name, "input", name, self.inputs)
 

@@ -37,6 +37,8 @@ from inferry.repository.layout import (
 )
 from inferry.repository.model import ConfiguredModel
 from inferry.repository.reading import read_folder
+from inferry.repository.rollout.plan import read_rollout
+from inferry.repository.rollout.routing import route_versions
 
 log = logging.getLogger("inferry")
 
@@ -139,7 +141,7 @@ class Repository:
                     await self.unload(member, dependents=True)
 
     def families(self) -> list[CustomMetric]:
-        return self._context.metrics.families()
+        return self._context.families()
 
     def _require_explicit_mode(self) -> None:
         if self._context.options.is_replica:
@@ -240,7 +242,8 @@ class Repository:
         mends: bool,
     ) -> None:
         """A version that hasn't changed is kept, unless it is unwell and the load `mends`."""
-        numbers = chosen_versions(config, source[0].versions, report)
+        rollout = await in_thread(partial(read_rollout, folder, source[0].versions))
+        numbers = chosen_versions(config, source[0].versions, report, rollout)
         report.raise_errors()
         kept = {n: entry.serving[n] for n in numbers if _is_unchanged(entry, n, source)}
         kept = {n: model for n, model in kept.items() if not mends or _is_well(model)}
@@ -249,7 +252,8 @@ class Repository:
             for number in (number for number in numbers if number not in kept):
                 place, statistics = folder / str(number), entry.statistics[number]
                 builder = Builder(config, place, report, statistics, self._context)
-                built[number] = await self._models.build(entry.name, str(number), builder.build)
+                with rollout.forgiving_the_shadow(number, report):
+                    built[number] = await self._models.build(entry.name, str(number), builder.build)
         except BaseException:
             self._models.retirement.begin(built.values(), successors=[])
             raise
@@ -257,7 +261,9 @@ class Repository:
         entry.serving, entry.loaded = dict(sorted((kept | built).items())), source
         entry.past_versions |= replaced.keys()
         entry.is_published = True
-        self._models.replace(entry.name, list(entry.serving.values()))
+        versions = list(entry.serving.values())
+        routing = route_versions(rollout, versions, self._models, report)
+        self._models.replace(entry.name, versions, routing)
         for number in built:
             log.info("Loaded %r, version %d", entry.name, number)
 

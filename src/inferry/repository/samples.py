@@ -10,6 +10,7 @@ from inferry.core.errors import InferryError, LoadError, quote
 from inferry.core.inference import Request
 from inferry.core.tensors import DTYPES, Array, Shape, Tensors, filled, from_bytes
 from inferry.repository.config import schema
+from inferry.repository.config.conversion import describe
 from inferry.repository.config.report import Report
 from inferry.repository.config.schema import Message
 from inferry.repository.scheduling.call import Instance, TensorCall
@@ -18,7 +19,7 @@ from inferry.repository.signature import InputLayout, Signature
 
 class Warmup:
     def __init__(self, config: Message, folder: Path, report: Report) -> None:
-        self._signature = Signature(config)
+        self._signature = Signature(describe(config))
         self._samples: list[tuple[Message, Tensors]] = []
         for index, warmup in enumerate(config.model_warmup):
             inputs = {}

@@ -1,12 +1,10 @@
 """The rollouts that are in force, and what their shadows have shown, for Prometheus."""
 
 from collections.abc import Iterator
-from itertools import accumulate
 
 from inferry.core.registry import Registry
 from inferry.core.statistics import CustomMetric, Sample
 from inferry.repository.rollout.routing import VersionRouter
-from inferry.repository.rollout.shadow import BOUNDS
 
 
 def rollout_metrics(models: Registry) -> list[CustomMetric]:
@@ -47,10 +45,5 @@ def _outcomes(router: VersionRouter) -> Iterator[Sample]:
 
 
 def _differences(router: VersionRouter) -> Iterator[Sample]:
-    for (version, output), counts in router.counts.buckets.items():
-        labels = {"version": version, "output": output}
-        totals = [*accumulate(counts[bound] for bound in BOUNDS), counts.total()]
-        for bound, total in zip([*map(str, BOUNDS), "+Inf"], totals, strict=True):
-            yield Sample({**labels, "le": bound}, total, "_bucket")
-        yield Sample(labels, counts.total(), "_count")
-        yield Sample(labels, router.counts.sums[version, output], "_sum")
+    for (version, output), histogram in router.counts.differences.items():
+        yield from histogram.samples({"version": version, "output": output})

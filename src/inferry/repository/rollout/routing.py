@@ -11,6 +11,7 @@ from typing import Any
 from inferry.core import limits
 from inferry.core.inference import Answer, Request, Sink, TensorModel
 from inferry.core.model import Model, Reading, State
+from inferry.core.records import current_record
 from inferry.core.registry import Registry
 from inferry.repository.config.report import Report
 from inferry.repository.model import ConfiguredModel
@@ -135,6 +136,8 @@ class RoutedModel(TensorModel):
     def submit(self, request: Request, sink: Sink | None = None) -> Answer:
         if request.sequence_id:  # never copied, since a copy may be dropped, and has state
             self._target = self._router.owner(self._target, self._label, request)
+            if (record := current_record.get()) and record.model == self.name:
+                record.version = self.version
             return self._target.submit(request, sink)
         answer = self._target.submit(request, sink)
         self._router.copy_when_answered(self._target, request, answer)

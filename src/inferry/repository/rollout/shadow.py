@@ -18,13 +18,14 @@ from inferry.core import limits
 from inferry.core.child import detached, in_pool
 from inferry.core.inference import Answer, Request
 from inferry.core.memory import ledger
+from inferry.core.statistics import Histogram
 from inferry.core.tensors import Array, Tensors, size_in_bytes, to_bytes
 from inferry.repository.model import ConfiguredModel
 
 log = logging.getLogger("inferry")
 
 OUTCOMES = ("same", "different", "failed", "dropped")
-BOUNDS = (0.0, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 0.1, 0.5, 1.0)  # of the histogram of differences
+_BOUNDS = (0.0, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 0.1, 0.5, 1.0)  # of the histogram of differences
 
 _LOOK_SECONDS = 0.005
 
@@ -34,11 +35,9 @@ class ShadowCounts:
     """Each is by the shadow's version first."""
 
     outcomes: Counter[tuple[str, str]] = field(default_factory=Counter)
-    # Then by the output: how many fell in each bucket, and their sum.
-    buckets: defaultdict[tuple[str, str], Counter[float]] = field(
-        default_factory=lambda: defaultdict(Counter)
+    differences: defaultdict[tuple[str, str], Histogram] = field(  # and then by the output
+        default_factory=lambda: defaultdict(partial(Histogram, _BOUNDS))
     )
-    sums: defaultdict[tuple[str, str], float] = field(default_factory=lambda: defaultdict(float))
 
 
 class _Copy(NamedTuple):
@@ -114,9 +113,7 @@ class Shadow:
         is_same = max(differences.values(), default=0) <= self._tolerance
         self._count("same" if is_same else "different")
         for output, value in differences.items():
-            key = self._model.version, output
-            self._counts.buckets[key][next(bound for bound in BOUNDS if value <= bound)] += 1
-            self._counts.sums[key] += value
+            self._counts.differences[self._model.version, output].observe(value)
 
     def _count(self, outcome: str, count: int = 1) -> None:
         self._counts.outcomes[self._model.version, outcome] += count

@@ -16,6 +16,7 @@ from inferry.core.tensors import Buffer
 from inferry.protocols.kserve.grpc import messages, methods
 from inferry.protocols.kserve.grpc.streams import InferenceStream
 from inferry.protocols.kserve.service import Service
+from inferry.protocols.tfserving_grpc.methods import PREDICT
 from inferry.transport.access import Access, Fields, Need
 from inferry.transport.grpc import GrpcCall, NonGrpcRequest, RefusedCall, Watch, new_record
 from inferry.transport.header_blocks import OVERSIZED
@@ -36,7 +37,7 @@ _NEEDS = {
     },
 }
 _MOST_BYTES = {
-    **dict.fromkeys((_INFER, _STREAM), limits.GRPC_MESSAGE_BYTES),
+    **dict.fromkeys((_INFER, _STREAM, PREDICT.encode()), limits.GRPC_MESSAGE_BYTES),
     # Anyone may send these.
     **{path: limits.HEAD_BYTES for path, need in _NEEDS.items() if need is Need.NOTHING},
 }

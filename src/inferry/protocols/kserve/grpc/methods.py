@@ -8,6 +8,7 @@ from inferry.core.errors import UnsupportedError, quote
 from inferry.protocols.kserve.grpc.decoding import decode
 from inferry.protocols.kserve.grpc.messages import read_parameters
 from inferry.protocols.kserve.service import NO_CUDA_MEMORY, NO_SETTINGS, Json, Service
+from inferry.protocols.tfserving_grpc import methods as tfserving
 from inferry.repository import protos
 
 SERVICE = "/inference.GRPCInferenceService/"
@@ -19,6 +20,8 @@ _SERVING, _NOT_SERVING = b"\x08\x01", b"\x08\x02"
 async def answer(service: Service, path: str, content: bytes) -> bytes:
     if path == "/grpc.health.v1.Health/Check":
         return _SERVING if service.is_ready() else _NOT_SERVING
+    if path.startswith(tfserving.PACKAGE):
+        return await tfserving.answer(service, path, content)
     method = path.removeprefix(SERVICE)
     if method not in protos.METHODS:
         raise UnsupportedError(f"There is no method {quote(path)}.")
