@@ -40,11 +40,11 @@ def test_a_field_that_would_change_the_answers_is_refused(config, name, tmp_path
 
 
 def test_a_failed_load_names_what_was_ignored(tmp_path):
-    folder = zoo.python(tmp_path, "m", "scale", zoo.SCALE, EXECUTION_ENV_PATH="env.tar.gz")
-    (folder / "1/model.py").write_text("import only_in_that_environment")
+    folder = zoo.python(tmp_path, "m", "scale", zoo.SCALE + 'runtime: "libother.so"')
+    (folder / "1/model.py").write_text("import only_in_that_runtime")
     [error] = errors(folder)
     assert "ModuleNotFoundError" in error
-    assert error.endswith("The cause may be that Inferry ignores EXECUTION_ENV_PATH.")
+    assert error.endswith("The cause may be that Inferry ignores runtime.")
 
 
 def test_op_libraries_are_loaded_unless_a_client_names_them(tmp_path):

@@ -1,25 +1,37 @@
-"""Messages between a worker and its parent, over a socket: each is its length, then MessagePack."""
+"""Messages between a worker and its parent, over a socket: each is its length, then a pickle.
+
+It needs only the standard library, since a worker may run in a Python that has nothing else.
+"""
 
 import asyncio
 import os
+import pickle
 import socket
 import struct
 from collections.abc import Callable
-from typing import Any
-
-import msgspec
+from typing import Any, NamedTuple
 
 from inferry.core.threads import new_lock
 
 _LENGTH = struct.Struct("<Q")
-_ENCODER = msgspec.msgpack.Encoder()
+_PROTOCOL = 5  # the newest that every supported Python reads
 
 
-def _frame(message: object) -> bytearray:
-    frame = bytearray(_LENGTH.size)
-    _ENCODER.encode_into(message, frame, _LENGTH.size)
-    _LENGTH.pack_into(frame, 0, len(frame) - _LENGTH.size)
-    return frame
+class MessageForm(NamedTuple):
+    """Turns messages into built-in types and back, which pickle several times as fast."""
+
+    flatten: Callable[[Any], Any]
+    restore: Callable[[Any], Any]
+
+    def frame(self, message: object) -> bytes:
+        body = pickle.dumps(self.flatten(message), _PROTOCOL)
+        return _LENGTH.pack(len(body)) + body
+
+    def read(self, body: bytes | memoryview) -> Any:
+        return self.restore(pickle.loads(body))
+
+
+LISTS = MessageForm(list, list)
 
 
 class Link(asyncio.Protocol):
@@ -27,9 +39,8 @@ class Link(asyncio.Protocol):
 
     _transport: asyncio.Transport | None = None
 
-    def __init__(self, kinds: Any, end: int, on_message: Callable[[Any], object]) -> None:
-        self._decode = msgspec.msgpack.Decoder(kinds).decode
-        self._socket, self._on_message = socket.socket(fileno=end), on_message
+    def __init__(self, form: MessageForm, end: int, on_message: Callable[[Any], object]) -> None:
+        self._form, self._socket, self._on_message = form, socket.socket(fileno=end), on_message
         self._buffer = bytearray()
         self.lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -39,7 +50,7 @@ class Link(asyncio.Protocol):
 
     def send(self, message: object) -> None:
         if self._transport and not self._transport.is_closing():
-            self._transport.write(_frame(message))
+            self._transport.write(self._form.frame(message))
 
     def close(self) -> None:
         if self._transport:
@@ -56,7 +67,7 @@ class Link(asyncio.Protocol):
             end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
             if len(buffer) < end:
                 return
-            message = self._decode(memoryview(buffer)[_LENGTH.size : end])
+            message = self._form.read(memoryview(buffer)[_LENGTH.size : end])
             del buffer[:end]
             self._on_message(message)
 
@@ -64,13 +75,13 @@ class Link(asyncio.Protocol):
 class BlockingLink:
     """An end of the socket for threads: one may receive, and any may send."""
 
-    def __init__(self, kinds: Any, end: int) -> None:
-        self._decode = msgspec.msgpack.Decoder(kinds).decode
+    def __init__(self, form: MessageForm, end: int) -> None:
+        self._form = form
         self.end, self._read = end, os.fdopen(end, "rb", 1 << 16, closefd=False).read
         self._sending = new_lock()
 
     def send(self, message: object) -> None:
-        frame = memoryview(_frame(message))
+        frame = memoryview(self._form.frame(message))
         with self._sending:
             while frame:
                 frame = frame[os.write(self.end, frame) :]
@@ -84,6 +95,6 @@ class BlockingLink:
     def receive(self) -> Any:
         """`None` once the other side has gone."""
         try:
-            return self._decode(self._read(_LENGTH.unpack(self._read(_LENGTH.size))[0]))
-        except (OSError, struct.error, msgspec.DecodeError):
+            return self._form.read(self._read(_LENGTH.unpack(self._read(_LENGTH.size))[0]))
+        except (OSError, EOFError, struct.error, pickle.UnpicklingError):
             return None

@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from inferry.core.threads import unpatched
 
@@ -39,10 +39,23 @@ def socket_pair() -> tuple[int, int]:
     return ours.detach(), theirs.detach()
 
 
+class Interpreter(NamedTuple):
+    """A Python, and all the environment variables that it starts with."""
+
+    program: str
+    variables: Mapping[str, str]
+
+
 class WorkerProcess:
     """Runs a module that calls `join_parent`. Start it from a thread that will outlive it."""
 
-    def __init__(self, module: str, handed: list[int], environment: Mapping[str, str] = {}) -> None:
+    def __init__(
+        self,
+        module: str,
+        handed: list[int],
+        environment: Mapping[str, str] = {},
+        interpreter: Interpreter | None = None,
+    ) -> None:
         """The descriptors that are `handed` to it are closed here."""
         self.ending = ""  # as in "was killed by SIGKILL"
         self._parent, self._is_reaped, self._deadline = os.getpid(), False, math.inf
@@ -51,12 +64,12 @@ class WorkerProcess:
         actions: list[tuple[Any, ...]] = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)]
         for place, copy in enumerate(copies, _FIRST_DESCRIPTOR):
             actions.append((os.POSIX_SPAWN_DUP2, copy, place))
-        command = [sys.executable, "-m", module, str(self._parent), str(len(handed))]
-        variables = {**os.environ, **environment}
+        python, variables = interpreter or (sys.executable, os.environ)
+        command = [python, "-m", module, str(self._parent), str(len(handed))]
         try:
             # A group of its own keeps Ctrl-C from it, and lets its children be ended with it.
             self._pid = _posix_spawn(
-                sys.executable, command, variables, file_actions=actions, setpgroup=0
+                python, command, {**variables, **environment}, file_actions=actions, setpgroup=0
             )
         finally:
             for descriptor in (*handed, *copies):

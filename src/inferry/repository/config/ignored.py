@@ -57,9 +57,6 @@ def note_ignored_fields(config: Message, report: Report) -> None:
             )
         else:
             report.ignore(field, name)
-    if config.backend == "python" and "EXECUTION_ENV_PATH" in config.parameters:
-        advice = "Install the model's packages beside Inferry."
-        report.ignore("parameters", "EXECUTION_ENV_PATH", advice)
 
 
 def note_ignored_parameters(config: Message, used: Collection[str], report: Report) -> None:

@@ -10,6 +10,7 @@ from inferry.core.errors import ChangedFileError, InferryError, LoadError
 from inferry.core.model import State
 from inferry.core.supervisor import CrashError, Supervisor
 from inferry.repository.python import wire
+from inferry.repository.python.environments import Environment
 from inferry.repository.python.process import ModelWorker, RaisedError
 from inferry.repository.python.services import Services
 from inferry.repository.python.sources import Sources
@@ -26,10 +27,17 @@ class PythonInstance(Instance):
     state = State.LOADING
 
     def __init__(
-        self, name: str, file: Path, version_folder: Path, services: Services, sources: Sources
+        self,
+        name: str,
+        file: Path,
+        version_folder: Path,
+        services: Services,
+        sources: Sources,
+        environment: Environment,
     ) -> None:
         super().__init__()
         self._name, self._services, self._sources = name, services, sources
+        self._environment = environment
         self._paths = str(file.absolute()), str(version_folder.absolute())
         self._worker: ModelWorker | None = None
         self._replacing: asyncio.Task[None] | None = None
@@ -42,7 +50,7 @@ class PythonInstance(Instance):
 
     async def import_model(self, config: str | None = None) -> str | None:
         """Returns the config, in JSON, as the model has completed it."""
-        self._worker = ModelWorker(self._name, self._services)
+        self._worker = ModelWorker(self._name, self._services, self._environment.interpreter)
         await self._worker.connect()
         return (await self._load(wire.Import(*self._paths, config))).config
 
@@ -75,6 +83,7 @@ class PythonInstance(Instance):
             finally:
                 self._worker.process.kill()
             await self._worker.ended
+        self._environment = Environment()  # its files go now, and not at some later collection
 
     async def _initialize(self) -> None:
         assert self._worker

@@ -10,7 +10,7 @@ from inferry.core.child import detached, in_thread
 from inferry.core.errors import ModelError, WorkerError, quote
 from inferry.core.frames import Link
 from inferry.core.inference import NO_MORE, Response
-from inferry.core.process import RemoteTraceback, WorkerProcess, socket_pair
+from inferry.core.process import Interpreter, RemoteTraceback, WorkerProcess, socket_pair
 from inferry.core.supervisor import CrashError
 from inferry.repository.python import wire
 from inferry.repository.python.services import Services
@@ -29,12 +29,14 @@ class RaisedError(ModelError):
 
 
 class ModelWorker:
-    def __init__(self, name: str, services: Services) -> None:
+    def __init__(self, name: str, services: Services, interpreter: Interpreter | None) -> None:
         self._name, self._services = name, services
         (orders, their_orders), (news, their_news) = socket_pair(), socket_pair()
-        self._orders = Link(wire.FromWorker, orders, self._receive)
-        self._news = Link(None, news, lambda _: None)  # nothing comes back on it
-        self.process = WorkerProcess("inferry.repository.python.worker", [their_orders, their_news])
+        self._orders = Link(wire.FORM, orders, self._receive)
+        self._news = Link(wire.FORM, news, lambda _: None)  # nothing comes back on it
+        self.process = WorkerProcess(
+            "inferry.repository.python.worker", [their_orders, their_news], interpreter=interpreter
+        )
         self._numbers = itertools.count(1)
         self._open: dict[int, TensorCall] = {}
         self._errands: dict[int, asyncio.Task[None]] = {}  # for the model, by its own numbers

@@ -2,35 +2,36 @@
 
 The server gives orders over one socket, and each is answered with `Done` or `Failed`. Its other
 news goes over a second, so that it gets through while the model is busy.
+
+The two may have different Pythons and numpys, so a message holds only built-in types.
 """
 
-from collections.abc import Iterable
-from typing import Any, TypeAlias, cast
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias, get_args
 
-import msgspec
-
+from inferry.core.frames import MessageForm
 from inferry.core.tensors import Array, Shape, Tensors, datatype_of, from_bytes, to_bytes
 
-# A name, a datatype, a shape and content, which is read as a bytearray so that arrays are writable.
+# A name, a datatype, a shape and content, which is a bytearray so that arrays are writable.
 Packed: TypeAlias = tuple[str, str, Shape, bytearray]
 
 SEQUENCE_START, SEQUENCE_END = 1, 2
 
 
 def pack(tensors: Iterable[tuple[str, Array]]) -> list[Packed]:
-    packed = [(name, datatype_of(array), array.shape, to_bytes(array)) for name, array in tensors]
-    return cast("list[Packed]", packed)
+    return [(name, datatype_of(array), array.shape, _content(array)) for name, array in tensors]
+
+
+def _content(array: Array) -> bytearray:
+    is_plain = array.dtype.kind in "biuf" and array.flags.c_contiguous  # which saves a copy
+    return bytearray(array.data if is_plain else to_bytes(array))
 
 
 def unpack(tensors: list[Packed]) -> Tensors:
     return {tensor[0]: from_bytes(*tensor) for tensor in tensors}
 
 
-class _Message(msgspec.Struct, array_like=True, tag=True, gc=False):
-    pass
-
-
-class PackedRequest(msgspec.Struct, array_like=True, gc=False):
+class PackedRequest(NamedTuple):
     number: int  # by which it is answered
     inputs: list[Packed]
     outputs: list[str]
@@ -41,62 +42,62 @@ class PackedRequest(msgspec.Struct, array_like=True, gc=False):
     timeout_us: int
 
 
-class PackedReply(_Message):
+class PackedReply(NamedTuple):
     """To a request, in either direction. With no outputs and no error, it only ends a stream."""
 
     number: int
     outputs: list[Packed] | None = None
-    parameters: dict[str, Any] = {}
+    parameters: dict[str, Any] = {}  # noqa: RUF012
     error: tuple[str, str] | None = None  # a message and a kind
     is_last: bool = True
 
 
-class Cancel(_Message):
+class Cancel(NamedTuple):
     number: int
 
 
-class Import(_Message):
+class Import(NamedTuple):
     file: str
     version_folder: str
     config: str | None  # to be completed
 
 
-class Initialize(_Message):
+class Initialize(NamedTuple):
     arguments: dict[str, str]
     is_decoupled: bool
 
 
-class Execute(_Message):
+class Execute(NamedTuple):
     requests: list[PackedRequest]
 
 
-class Finalize(_Message):
+class Finalize(NamedTuple):
     pass
 
 
-class Done(_Message):
+class Done(NamedTuple):
     began: float = 0.0
     ended: float = 0.0
-    replies: list[PackedReply] = []
     config: str | None = None
+    replies: Sequence[PackedReply] = ()
 
 
-class Failed(_Message):
+class Failed(NamedTuple):
     summary: str
     traceback: str
     place: str  # the innermost line of the model's own files
 
 
-class Infer(_Message):
+class Infer(NamedTuple):
     """A model's call of another."""
 
     model: str
     version: str
-    request: PackedRequest
     streams: bool
+    request: PackedRequest
 
 
-class Ask(_Message):
+class Ask(NamedTuple):
     """For one of `Services`. Unless its number is 0, a reply has the parameter `value`."""
 
     number: int
@@ -104,10 +105,37 @@ class Ask(_Message):
     arguments: list[Any]
 
 
-class Health(_Message):
+class Health(NamedTuple):
     is_well: bool
 
 
 Order: TypeAlias = Import | Initialize | Execute | Finalize
 News: TypeAlias = PackedReply | Cancel
 FromWorker: TypeAlias = Done | Failed | PackedReply | Cancel | Infer | Ask | Health
+
+_KINDS: dict[str, Any] = {kind.__name__: kind for kind in get_args(Order | FromWorker)}
+
+
+def _flatten(message: Order | FromWorker) -> tuple[Any, ...]:
+    name = type(message).__name__
+    match message:
+        case Execute() | Done():
+            return name, *message[:-1], list(map(tuple, message[-1]))
+        case Infer():
+            return name, *message[:-1], tuple(message.request)
+    return name, *message
+
+
+def _restore(flat: tuple[Any, ...]) -> Any:
+    name, *fields = flat
+    match name:
+        case "Execute":
+            fields[-1] = list(map(PackedRequest._make, fields[-1]))
+        case "Done":
+            fields[-1] = list(map(PackedReply._make, fields[-1]))
+        case "Infer":
+            fields[-1] = PackedRequest._make(fields[-1])
+    return _KINDS[name]._make(fields)
+
+
+FORM = MessageForm(_flatten, _restore)

@@ -102,7 +102,7 @@ class Host:
             elif response is not None or not request.has_sender:
                 kind = type(response).__name__
                 raise TypeError(f"execute must give each request an InferenceResponse, not {kind}.")
-        return wire.Done(began, ended, replies)
+        return wire.Done(began, ended, replies=replies)
 
     def _await(self, work: Coroutine[Any, Any, Any], requests: list[InferenceRequest]) -> Any:
         """A decoupled model's coroutines run side by side, on a thread of their own."""
@@ -173,7 +173,7 @@ def main() -> None:
         logging.captureWarnings(True)
     host = Host()
     try:
-        while order := server.next_order():
+        while (order := server.next_order()) is not None:
             host.obey(order)
     except SystemExit as ending:  # threads of the model's would hold up an ordinary exit
         os._exit(ending.code if isinstance(ending.code, int) else 1)

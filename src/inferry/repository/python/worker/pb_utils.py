@@ -15,7 +15,7 @@ from inferry.repository.python.worker.requests import (
     ResponseIterator,
     TritonError,
 )
-from inferry.repository.python.worker.server import TritonModelException, server
+from inferry.repository.python.worker.server import TritonModelException, plain_text, server
 from inferry.repository.python.worker.tensors import (
     TRITON_STRING_TO_NUMPY,
     Tensor,
@@ -68,7 +68,7 @@ def get_model_dir() -> str:
 def load_model(model_name: str, config: str = "", files: Mapping[str, bytes] | None = None) -> None:
     if files:
         raise TritonModelException("load_model takes no files. Write them into the repository.")
-    server.ask("load", str(model_name), config or None)
+    server.ask("load", str(model_name), plain_text(config) if config else None)
 
 
 def unload_model(model_name: str, unload_dependents: bool = False) -> None:
@@ -112,15 +112,15 @@ class MetricFamily:
     def __init__(self, name: str, description: str, kind: str) -> None:
         if kind not in (self.COUNTER, self.GAUGE, self.HISTOGRAM):
             raise TritonModelException("kind must be MetricFamily.COUNTER, GAUGE or HISTOGRAM.")
-        self._name, self._kind = str(name), kind
-        server.ask("family", self._name, kind, str(description))
+        self._name, self._kind = plain_text(str(name)), plain_text(kind)
+        server.ask("family", self._name, self._kind, plain_text(str(description)))
 
     def Metric(
         self, labels: Mapping[str, str] | None = None, buckets: Iterable[float] | None = None
     ) -> "_Metric":
         if (buckets is None) == (self._kind == self.HISTOGRAM):
             raise TritonModelException("A histogram needs buckets, and no other metric has them.")
-        texts = {str(name): str(value) for name, value in (labels or {}).items()}
+        texts = {plain_text(str(k)): plain_text(str(v)) for k, v in (labels or {}).items()}
         bounds = [] if buckets is None else list(map(float, buckets))
         return _Metric(server.ask("metric", self._name, texts, bounds), self._kind)
 

@@ -8,10 +8,8 @@ from enum import Enum
 from queue import SimpleQueue
 from typing import Any, TypeAlias
 
-from msgspec.structs import replace
-
 from inferry.repository.python import wire
-from inferry.repository.python.worker.server import TritonModelException, server
+from inferry.repository.python.worker.server import TritonModelException, plain_text, server
 from inferry.repository.python.worker.tensors import Tensor
 
 TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
@@ -84,7 +82,7 @@ class ResponseSender:
             reply = wire.PackedReply(self._number)
         else:
             reply = _reply(self._number, response, self._outputs)
-            reply.is_last = is_last or not server.is_decoupled
+            reply = reply._replace(is_last=is_last or not server.is_decoupled)
         self.is_finished = reply.is_last
         server.send(reply)
 
@@ -129,7 +127,7 @@ class InferenceRequest:
             list(map(str, requested_output_names)),
             str(request_id),
             _parameters(parameters),
-            correlation_id if isinstance(correlation_id, str) else int(correlation_id),
+            plain_text(correlation_id) if isinstance(correlation_id, str) else int(correlation_id),
             int(flags),
             int(timeout),
         )
@@ -156,7 +154,7 @@ class InferenceRequest:
         return self._wire.flags
 
     def set_flags(self, flags: int) -> None:
-        self._wire.flags = int(flags)
+        self._wire = self._wire._replace(flags=int(flags))
 
     def set_release_flags(self, flags: int) -> None:
         if flags != 1:
@@ -218,9 +216,9 @@ class InferenceRequest:
         return responses
 
     def _call(self, number: int, *, streams: bool) -> wire.Infer:
-        inputs = wire.pack((each.name(), each.as_numpy()) for each in self._inputs)
-        request = replace(self._wire, number=number, inputs=inputs)
-        return wire.Infer(*self._model, request, bool(streams))
+        inputs = wire.pack((plain_text(each.name()), each.as_numpy()) for each in self._inputs)
+        request = self._wire._replace(number=number, inputs=inputs)
+        return wire.Infer(*self._model, bool(streams), request)
 
 
 class ResponseIterator(Iterator[InferenceResponse]):
@@ -265,15 +263,16 @@ def _parameters(given: Parameters) -> dict[str, Any]:
         fits = type(value) in (str, bool, float) or (type(value) is int and abs(value) < 2**63)
         if not (fits and isinstance(name, str)):
             raise TritonModelException(f"The parameter {name!r} must be a str, bool, int or float.")
-    return parameters
+    return {plain_text(k): plain_text(v) if type(v) is str else v for k, v in parameters.items()}
 
 
 def _reply(number: int, response: InferenceResponse, wanted: list[str]) -> wire.PackedReply:
     if error := response.error():
         return wire.PackedReply(number, error=(error.message(), error.code().name))
-    tensors = [(each.name(), each.as_numpy()) for each in response.output_tensors()]
+    tensors = [(plain_text(each.name()), each.as_numpy()) for each in response.output_tensors()]
     outputs = wire.pack(each for each in tensors if each[0] in wanted)
-    return wire.PackedReply(number, outputs, response.parameters())
+    parameters = response.parameters()  # which the model may have changed since
+    return wire.PackedReply(number, outputs, parameters and _parameters(parameters))
 
 
 def _response(reply: wire.PackedReply) -> InferenceResponse:

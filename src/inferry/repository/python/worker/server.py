@@ -19,6 +19,11 @@ class TritonModelException(Exception):
         return str(self)
 
 
+def plain_text(text: str) -> str:
+    """Fit to be sent: valid Unicode, and not of a class, such as numpy's, that the server lacks."""
+    return text.encode().decode()
+
+
 def _refuse(_: wire.FromWorker) -> NoReturn:
     raise TritonModelException(
         "A process that the model has started can't reach the server. Hand its results to the "
@@ -36,7 +41,7 @@ class ServerLink:
         self._later: SimpleQueue[wire.FromWorker] = SimpleQueue()
 
     def connect(self, orders: int, news: int) -> None:
-        self._orders, self._news = BlockingLink(wire.Order, orders), BlockingLink(wire.News, news)
+        self._orders, self._news = BlockingLink(wire.FORM, orders), BlockingLink(wire.FORM, news)
         self.next_order: Callable[[], wire.Order | None] = self._orders.receive
         self.is_connected, self.send = True, self._orders.send
         os.register_at_fork(after_in_child=self._disconnect)
