@@ -207,7 +207,7 @@ def test_what_has_no_effect_is_named_once(tmp_path):
         (["--load-model=m"], "explicit"),
         (["--strict-readiness=perhaps"], "true or false"),
         (["--cache-config=redis,host=a"], "local,size=BYTES"),
-        (["--model-repository=s3://bucket/models"], "Only folders of this machine"),
+        (["--model-repository=hdfs://models"], "can't be read from hdfs://"),
     ],
 )
 def test_flags_that_cannot_be_honoured(tmp_path, flags, cause):

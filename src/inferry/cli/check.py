@@ -8,30 +8,38 @@ from typing import TYPE_CHECKING
 
 import click
 
-from inferry.cli.flags import PATH
+from inferry.cli.locations import LOCATION
 from inferry.core.errors import printable
 from inferry.core.machine import memory_budget
 from inferry.core.units import show_size
+from inferry.repository.stores.address import Address
 
 if TYPE_CHECKING:
     from inferry.tools.check import Verdict
     from inferry.tools.forecast import Forecast
 
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".onnx", ".h5", ".msgpack")  # a forecast reads none
+
 
 @click.command()
 @click.argument(
     "path",
-    type=PATH,
-    help="A name on the hub, a repository, a model's folder or file, or a config.pbtxt.",
+    type=LOCATION,
+    help="A name on the hub, a repository, a model's folder or file, or a config.pbtxt. It may be "
+    "in an object store.",
 )
 @click.option("--model-config-name", default="", help="Prefer configs/NAME.pbtxt.")
 @click.option("--trust-remote-code", is_flag=True, help="Let transformers run a checkpoint's code.")
-def check(path: Path, model_config_name: str, trust_remote_code: bool) -> None:
+def check(path: Path | Address, model_config_name: str, trust_remote_code: bool) -> None:
     """Tell whether a checkpoint will run, or print a repository's configs and their faults."""
-    if _is_checkpoint(path):
+    from inferry.repository.stores.lone import StoredModel
+
+    target = StoredModel(path) if isinstance(path, Address) else path
+    if _is_checkpoint(target) if isinstance(target, Path) else target.is_checkpoint:
         from inferry.tools.forecast import forecast
 
-        found = forecast(str(path), trust_remote_code=trust_remote_code)
+        local = target if isinstance(target, Path) else target.fetch(left_out=_WEIGHTS)
+        found = forecast(str(local), trust_remote_code=trust_remote_code)
         print(printable("\n".join([str(path), *_describe_forecast(found)])))
         return
 
@@ -39,7 +47,11 @@ def check(path: Path, model_config_name: str, trust_remote_code: bool) -> None:
     from inferry.tools import check as checking
 
     logging.getLogger("inferry").disabled = True  # it would say everything twice
-    verdicts = checking.check(path, BuildOptions(cache_bytes=1, config_name=model_config_name))
+    options = BuildOptions(cache_bytes=1, config_name=model_config_name)
+    if isinstance(target, Path):
+        verdicts = checking.check(target, options)
+    else:
+        verdicts = checking.check_stored(target, options)
     for verdict in verdicts:
         print(printable("\n".join(_describe(verdict))), end="\n\n")
     kinds = [finding.is_error for verdict in verdicts for finding in verdict.findings]

@@ -17,6 +17,7 @@ from inferry.core.units import show_size
 from inferry.engine.loading import Settings
 from inferry.protocols.kserve.service import ServiceOptions
 from inferry.repository.building import BuildOptions
+from inferry.repository.stores.address import Address
 from inferry.server.sources import names_a_model_file
 from inferry.server.startup import Overrides, Repositories, ServerConfig
 
@@ -80,12 +81,13 @@ def read_server_config(flags: ServeFlags, *, is_replica: bool = False) -> Server
     for name in dict.fromkeys(ignored):
         logging.getLogger("inferry").warning("%s is accepted, and has no effect.", name)
     repositories = Repositories(
-        roots,
+        [root for root in roots if not isinstance(root, Address)],
         options,
         flags.model_control_mode,
         flags.load_model,
         flags.repository_poll_secs,
         flags.exit_on_error,
+        [root for root in roots if isinstance(root, Address)],
     )
     service = ServiceOptions(
         flags.http_max_input_size, flags.allow_client_shm, flags.strict_readiness

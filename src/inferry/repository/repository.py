@@ -12,7 +12,7 @@ from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
-from inferry.core.child import in_thread
+from inferry.core.child import detached, in_thread
 from inferry.core.errors import (
     InferryError,
     InvalidRequestError,
@@ -28,19 +28,18 @@ from inferry.core.statistics import CustomMetric, Statistics
 from inferry.repository.building import BuildContext, Builder, BuildOptions
 from inferry.repository.config.report import Finding, Report
 from inferry.repository.config.schema import Message
-from inferry.repository.layout import (
-    Snapshot,
-    chosen_versions,
-    model_folders,
-    snapshot,
-    stray_files,
-)
+from inferry.repository.layout import Snapshot, chosen_versions
 from inferry.repository.model import ConfiguredModel
 from inferry.repository.reading import read_folder
+from inferry.repository.roots import ModelFiles, Roots, files_of
+from inferry.repository.stores.address import Address
+from inferry.repository.stores.client import StoreError
+from inferry.repository.stores.copies import relabel_failure, relabel_finding
 
 log = logging.getLogger("inferry")
 
 _LOADS_AT_ONCE = 4
+_UNREAD = Snapshot(0, {})
 
 
 class RepositoryEntry:
@@ -52,6 +51,7 @@ class RepositoryEntry:
         self.serving: dict[int, Model] = {}
         self.loaded: tuple[Snapshot, str | None] | None = None  # and the config sent for it
         self.tried: Snapshot | None = None
+        self.files: ModelFiles | None = None  # of the last try, so the next downloads less
         self.failure: InferryError | None = None  # of the last try
         self.notes: list[Finding] = []
         self.members: set[str] = set()
@@ -69,21 +69,26 @@ class Repository:
 
     def __init__(
         self,
-        roots: Sequence[Path],
+        roots: Sequence[Path | Address],
         models: ModelManager,
         options: BuildOptions,
         mode: str = "none",
         wanted: Sequence[str] = (),
     ) -> None:
-        self._roots, self._models, self._mode = roots, models, mode
+        self.roots, self._models, self._mode = Roots(roots), models, mode
         self._context = BuildContext(options, models, self)
         self._turns = asyncio.Semaphore(_LOADS_AT_ONCE)
-        self._folders = model_folders(roots)
-        for note in (note for root in roots for note in stray_files(root)):
+        self._files_in_use: dict[Model, ModelFiles] = {}  # a store's copies last while they're here
+        for note in self.roots.strays:
             log.warning("%s", note)
+        for address in self.roots.empty_stores:  # where a wrong path is merely empty
+            lack = f"{address} holds no model. A repository has NAME/1/model.onnx, or the like."
+            if mode == "none":
+                raise LoadError(lack)
+            log.warning("%s", lack)
         everything = mode != "explicit" or "*" in wanted
         self.entries: dict[str, RepositoryEntry] = {}
-        self._wanted = list(self._folders if everything else wanted)
+        self._wanted = list(self.roots.names if everything else wanted)
         if models.policy.on_demand:
             self._wanted = [name for name in wanted if name != "*"]
         for name in self._wanted:
@@ -98,26 +103,29 @@ class Repository:
 
     async def poll(self) -> None:
         try:
-            await self._scan()
+            held = await self.roots.poll(lambda name: not self._awaits_demand(name))
         except LoadError as error:  # a volume that has gone away is no reason to unload
             log.error("%s", error)
             return
-        for name in self.entries.keys() - self._folders.keys():
+        for name in self.entries.keys() - self.roots.names:
             await self._unload(self.entries.pop(name))
             if name in self._models.slots:
                 self._models.withdraw(name)
         self._offer_new_folders()
-        await self._refresh(x for x in self._folders if not self._awaits_demand(x))
+        due = (name for name in self.roots.names if not self._awaits_demand(name))
+        await self._refresh(name for name in due if name not in held)
 
     async def index(self) -> list[Listing]:
-        folders = await in_thread(partial(model_folders, self._roots))
+        folders = await self.roots.names_now(asks_stores=self._mode == "explicit")
         names = sorted({*folders, *(name for name, each in self.entries.items() if each.serving)})
         return [line for name in names for line in self._listings(name) or [Listing(name)]]
 
     async def load(self, name: str, config: str | None = None) -> None:
         self._require_explicit_mode()
-        await self._scan()
-        if name not in self._folders:
+        await self.roots.scan()
+        if name not in self.roots.names:
+            if self.roots.outage:
+                raise UnavailableError(str(self.roots.outage))
             raise UnknownModelError(f"The repository has no folder {quote(name)}.")
         entry = self._entry(name)
         entry.was_asked_for = True
@@ -126,7 +134,8 @@ class Repository:
             # Shielded, since a load that is cut short would leave its work half done.
             failure = await asyncio.shield(self._load(entry, config))
         if failure:
-            raise InvalidRequestError(f"The model {quote(name)} failed to load: {failure}")
+            kind = UnavailableError if isinstance(failure, StoreError) else InvalidRequestError
+            raise kind(f"The model {quote(name)} failed to load: {failure}")
 
     async def unload(self, name: str, *, dependents: bool = False) -> None:
         self._require_explicit_mode()
@@ -157,7 +166,7 @@ class Repository:
             if failure := await self._load(entry):
                 raise LoadError(str(failure))
 
-        for name in self._folders if self._models.policy.on_demand else ():
+        for name in self.roots.names if self._models.policy.on_demand else ():
             if name not in self._models:
                 entry = self._entry(name)
                 entry.is_published = True
@@ -165,9 +174,6 @@ class Repository:
 
     def _awaits_demand(self, name: str) -> bool:
         return name in self._models.slots and not self._models.slots[name].versions
-
-    async def _scan(self) -> None:
-        self._folders = await in_thread(partial(model_folders, self._roots))
 
     async def _refresh(self, names: Iterable[str]) -> None:
         await asyncio.gather(*(self._load(self._entry(name), insists=False) for name in names))
@@ -181,38 +187,39 @@ class Repository:
         ensembles: tuple[str, ...] = (),
     ) -> InferryError | None:
         """Returns its failure. Unless it `insists`, what has failed is tried only if it changes."""
-        state = Snapshot(0, {})
+        state, files = _UNREAD, None
         try:
-            folder = self._folder(entry)
-            state = await in_thread(partial(snapshot, folder))
+            files = await self._look_at(entry, as_polled=self._mode == "poll" and not insists)
+            state = files.snapshot
             if not insists and state == entry.tried and not (entry.failure and entry.members):
                 return entry.failure
+            await in_thread(files.fetch)
             name = self._context.options.config_name
-            config, report = await in_thread(partial(read_folder, folder, name, override))
+            config, report = await in_thread(partial(read_folder, files.folder, name, override))
             await self._load_members(entry, config, report, (*ensembles, entry.name))
             async with entry.lock, self._turns:
                 if not insists and state == entry.tried and not entry.members:
                     return entry.failure  # another was first
                 try:
-                    await self._replace(entry, folder, config, report, (state, override), insists)
+                    await self._replace(entry, files, config, report, (state, override), insists)
                 finally:
-                    self._log_notes(entry, report)
+                    self._log_notes(entry, report, files)
+                    self._release_files_soon()
             entry.failure = None
         except (InferryError, OSError) as error:
             failure = error if isinstance(error, InferryError) else LoadError(str(error))
+            if isinstance(failure, StoreError):  # so the next poll tries again
+                state = _UNREAD
+            failure = relabel_failure(failure, files.relabel) if files else failure
             self._note_failure(entry, failure, is_news=insists or state != entry.tried)
-        entry.tried = state
+        entry.tried, entry.files = state, files or entry.files
         return entry.failure
 
-    def _folder(self, entry: RepositoryEntry) -> Path:
-        folders = self._folders.get(entry.name, [])
-        if len(folders) > 1:
-            raise LoadError(f"{folders[0]} and {folders[1]} have the same name. Rename one.")
-        if not folders:
-            raise LoadError(f"The repository has no folder {quote(entry.name)}.")
+    async def _look_at(self, entry: RepositoryEntry, *, as_polled: bool) -> ModelFiles:
+        folder = self.roots.folder_of(entry.name)
         if entry.name in self._models and not entry.is_published:
-            raise LoadError(f"{folders[0]}: A model outside the repository has this name.")
-        return folders[0]
+            raise LoadError(f"{folder}: A model outside the repository has this name.")
+        return await in_thread(partial(files_of, folder, as_polled=as_polled))
 
     async def _load_members(
         self, entry: RepositoryEntry, config: Message, report: Report, ensembles: tuple[str, ...]
@@ -224,7 +231,8 @@ class Repository:
         for name in sorted(entry.members & self._models.slots.keys()):
             async with self._models.lease(name, caller=entry.name):
                 pass  # it now stays for as long as its ensemble
-        members = map(self._entry, entry.members & self._folders.keys() - self._models.slots.keys())
+        own = entry.members.intersection(self.roots.names) - self._models.slots.keys()
+        members = map(self._entry, own)
         # One that was loaded on request stays as it was asked for.
         stale = [each for each in members if self._mode != "explicit" or not each.serving]
         await asyncio.gather(*(self._load(e, insists=False, ensembles=ensembles) for e in stale))
@@ -232,7 +240,7 @@ class Repository:
     async def _replace(
         self,
         entry: RepositoryEntry,
-        folder: Path,
+        files: ModelFiles,
         config: Message,
         report: Report,
         source: tuple[Snapshot, str | None],
@@ -243,15 +251,17 @@ class Repository:
         report.raise_errors()
         kept = {n: entry.serving[n] for n in numbers if _is_unchanged(entry, n, source)}
         kept = {n: model for n, model in kept.items() if not mends or _is_well(model)}
+        await in_thread(partial(files.fetch, [n for n in numbers if n not in kept]))
         built: dict[int, Model] = {}
         try:
             for number in (number for number in numbers if number not in kept):
-                place, statistics = folder / str(number), entry.statistics[number]
+                place, statistics = files.folder / str(number), entry.statistics[number]
                 builder = Builder(config, place, report, statistics, self._context)
                 built[number] = await self._models.build(entry.name, str(number), builder.build)
         except BaseException:
             self._models.retirement.begin(built.values(), successors=[])
             raise
+        self._files_in_use |= dict.fromkeys(built.values(), files)
         replaced = {number: model for number, model in entry.serving.items() if number not in kept}
         entry.serving, entry.loaded = dict(sorted((kept | built).items())), source
         entry.past_versions |= replaced.keys()
@@ -270,9 +280,17 @@ class Repository:
                 entry.is_published = False
             entry.past_versions |= entry.serving.keys()
             members, entry.members, entry.serving = entry.members, set(), {}
-            entry.loaded = entry.tried = entry.failure = None
+            entry.loaded = entry.tried = entry.failure = entry.files = None
+            self._release_files_soon()
             entry.was_asked_for = False
             return members
+
+    def _release_files_soon(self) -> None:
+        async def release() -> None:
+            await asyncio.shield(self._models.retirement.finished())
+            self._files_in_use = {m: x for m, x in self._files_in_use.items() if m.capabilities}
+
+        detached(release())
 
     def _note_failure(
         self, entry: RepositoryEntry, failure: InferryError, *, is_news: bool
@@ -291,8 +309,8 @@ class Repository:
             self._models.replace(entry.name, [Model(entry.name, failure=str(failure))])
             entry.is_published = True
 
-    def _log_notes(self, entry: RepositoryEntry, report: Report) -> None:
-        for finding in report.findings:
+    def _log_notes(self, entry: RepositoryEntry, report: Report, files: ModelFiles) -> None:
+        for finding in (relabel_finding(each, files.relabel) for each in report.findings):
             if not finding.is_error and finding not in entry.notes:
                 entry.notes.append(finding)
                 log.warning("%s", finding)

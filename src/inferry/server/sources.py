@@ -1,21 +1,27 @@
 """From what a user names or hands over to the capabilities of a model."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from inferry.backends.runtime import Runtime, is_model_file
 from inferry.batching.capability import ItemBatching
 from inferry.batching.decorator import Batched
 from inferry.batching.scripts import import_function
-from inferry.core.errors import LoadError, quote
+from inferry.core.errors import InferryError, LoadError, quote
 from inferry.core.model import Capability
 from inferry.engine.gguf.container import model_name
 from inferry.engine.loading import Settings
 from inferry.repository.standalone import serve_runtime, serve_task
+from inferry.repository.stores.address import is_address, read_address
+from inferry.repository.stores.copies import relabel_failure
+from inferry.repository.stores.lone import StoredModel
 from inferry.tasks.downloads import Facts, fetch
 from inferry.tasks.loading import capability_of, load_task
+
+T = TypeVar("T")
 
 
 class ModelSource(NamedTuple):
@@ -50,6 +56,11 @@ def read_source(
 ) -> ModelSource:
     """`argument` is `[NAME=]MODEL`, as a user types it."""
     name, source, path = name_of(argument), _split(argument)[1], path_of(argument)
+    if is_address(source):
+        read_copy = partial(
+            read_source, settings=settings, open_file=open_file, batch_size=batch_size
+        )
+        return _stored_source(name, source, read_copy)
     file, _, function = source.rpartition(":")
     if file.endswith(".py"):  # whose module keeps what it has loaded
         return ModelSource(name, partial(_load_function, path, function), can_unload=False)
@@ -70,8 +81,40 @@ def checkpoint_source(name: str, source: str, settings: Settings) -> ModelSource
     )
 
 
+def _stored_source(name: str, source: str, read_copy: Callable[[str], ModelSource]) -> ModelSource:
+    """It is downloaded once, and is then like a model on this machine."""
+    stored = _stored_model(source)
+
+    def on_copy(work: Callable[[ModelSource], T]) -> T:
+        if stored.is_repository:
+            raise LoadError(f"{source} looks like a repository. Write --model-repository {source}.")
+        path = stored.fetch()
+        try:
+            return work(read_copy(f"{name}={path}"))
+        except InferryError as error:
+            raise relabel_failure(error, stored.copy.relabel) from None
+
+    return ModelSource(
+        name,
+        partial(on_copy, lambda local: local.load()),
+        partial(on_copy, lambda local: local.fetch()),
+        stored.takes_tensors,
+    )
+
+
+def _stored_model(source: str) -> StoredModel:
+    if re.search(r"\.py(:\w+)?$", source):
+        raise LoadError(
+            "A function can't be served from an object store. Download its file, or make it a "
+            "Python model of a repository."
+        )
+    return StoredModel(read_address(source))
+
+
 def name_of(argument: str) -> str:
     (name, source), path = _split(argument), path_of(argument)
+    if is_address(source):
+        return name or _stored_model(source).name
     file, _, function = source.rpartition(":")
     if name or file.endswith(".py"):
         return name or function
@@ -81,11 +124,13 @@ def name_of(argument: str) -> str:
 
 
 def names_a_model_file(argument: str) -> bool:
-    return is_model_file(Path(_split(argument)[1]).expanduser())
+    if is_address(source := _split(argument)[1]):
+        return _stored_model(source).takes_tensors
+    return is_model_file(Path(source).expanduser())
 
 
 def path_of(argument: str) -> Path:
-    """Where the model is, unless it is on the hub."""
+    """Where the model is, unless it is on the hub or in an object store."""
     source = _split(argument)[1]
     file = source.rpartition(":")[0]
     return Path(file if file.endswith(".py") else source).expanduser()
@@ -93,7 +138,7 @@ def path_of(argument: str) -> Path:
 
 def _split(argument: str) -> tuple[str, str]:
     name, equals, source = argument.partition("=")
-    is_named = equals and not Path(argument.rsplit(":", 1)[0]).exists()
+    is_named = equals and not (is_address(argument) or Path(argument.rsplit(":", 1)[0]).exists())
     return (name, source) if is_named else ("", argument)
 
 

@@ -19,6 +19,7 @@ from inferry.engine.loading import Settings
 from inferry.protocols.kserve.service import ServiceOptions
 from inferry.repository.building import BuildOptions
 from inferry.repository.repository import Repository
+from inferry.repository.stores.address import Address
 from inferry.server.sources import ModelSource, checkpoint_source, name_of, read_source
 from inferry.tasks.downloads import cached_models
 
@@ -36,6 +37,7 @@ class Repositories:
     wanted: Sequence[str] = ()
     poll_seconds: float = 15
     exits_on_error: bool = True
+    stores: Sequence[Address] = ()  # the roots that aren't on this machine
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,8 @@ class Startup:
         self._sources = list(map(config.source, config.models))
         for source in self._sources:
             self._add(source)
-        roots = [root.expanduser() for root in self._given.roots]
+        roots: list[Path | Address] = [root.expanduser() for root in self._given.roots]
+        roots += self._given.stores
         self.serves_tensors = bool(roots) or any(each.takes_tensors for each in self._sources)
         self._serves_cache = config.policy.on_demand and not (roots or config.models)
         self.repository = None

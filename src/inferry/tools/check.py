@@ -21,6 +21,9 @@ from inferry.repository.placement import missing_gpu
 from inferry.repository.reading import unlike_folder
 from inferry.repository.repository import Repository, RepositoryEntry
 from inferry.repository.standalone import serve_runtime
+from inferry.repository.stores.address import Address
+from inferry.repository.stores.copies import relabel_finding
+from inferry.repository.stores.lone import StoredModel
 
 
 @dataclass
@@ -49,9 +52,20 @@ def check(path: Path, options: BuildOptions) -> list[Verdict]:
         return asyncio.run(_check_repository(path.parent, path.name, options))
     if not layout.model_folders([path]):
         raise LoadError(f"{path} holds no model. A repository has NAME/1/model.onnx, or the like.")
-    strays = [Finding(False, "", note) for note in layout.stray_files(path)]
-    verdicts = asyncio.run(_check_repository(path, "*", options))
-    verdicts[-1].findings += strays
+    return asyncio.run(_check_repository(path, "*", options))
+
+
+def check_stored(stored: StoredModel, options: BuildOptions) -> list[Verdict]:
+    address = stored.address
+    if stored.is_repository and not stored.is_model_folder:
+        return asyncio.run(_check_repository(address, "*", options))
+    if stored.is_model_folder and address.key:
+        return asyncio.run(_check_repository(address.parent, address.name, options))
+    if ".pbtxt" in address.name:
+        raise LoadError(f"In an object store, check the model's folder: {address.parent}")
+    verdicts = check(stored.fetch(), options)
+    for verdict in verdicts:
+        verdict.findings = [relabel_finding(x, stored.copy.relabel) for x in verdict.findings]
     return verdicts
 
 
@@ -64,11 +78,16 @@ def _check_file(file: Path) -> Verdict:
     return Verdict(file.stem, model.message, findings=report.findings)
 
 
-async def _check_repository(root: Path, wanted: str, options: BuildOptions) -> list[Verdict]:
+async def _check_repository(
+    root: Path | Address, wanted: str, options: BuildOptions
+) -> list[Verdict]:
     repository = Repository([root], models := ModelManager(), options, "explicit", [wanted])
     try:
         await repository.start()
-        return [_judge(entry) for _, entry in sorted(repository.entries.items())]
+        verdicts = [_judge(entry) for _, entry in sorted(repository.entries.items())]
+        if wanted == "*" and verdicts:
+            verdicts[-1].findings += [Finding(False, "", note) for note in repository.roots.strays]
+        return verdicts
     finally:
         await models.stop()
 
