@@ -22,6 +22,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from hypothesis import given
 from hypothesis import strategies as st
 from object_stores import KEY_ID, SECRET, Mock, Relay, seaweedfs, variables
+from obstore.store import GCSStore
 from skips import need
 from support import INFERRY, serving, wait_until
 
@@ -30,6 +31,7 @@ from inferry.core import limits
 from inferry.core.errors import LoadError, UnavailableError
 from inferry.core.inference import Request, TensorModel
 from inferry.core.manager import ModelManager
+from inferry.core.slots import LoadPolicy
 from inferry.repository.building import BuildOptions
 from inferry.repository.repository import Repository
 from inferry.repository.stores import client, copies
@@ -81,9 +83,9 @@ def times(tmp_path):
 class Served:
     """A repository whose polls the test makes."""
 
-    def __init__(self, roots, mode):
+    def __init__(self, roots, mode, on_demand):
         self.run = (loop := asyncio.new_event_loop()).run_until_complete
-        self._loop, self.models = loop, ModelManager()
+        self._loop, self.models = loop, ModelManager(policy=LoadPolicy(on_demand))
         roots = [read_address(root) if isinstance(root, str) else root for root in roots]
         self.repository = Repository(roots, self.models, BuildOptions(), mode)
         self.failed = self.run(self.repository.start())
@@ -112,8 +114,8 @@ class Served:
 
 @pytest.fixture
 def serve(request):
-    def start(*roots, mode="poll"):
-        request.addfinalizer((served := Served(roots, mode)).close)
+    def start(*roots, mode="poll", on_demand=False):
+        request.addfinalizer((served := Served(roots, mode, on_demand)).close)
         return served
 
     return start
@@ -285,6 +287,29 @@ def test_an_outage_disturbs_nothing_and_is_logged_once(
     assert served.factor() == 2
 
 
+def test_a_model_on_demand_is_downloaded_when_it_is_asked_for(bucket, relay, serve, times):
+    async def lease():
+        async with served.models.lease("m") as model:
+            return model.version
+
+    bucket.store.put("demand/m/1/model.onnx", times(1))
+    served = serve(f"s3://{relay.host}/bucket/demand", on_demand=True)
+    served.poll()
+    bucket.store.put("demand/m/2/model.onnx", times(2))
+    assert not relay.downloads()
+    assert (served.run(lease()), relay.downloads()) == ("2", ["demand/m/2/model.onnx"])
+
+
+def test_a_lone_file_brings_its_other_parts_and_needs_no_leave_to_list(bucket, relay):
+    parts = [f"parts/big-0000{i}-of-00002.gguf" for i in (1, 2)]
+    for key in (*parts, "parts/a.xml", "parts/a.bin", "parts/a.onnx", "parts/a.pt"):
+        bucket.store.put(key, b"x")
+    relay.intercept = lambda path: ("?" in path or path.endswith("data")) and 403
+    for keys in (parts, ["parts/a.bin", "parts/a.xml"], ["parts/a.onnx"]):
+        StoredModel(read_address(f"s3://{relay.host}/bucket/{keys[-1]}")).fetch()
+        assert relay.downloads() == keys
+
+
 def test_explicit_mode_downloads_on_request(bucket, relay, serve, times, tmp_path):
     served = serve(f"s3://{relay.host}/bucket/asked", mode="explicit")
     load, index = served.repository.load, served.repository.index
@@ -365,6 +390,7 @@ def test_google_and_azure_are_asked_with_tritons_credentials(tmp_path, times):
     (tmp_path / "all.json").write_text(json.dumps({"gs": {"": str(tmp_path / "key.json")}}))
     with Mock({"models/m/1/model.onnx": times(2)}) as store:
         google = {"GOOGLE_BASE_URL": f"http://{store.host}"}
+        GCSStore("b", base_url=google["GOOGLE_BASE_URL"], skip_signature=True)  # or it is too old
         azure = {"AZURE_STORAGE_ENDPOINT": f"http://{store.host}", "AZURE_STORAGE_ACCOUNT": "team"}
         azure["AZURE_STORAGE_KEY"] = base64.b64encode(b"key").decode()
         for address, own, signature in [

@@ -12,51 +12,57 @@ import tempfile
 import threading
 import weakref
 from contextlib import suppress
-from functools import cache, partial
 from pathlib import Path
 
 _PREFIX, _LOCK = "inferry-scratch-", "lock"
+_roots: dict[Path, Path] = {}  # by the folder that each is in
 _making = threading.Lock()
 
 
 class ScratchFolder:
-    """It is removed on `close`, once nothing refers to it, or when the process ends."""
+    """It is removed once nothing refers to it, or when the process ends."""
 
     def __init__(self, parent: str | None = None) -> None:
+        place = Path(parent or tempfile.gettempdir()).absolute()
         with _making:
-            root = _root_in(Path(parent or tempfile.gettempdir()).absolute())
+            root = _roots.get(place) or _roots.setdefault(place, _new_root(place))
         self.path = Path(tempfile.mkdtemp(prefix="", dir=root))
-        self._finalizer = weakref.finalize(self, _remove_soon, self.path)
-        self._finalizer.atexit = False
+        weakref.finalize(self, _remove_soon, self.path).atexit = False
 
-    def close(self) -> None:
-        self._finalizer()
+
+@atexit.register
+def remove_scratch_folders() -> None:
+    """Call it before an exit that skips `atexit`."""
+    while _roots:
+        _remove_root(_roots.popitem()[1])
+
+
+os.register_at_fork(after_in_child=_roots.clear)
 
 
 def _remove_soon(folder: Path) -> None:
     """Not on this thread, which may be an event loop's."""
     with suppress(RuntimeError):  # Python is ending, and the root goes with it
-        threading.Thread(target=partial(_remove, folder), daemon=True).start()
+        threading.Thread(target=shutil.rmtree, args=[folder, True], daemon=True).start()
 
 
-def _remove(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
+def _remove_root(root: Path) -> None:
+    """The lock goes last, so that a removal which is cut short is taken up again."""
+    with suppress(OSError):
+        for folder in filter(Path.is_dir, root.iterdir()):
+            shutil.rmtree(folder, ignore_errors=True)
+        if not any(map(Path.is_dir, root.iterdir())):
+            shutil.rmtree(root)
 
 
-@cache
-def _root_in(parent: Path) -> Path:
+def _new_root(parent: Path) -> Path:
     for other in parent.glob(f"{_PREFIX}*"):
         with suppress(OSError), (other / _LOCK).open("r+") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            _remove(other)
+            if not other.is_symlink() and other.stat().st_uid == os.getuid():
+                _remove_root(other)
     root = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
     held, name = tempfile.mkstemp(dir=root)  # and never closed
     fcntl.flock(held, fcntl.LOCK_EX)
     Path(name).rename(root / _LOCK)  # so it is never seen unlocked
-    atexit.register(_remove_at_exit, root, os.getpid())
     return root
-
-
-def _remove_at_exit(root: Path, owner: int) -> None:
-    if os.getpid() == owner:  # and not a fork of it
-        _remove(root)

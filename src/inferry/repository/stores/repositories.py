@@ -78,13 +78,15 @@ class StoredFolder:
         with self._making:
             copy = next((each for each in self._copies if each.objects == objects), None)
             self._copies.add(copy := copy or LocalCopy(self._client, self._address, objects))
-        return StoredFiles(copy, self._copies)
+            earlier = WeakSet(self._copies)  # which no other thread adds to
+        return StoredFiles(copy, earlier)
 
 
 class StoredRepository:
     def __init__(self, address: Address) -> None:
         self.address, self._client = address, StoreClient(address)
         self.outage: LoadError | None = None  # why the last scan failed
+        self._scanning = threading.Lock()
         self._known: dict[str, StoredFolder] = {}
         self._listed, self.files = self._list()
         self._keep(self._listed)
@@ -102,17 +104,18 @@ class StoredRepository:
         """If the store can't be read, what was last seen stands. To a poll, a folder that is no
         longer listed is a change like any other, which its own polls must accept.
         """
-        try:
-            self._listed, self.files = self._list()
-        except LoadError as error:
-            if not self.outage:
-                log.error("%s Its models go on as they were.", error)
-            self.outage = error
-            return
-        if self.outage:
-            log.info("%s can be read again.", self.address)
-        self.outage = None
-        self._keep({*self._listed, *self.names} if is_poll else self._listed)
+        with self._scanning:  # or an older answer could replace a newer
+            try:
+                self._listed, self.files = self._list()
+            except LoadError as error:
+                if not self.outage:
+                    log.error("%s Its models go on as they were.", error)
+                self.outage = error
+                return
+            if self.outage:
+                log.info("%s can be read again.", self.address)
+            self.outage = None
+            self._keep({*self._listed, *self.names} if is_poll else self._listed)
 
     def to_poll(self, is_watched: Callable[[str], bool]) -> dict[str, StoredFolder]:
         """Those that are watched, and those that may have come or gone."""
