@@ -32,6 +32,7 @@ from inferry.core.errors import LoadError, UnavailableError
 from inferry.core.inference import Request, TensorModel
 from inferry.core.manager import ModelManager
 from inferry.core.slots import LoadPolicy
+from inferry.repository import layout
 from inferry.repository.building import BuildOptions
 from inferry.repository.repository import Repository
 from inferry.repository.stores import client, copies
@@ -211,6 +212,26 @@ def test_only_what_is_served_is_downloaded_and_kept(bucket, relay, serve, times,
     bucket.store.put("few/m/1/model.onnx", times(4))
     served.poll()
     assert served.factor() == 4
+
+
+def test_a_rollout_changes_without_a_reload(serve, times):
+    objects = {f"m/{version}/model.onnx": times(version) for version in (1, 2)}
+    objects["m/rollout.toml"] = b"[weights]\n1 = 100\n2 = 0"
+    with Mock(objects) as store:
+        served = serve(f"s3://{store.host}/bucket")
+        loaded = served.repository.entries["m"].serving
+        assert served.factor() == 1
+        objects["m/rollout.toml"] = b"[weights]\n1 = 0\n2 = 100"
+        served.poll()
+    assert (served.factor(), served.repository.entries["m"].serving) == (2, loaded)
+
+
+def test_tf_servings_versions_may_have_leading_zeros(serve):
+    with Mock({"m/007/saved_model.pb": b"x", "m/008/model.onnx": b"x"}) as store:
+        served = serve(f"s3://{store.host}/bucket", mode="explicit")
+        files = served.repository.roots.folder_of("m").files(as_polled=False)
+        files.fetch([7])
+    assert list(files.snapshot.versions) == [7] == layout.version_numbers(files.folder)
 
 
 def test_a_folder_that_one_listing_misses_stays(serve, times):

@@ -11,7 +11,7 @@ import weakref
 from typing import Any
 
 from inferry.batching.pickling import Classes, Codec
-from inferry.core.frames import BlockingLink
+from inferry.core.frames import LISTS, BlockingLink
 
 _KEPT_BYTES = 64 << 20  # a file that has grown past this is emptied after use
 
@@ -25,7 +25,7 @@ def new_memory_file() -> int:
 
 class Channel:
     def __init__(self, end: int, memory: int, codec: Codec) -> None:
-        self.link, self.memory, self.codec = BlockingLink(list[int], end), memory, codec
+        self.link, self.memory, self.codec = BlockingLink(LISTS, end), memory, codec
         _channels.add(self)
 
     def send(self, message: object) -> Classes:

@@ -90,7 +90,10 @@ class _Reader:
             self._fail(f"{key} takes one value, not {quote(value)}.", *place, key)
         words = [str(each).lower() if isinstance(each, bool) else str(each) for each in values]
         if isinstance(option.type, click.Path):
-            words = [str(self._path.parent / Path(each).expanduser()) for each in words]
+            words = [
+                each if "://" in each else str(self._path.parent / Path(each).expanduser())
+                for each in words
+            ]
         typed = words if option.multiple else words[0]
         try:
             option.process_value(self._context, typed)

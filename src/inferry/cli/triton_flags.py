@@ -9,7 +9,9 @@ from typing import Annotated
 
 import click
 
-from inferry.cli.flags import PATH, Decorator, HeadedCommand, flag
+from inferry.cli.flags import Decorator, HeadedCommand, flag
+from inferry.cli.locations import LOCATION
+from inferry.repository.stores.address import Address
 
 # Each takes a value. They tune what Inferry doesn't have.
 _IGNORED = re.compile(
@@ -84,9 +86,9 @@ def read_switch(value: str, where: str | None = None) -> bool:
 @dataclass(frozen=True)
 class RepositoryFlags:
     model_repository: Annotated[
-        tuple[Path, ...],
+        tuple[Path | Address, ...],
         triton_flag(
-            "--model-repository", "A folder of models. Repeatable.", type=PATH, multiple=True
+            "--model-repository", "A folder or s3://... Repeatable.", type=LOCATION, multiple=True
         ),
     ]
     model_control_mode: Annotated[

@@ -6,12 +6,16 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
 from inferry.core import limits
 from inferry.core.errors import InvalidRequestError, quote
+
+try:
+    from ml_dtypes import bfloat16
+except ImportError:  # in a Python model's own environment, where BF16 is then two opaque bytes
+    bfloat16 = "V2"
 
 Array: TypeAlias = npt.NDArray[Any]
 Tensors: TypeAlias = dict[str, Array]
@@ -24,7 +28,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
     **{f"UINT{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
     **{f"INT{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"FP{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
-    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "BF16": np.dtype(bfloat16),
     "BYTES": np.dtype(object),
 }
 _DATATYPES = {dtype: name for name, dtype in DTYPES.items()}

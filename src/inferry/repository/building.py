@@ -31,6 +31,7 @@ from inferry.repository.layout import version_folder
 from inferry.repository.model import ConfiguredModel
 from inferry.repository.placement import place_instances
 from inferry.repository.python import wire
+from inferry.repository.python.environments import open_environment
 from inferry.repository.python.instance import PythonInstance
 from inferry.repository.python.metrics import CustomMetrics
 from inferry.repository.python.services import Services
@@ -207,7 +208,8 @@ class Builder:
         config, report, context = self._config, self._report, self._context
         services = Services(config.name, context.models, context.control, context.metrics)
         sources = await in_thread(partial(Sources, self._folder))
-        new = partial(PythonInstance, config.name, file, self._folder, services, sources)
+        env = await in_thread(partial(open_environment, config, self._folder.parent, report))
+        new = partial(PythonInstance, config.name, file, self._folder, services, sources, env)
         self._instances.append(first := new())
         given = json.dumps(schema.to_json(config)) if context.options.auto_complete else None
         if completed := await first.import_model(given):

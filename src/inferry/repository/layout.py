@@ -31,9 +31,8 @@ def model_folders(roots: Iterable[Path]) -> dict[str, list[Path]]:
         try:
             folders = [path for path in children(root) if path.is_dir()]
         except OSError as error:
-            remote = " Only folders of this machine are read." * (":/" in str(root))
             raise LoadError(
-                f"Can't read the repository {quote(str(root))}: {error.strerror}.{remote}"
+                f"Can't read the repository {quote(str(root))}: {error.strerror}."
             ) from None
         for folder in folders:
             found.setdefault(folder.name, []).append(folder)

@@ -11,7 +11,7 @@ from inferry.repository.config.rules import file_names
 from inferry.repository.config.schema import Message
 from inferry.repository.config.text import read_config
 
-_LIBRARIES = ("op_libraries", "CPU_EXTENSION_PATH")  # parameters that name code to load
+_LIBRARIES = ("op_libraries", "CPU_EXTENSION_PATH", "EXECUTION_ENV_PATH")  # they name code to load
 
 
 def read_folder(folder: Path, config_name: str, override: str | None) -> tuple[Message, Report]:

@@ -250,7 +250,7 @@ class Repository:
         mends: bool,
     ) -> None:
         """A version that hasn't changed is kept, unless it is unwell and the load `mends`."""
-        rollout = await in_thread(partial(read_rollout, folder, source[0].versions))
+        rollout = await in_thread(partial(read_rollout, files.folder, source[0].versions))
         numbers = chosen_versions(config, source[0].versions, report, rollout)
         report.raise_errors()
         kept = {n: entry.serving[n] for n in numbers if _is_unchanged(entry, n, source)}

@@ -15,6 +15,7 @@ from functools import partial
 import uvicorn
 import uvloop
 
+from inferry.core.scratch import remove_scratch_folders
 from inferry.protocols.kserve.grpc.calls import accept
 from inferry.protocols.spool.options import SpoolOptions
 from inferry.server.app import App
@@ -96,6 +97,7 @@ class Process(uvicorn.Server):
         if any(thread.name == "inferry-loader" for thread in threading.enumerate()):
             sys.stdout.flush()
             logging.shutdown()
+            remove_scratch_folders()
             os._exit(0)
 
     def quit(self) -> None:

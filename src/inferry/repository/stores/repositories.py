@@ -1,6 +1,7 @@
 """A repository in an object store, and the states in which its models have been seen."""
 
 import logging
+import re
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection
@@ -8,7 +9,9 @@ from weakref import WeakSet
 
 from inferry.core import limits
 from inferry.core.errors import LoadError
+from inferry.repository.config.completion import SAVED_MODEL
 from inferry.repository.layout import Snapshot, version_numbers
+from inferry.repository.rollout.plan import ROLLOUT_FILE
 from inferry.repository.stores.address import Address
 from inferry.repository.stores.client import Objects, StoreClient
 from inferry.repository.stores.copies import LocalCopy
@@ -30,11 +33,16 @@ class StoredFiles:
             if first.isdecimal() and len(first) < 20 and (slash or not stored.size):
                 (self.folder / first).mkdir(exist_ok=True)
         numbers = {str(number): number for number in version_numbers(self.folder)}
+        for path in copy.objects:  # TF Serving's may have leading zeros
+            if found := re.fullmatch(rf"(0[0-9]{{1,17}})/{re.escape(SAVED_MODEL)}", path):
+                numbers[found[1]] = int(found[1])
         self._parts = defaultdict[int | None, Objects](dict)  # by version, and None for the rest
         for path, stored in sorted(copy.objects.items()):
             self._parts[numbers.get(path.partition("/")[0])][path] = stored
         versions = {number: _hash(self._parts[number]) for number in numbers.values()}
-        self.snapshot = Snapshot(_hash(self._parts[None]), versions)
+        shared = dict(self._parts[None])
+        rollout = shared.pop(ROLLOUT_FILE, None)
+        self.snapshot = Snapshot(_hash(shared), versions, hash(rollout))
 
     def fetch(self, versions: Collection[int] = ()) -> None:
         paths = [path for part in (None, *versions) for path in self._parts[part]]

@@ -11,6 +11,7 @@ from ray import serve
 from inferry.core.errors import InferryError, LoadError, UnavailableError, quote
 from inferry.core.machine import THREAD_BUDGET
 from inferry.core.model import State
+from inferry.core.scratch import remove_scratch_folders
 from inferry.server.banner import banner
 from inferry.server.middleware import AccessMiddleware
 from inferry.server.ray.app import ReplicaApp
@@ -99,6 +100,7 @@ class Replica:
             self._watching.cancel()
             await self._startup.models.stop()
             await asyncio.to_thread(self._app.monitoring.close)
+        remove_scratch_folders()
 
 
 async def _ask_all(path: str) -> dict[str, HttpReply]:
