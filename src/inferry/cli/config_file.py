@@ -94,6 +94,8 @@ class _Reader:
                 each if "://" in each else str(self._path.parent / Path(each).expanduser())
                 for each in words
             ]
+        if key == "lora":
+            words = list(map(self._with_folder_beside, words))
         typed = words if option.multiple else words[0]
         try:
             option.process_value(self._context, typed)
@@ -131,6 +133,11 @@ class _Reader:
         if beside.exists() or beside.with_name(beside.name.partition(":")[0]).exists():
             own["source"] = beside
         return own
+
+    def _with_folder_beside(self, adapter: str) -> str:
+        name, _, folder = adapter.partition("=")
+        beside = self._path.parent / folder
+        return f"{name}={beside}" if folder and beside.exists() else adapter
 
     def _advice(self, key: str, known: Collection[str], place: tuple[str, ...]) -> str:
         if place and _plain(key) in self.options:

@@ -1,7 +1,7 @@
 """From the flags of `inferry serve` to the models that they ask for."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from inferry.backends.runtime import Runtime
 from inferry.cli import triton_flags
 from inferry.cli.model_flags import read_inputs
 from inferry.cli.serve_flags import ServeFlags
+from inferry.core.errors import quote
 from inferry.core.machine import resident_bytes
 from inferry.core.slots import LoadPolicy
 from inferry.core.units import show_size
@@ -18,7 +19,7 @@ from inferry.engine.loading import Settings
 from inferry.protocols.kserve.service import ServiceOptions
 from inferry.repository.building import BuildOptions
 from inferry.repository.stores.address import Address
-from inferry.server.sources import names_a_model_file
+from inferry.server.sources import name_of, names_a_model_file
 from inferry.server.startup import Overrides, Repositories, ServerConfig
 
 
@@ -95,7 +96,14 @@ def read_server_config(flags: ServeFlags, *, is_replica: bool = False) -> Server
     )
     batch_size = None if flags.source_of("max_batch_size") == "DEFAULT" else flags.max_batch_size
     policy = LoadPolicy(flags.on_demand, flags.max_loaded_models, flags.keep_alive)
-    overrides = {name: _overrides(flags, own) for name, own in flags.config.models.items()}
+    tables = {name: _unless_flagged(flags, own) for name, own in flags.config.models.items()}
+    if flags.lora:
+        if len(models) != 1:
+            raise click.UsageError(
+                "--lora needs one model, as its base. With more, give each a lora in --config."
+            )
+        tables.setdefault(name_of(models[0]), {}).setdefault("lora", flags.lora)
+    overrides = {name: _overrides(own) for name, own in tables.items()}
     return ServerConfig(
         models,
         settings,
@@ -110,10 +118,26 @@ def read_server_config(flags: ServeFlags, *, is_replica: bool = False) -> Server
     )
 
 
-def _overrides(flags: ServeFlags, given: Mapping[str, Any]) -> Overrides:
+def _unless_flagged(flags: ServeFlags, given: Mapping[str, Any]) -> dict[str, Any]:
     """A flag or a variable beats the file."""
-    own = {
+    return {
         k: v for k, v in given.items() if flags.source_of(k) not in ("COMMANDLINE", "ENVIRONMENT")
     }
+
+
+def _read_adapters(given: Sequence[str]) -> dict[str, str]:
+    adapters: dict[str, str] = {}
+    for each in given:
+        name, _, folder = each.partition("=")
+        if not (name and folder):
+            raise click.BadParameter(f"Write NAME=PATH, not {quote(each)}.", param_hint="--lora")
+        if adapters.setdefault(name, folder) != folder:
+            raise click.BadParameter(f"Two are named {quote(name)}.", param_hint="--lora")
+    return adapters
+
+
+def _overrides(own: dict[str, Any]) -> Overrides:
+    if "lora" in own:
+        own["lora"] = _read_adapters(own["lora"])
     on_demand, keep_alive = own.pop("on_demand", None), own.pop("keep_alive", None)
     return Overrides(own, on_demand, keep_alive)

@@ -58,6 +58,15 @@ class ModelFlags(EngineFlags):
     ]
     backend: Annotated[str | None, flag("--backend", "What runs a model file, or auto.")]
     inputs: Annotated[tuple[str, ...], input_option]
+    lora: Annotated[
+        tuple[str, ...],
+        flag(
+            "--lora",
+            "A PEFT adapter that shares the model's batches. Repeatable.",
+            multiple=True,
+            metavar="NAME=PATH",
+        ),
+    ]
     cache_tokens: Annotated[
         int | None,
         flag("--cache-tokens", "The size of each model's cache.", type=int, show_default="to suit"),

@@ -147,7 +147,7 @@ class ModelManager(Registry):
             yield model
         finally:
             held.leases -= 1
-            held.last_used = monotonic()
+            (held.parent or held).last_used = monotonic()
 
     def close(self) -> None:
         """Fails the requests in flight."""
@@ -200,7 +200,8 @@ class ModelManager(Registry):
         self.ledger.enter(account, use, count)
 
     def _slot_named(self, name: str) -> Slot | None:
-        return self.slots.get(self.versions(name)[-1].name)
+        model = self.versions(name)[-1]
+        return self.slots.get((model.parent or model).name)
 
     async def _await_loaded(self, slot: Slot, wait: Wait, *, is_urgent: bool) -> None:
         """An urgent request comes from a model, which the line may itself be waiting for."""

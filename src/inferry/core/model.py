@@ -91,9 +91,17 @@ class Model:
         self.account: Account | None = None
         self.leases = 0
         self.last_used = time.monotonic()
+        self.adapters: dict[str, Model] = {}  # which are loaded and unloaded with it
+        self.parent: Model | None = None  # of an adapter
+
+    def add_adapter(self, name: str, *capabilities: Capability) -> None:
+        self.adapters[name] = adapter = Model(name, *capabilities)
+        adapter.parent = self
 
     @property
     def state(self) -> State:
+        if self.parent:
+            return self.parent.state
         if not self.capabilities:
             if self.is_on_demand:
                 return State.UNLOADED
@@ -103,7 +111,8 @@ class Model:
 
     @property
     def is_busy(self) -> bool:
-        return self.leases > 0 or any(each.is_busy for each in self.capabilities)
+        parts: list[Capability | Model] = [*self.capabilities, *self.adapters.values()]
+        return self.leases > 0 or any(each.is_busy for each in parts)
 
     @property
     def has_sessions(self) -> bool:
@@ -111,7 +120,8 @@ class Model:
 
     def describe(self) -> dict[str, str | int]:
         own = {key: value for each in self.capabilities for key, value in each.describe().items()}
-        return {**self.facts, **own}
+        inherited = {**self.parent.facts, "parent": self.parent.name} if self.parent else {}
+        return {**inherited, **self.facts, **own}
 
     def offer(self, kind: type[C]) -> C | None:
         for capability in self.capabilities:
@@ -127,7 +137,8 @@ class Model:
             raise InvalidRequestError(
                 f"The model {quote(self.name)} can't {kind.action}. It can {own}."
             )
-        fate = f"failed to load: {self.failure}" if self.failure else "is still loading."
+        failure = (self.parent or self).failure
+        fate = f"failed to load: {failure}" if failure else "is still loading."
         raise UnavailableError(f"The model {quote(self.name)} {fate}")
 
 

@@ -31,19 +31,20 @@ class Registry:
 
     def __init__(self, models: Iterable[Model] = ()) -> None:
         self._versions: dict[str, list[Model]] = {}  # oldest first
+        self._parents: dict[str, str] = {}  # by the names of their adapters
         self.routings: dict[str, Routing] = {}
         for model in models:
             self.add(model)
 
     def __iter__(self) -> Iterator[Model]:
-        """The main version of each."""
-        return iter([self.resolve(name) for name in self._versions])
+        """The main version of each, and then its adapters."""
+        return iter(_with_adapters(map(self.resolve, self._versions)))
 
     def __contains__(self, name: str) -> bool:
-        return name in self._versions
+        return name in self._versions or name in self._parents
 
     def every_version(self) -> list[Model]:
-        return [model for versions in self._versions.values() for model in versions]
+        return _with_adapters(model for versions in self._versions.values() for model in versions)
 
     def live_versions(self) -> list[Model]:
         """All but the shadows."""
@@ -51,17 +52,21 @@ class Registry:
         return [model for model in self.every_version() if model not in shadows]
 
     def add(self, model: Model) -> None:
-        if model.name in self._versions:
-            raise LoadError(f"Two models are named {quote(model.name)}. Rename one: NAME=MODEL.")
+        for name in (model.name, *model.adapters):
+            if name in self or model.name in model.adapters:
+                raise LoadError(f"Two models are named {quote(name)}. Rename one: NAME=MODEL.")
         self._versions[model.name] = [model]
+        self._parents |= dict.fromkeys(model.adapters, model.name)
 
     def versions(self, name: str) -> list[Model]:
         if name in self._versions:
             return self._versions[name]
+        if name in self._parents:
+            return [model.adapters[name] for model in self.versions(self._parents[name])]
         matches = [each for each in self._versions if name in _short_names(each)]
         if len(matches) == 1:
             return self._versions[matches[0]]
-        known = ", ".join(self._versions) or "none"
+        known = ", ".join([*self._versions, *self._parents]) or "none"
         raise UnknownModelError(
             f"There is no model {quote(name)}. This server has: {known}.", param="model"
         )
@@ -88,6 +93,10 @@ class Registry:
         raise UnknownModelError(
             f"The model {quote(name)} has no version {quote(version)}. It has: {known}."
         )
+
+
+def _with_adapters(models: Iterable[Model]) -> list[Model]:
+    return [each for model in models for each in (model, *model.adapters.values())]
 
 
 def _short_names(name: str) -> set[str]:

@@ -238,7 +238,7 @@ def model_named(models: Registry, name: object, task: type[Capability] = Capabil
     # One that is still loading may turn out to be able.
     able = [model for model in models if model.offer(task) or not model.capabilities]
     candidates = able or list(models)
-    if name is None and len(candidates) == 1:
+    if name is None and sum(not each.parent for each in candidates) == 1:
         return candidates[0]
     if not able and candidates:
         raise InvalidRequestError(f"No model here can {task.action}.", param="model")

@@ -49,7 +49,7 @@ from inferry.repository.text import text_capabilities
 from inferry.tasks.loading import load_task
 
 # Only whoever starts the server may let a checkpoint's code run.
-_NOT_PARAMETERS = ("trust_remote_code", "sampling")
+_NOT_PARAMETERS = ("trust_remote_code", "sampling", "lora")
 _HEEDED_BY_THE_ENGINE = (
     "name",
     "backend",

@@ -1,7 +1,7 @@
 """From what a user names or hands over to the capabilities of a model."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -11,14 +11,16 @@ from inferry.batching.capability import ItemBatching
 from inferry.batching.decorator import Batched
 from inferry.batching.scripts import import_function
 from inferry.core.errors import InferryError, LoadError, quote
-from inferry.core.model import Capability
+from inferry.core.model import Capability, Model
 from inferry.engine.gguf.container import model_name
+from inferry.engine.hub import find_adapter
 from inferry.engine.loading import Settings
 from inferry.repository.standalone import serve_runtime, serve_task
 from inferry.repository.stores.address import is_address, read_address
 from inferry.repository.stores.copies import relabel_failure
 from inferry.repository.stores.lone import StoredModel
 from inferry.tasks.downloads import Facts, fetch
+from inferry.tasks.generation import TextGeneration
 from inferry.tasks.loading import capability_of, load_task
 
 T = TypeVar("T")
@@ -76,9 +78,27 @@ def read_source(
 
 
 def checkpoint_source(name: str, source: str, settings: Settings) -> ModelSource:
-    return ModelSource(
-        name, lambda: serve_task(name, load_task(source, settings)), partial(fetch, source)
-    )
+    def fetch_all() -> Facts:
+        for folder in settings.lora.values():
+            find_adapter(folder)
+        return fetch(source)
+
+    return ModelSource(name, lambda: serve_task(name, load_task(source, settings)), fetch_all)
+
+
+def load_model(source: ModelSource, adapters: Collection[str]) -> Model:
+    model = Model(source.name, *source.load())
+    if generation := model.offer(TextGeneration):
+        for name, adapted in generation.adapted().items():
+            model.add_adapter(name, *serve_task(name, adapted))
+    elif adapters:
+        for capability in model.capabilities:
+            capability.close()
+        raise LoadError(
+            f"--lora is for language models, and {quote(source.name)} is none. Serve the adapter's "
+            "folder as a model of its own."
+        )
+    return model
 
 
 def _stored_source(name: str, source: str, read_copy: Callable[[str], ModelSource]) -> ModelSource:

@@ -21,7 +21,7 @@ from inferry.protocols.monitoring import MonitoringOptions
 from inferry.repository.building import BuildOptions
 from inferry.repository.repository import Repository
 from inferry.repository.stores.address import Address
-from inferry.server.sources import ModelSource, checkpoint_source, name_of, read_source
+from inferry.server.sources import ModelSource, checkpoint_source, load_model, name_of, read_source
 from inferry.tasks.downloads import cached_models
 
 log = logging.getLogger("inferry")
@@ -126,6 +126,8 @@ class Startup:
 
     def _add(self, source: ModelSource) -> Model:
         own, placeholder = self.config.overrides_of(source.name), Model(source.name)
+        for name in own.settings.get("lora", ()):
+            placeholder.add_adapter(name)
 
         async def unload() -> None:
             self.models.replace(source.name, [])
@@ -141,9 +143,7 @@ class Startup:
         return placeholder
 
     async def _load(self, source: ModelSource, placeholder: Model) -> None:
-        async def make() -> Model:
-            return Model(source.name, *await in_thread(source.load))
-
+        make = partial(in_thread, partial(load_model, source, placeholder.adapters))
         model = await self.models.build(source.name, placeholder.version, make)
         model.facts, model.created = placeholder.facts, placeholder.created
         self.models.replace(source.name, [model])

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from inferry.core.conversation import Conversation, OutputFormat
 from inferry.core.errors import InvalidRequestError, quote
 from inferry.core.generation import Sampling
+from inferry.core.model import Reading
 from inferry.engine._native import PAGE_TOKENS
 from inferry.engine.cache_size import pages_for, pages_per_beam
 from inferry.engine.checkpoint import Checkpoint
@@ -109,8 +110,12 @@ class TextGeneration(ScheduledTask, TextTask):
             **({"images": "yes"} if self.reads_pictures else {}),
             "context_tokens": self.context,
             "cache_tokens": self._loaded.cache_tokens,
-            "weight_bytes": self._loaded.weight_bytes,
+            **({} if self._adapter else {"weight_bytes": self._loaded.weight_bytes}),
         }
+
+    def readings(self) -> list[Reading]:
+        """The engine's are told once, by the base."""
+        return [] if self._adapter else super().readings()
 
     def prepare_grammars(self) -> None:
         """Does now what would else pause all streams when the first grammar comes."""
