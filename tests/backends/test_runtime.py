@@ -371,9 +371,9 @@ def test_a_description_that_the_file_overrules_is_warned_of(changed, caplog):
 @pytest.mark.parametrize(
     ("name", "content", "words"),
     [
-        ("xgboost.json", b'{"learner":{"attributes":{}}}', "an XGBoost model, which no backend"),
-        ("model.txt", b"tree\nversion=v4\n", "a LightGBM model"),
-        ("model.joblib", pickle.dumps({"a": 1}, 4), "a pickle, such as joblib"),
+        ("xgboost.model", b"\0\0\0?" + bytes(200), "XGBoost's old binary format"),
+        ("checkpoint.tl", b"\4" + bytes(20), "a Treelite checkpoint"),
+        ("model.sav", pickle.dumps({"a": 1}, 4), "a pickle, and loading one runs its code"),
     ],
 )
 def test_a_sound_file_of_another_library_is_called_what_it_is(name, content, words, tmp_path):

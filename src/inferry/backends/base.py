@@ -94,6 +94,7 @@ class Backend(ABC):
     outputs: list[TensorSpec]
     max_batch_size: int | None = None  # the longest first axis that its file allows
     signature: str | None = None  # the name of the one that was loaded, of a file that has several
+    batching_doubt: str | None = None  # why a table's rows may affect each other's answers
 
     @abstractmethod
     def run(self, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
@@ -152,6 +153,7 @@ def gist(error: object) -> str:
     """A library's message on one line, without its account of its own source code."""
     text = str(error).rpartition("Error Message Summary:\n")[2]
     text = re.sub(r"(Exception from|Check '.*' failed at) \S+:\d+:|\(at \S+:\d+\)|-{8,}", "", text)
+    text = re.sub(r"^\[[\d:]+\] \S+:\d+: ", "", text.partition("Stack trace:")[0])  # XGBoost's
     if "Traceback of TorchScript" in text:
         text = text.strip().rpartition("\n")[2]
     if "bad_alloc" in text or isinstance(error, MemoryError):

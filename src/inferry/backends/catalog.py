@@ -22,7 +22,7 @@ class Entry:
     """One backend. Another package offers one as an entry point in `inferry.backends`."""
 
     name: str
-    target: str  # its `Backend`, as module:Class
+    target: str  # its `Backend` as module:Class, or a function that makes one
     reads: Collection[Format]
     devices: Mapping[str, Collection[str]]  # and on each, the precisions that it has below fp32
     _: KW_ONLY
@@ -30,6 +30,7 @@ class Entry:
     requirement: str = ""  # what to give pip for them
     settings: Collection[str] | None = ()  # None if it checks them itself
     is_isolated: bool = False  # its library can abort a process, so it runs in one of its own
+    threads: int | None = None  # for one call, where none are asked for. None is all of them
 
 
 _HALVES = ("fp16", "bf16")
@@ -40,6 +41,23 @@ _NNADAPTER = (
     "nnadapter_subgraph_partition_config_path",
     "nnadapter_mixed_precision_quantization_config_path",
 )
+
+
+def _for_trees(
+    name: str, target: str, reads: list[Format], modules: list[str], settings: Collection[str] = ()
+) -> Entry:
+    """A batch takes too little time to share out, and idle OpenMP threads spin on the cores."""
+    return Entry(
+        name,
+        f"inferry.backends.trees.{target}",
+        reads,
+        {"cpu": ()},
+        modules=modules,
+        requirement="inferry[trees]",
+        settings=settings,
+        threads=1,
+    )
+
 
 # In order of preference, after those that read a format without converting it.
 BUILT_IN = (
@@ -108,6 +126,16 @@ BUILT_IN = (
         modules=["tensorrt", "cuda"],
         requirement="inferry[tensorrt]",
         settings=["workspace_bytes", "op_libraries"],
+    ),
+    _for_trees("xgboost", "xgboost:load", [Format.XGBOOST], ["xgboost"]),
+    _for_trees("lightgbm", "lightgbm:load", [Format.LIGHTGBM], ["lightgbm"]),
+    _for_trees("sklearn", "sklearn:load", [Format.PICKLE], ["sklearn"]),
+    _for_trees(
+        "fil",
+        "fil:Fil",
+        [Format.XGBOOST, Format.LIGHTGBM],
+        ["xgboost", "lightgbm"],
+        ["is_classifier", "output_class", "predict_proba", "threshold"],
     ),
 )
 _CONVERTING = ("onnxruntime", "tensorrt")  # they take Paddle's formats too, by way of ONNX

@@ -21,6 +21,9 @@ class Format(str, Enum):
     PADDLE_JSON = "Paddle .json"
     LITE = "Paddle Lite"
     PLAN = "TensorRT plan"
+    XGBOOST = "XGBoost"
+    LIGHTGBM = "LightGBM"
+    PICKLE = "pickle"
     OTHER = "unknown"  # which only another package's backend may read
 
 

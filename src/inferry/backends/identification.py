@@ -1,5 +1,6 @@
 """Telling what a path holds, before a library that trusts its input is handed it."""
 
+import codecs
 import os
 import re
 import zipfile
@@ -26,30 +27,54 @@ _SUFFIXES = {
     ".nb": Format.LITE,
     ".plan": Format.PLAN,
     ".engine": Format.PLAN,
+    ".ubj": Format.XGBOOST,
+    ".bst": Format.XGBOOST,
+    ".joblib": Format.PICKLE,
+    ".pkl": Format.PICKLE,
+    ".pickle": Format.PICKLE,
 }
+_COMPRESSED = (".z", ".gz", ".bz2", ".xz", ".lzma")  # as joblib may write a pickle
 _WEIGHTS = {Format.PADDLE: ".pdiparams", Format.PADDLE_JSON: ".pdiparams", Format.IR: ".bin"}
+_GZIP = b"\x1f\x8b\x08"
 _IMPOSTORS = {
     b"version https://git-lfs": "a Git LFS pointer. Fetch the real file with: git lfs pull",
     b"<!doctype html": "a web page. Download the file itself",
     b"<html": "a web page. Download the file itself",
-    b"\x1f\x8b\x08": "a gzip archive. Unpack it",
+    _GZIP: "a gzip archive. Unpack it",
     b"\x89hdf": "an HDF5 file. From Keras, save it with model.export(FOLDER)",
 }
-_XGBOOST = re.compile(rb'\{\s*"(learner|Config)"|\{L\0{7}\x07learner')
-_UNRUN = {
-    _XGBOOST: "an XGBoost model",
-    re.compile(rb"tree\r?\nversion"): "a LightGBM model",
-    re.compile(rb"\x80[\3-\5]"): "a pickle, such as joblib writes for scikit-learn",
+_TREES = {
+    Format.XGBOOST: re.compile(rb'\{\s*"(learner|Config)"|\{L\0{7}(\x07learner|\x06Config)|binf'),
+    Format.LIGHTGBM: re.compile(rb"tree\s+version"),
 }
+_PICKLE = re.compile(rb"\x80[\3-\5]")
 _SAVE_SCRIPT = "Save it with torch.jit.save(torch.jit.trace(model, x), FILE) or torch.export.save."
 
 
 def identify(path: Path, weights: Path | None = None) -> ModelFile:
-    """`path` is a model's file, or a folder that holds one model."""
+    """`path` is a model's file, or a folder that holds one model. Nothing is unpickled."""
     try:
-        return _identify(_sole_model(path) if path.is_dir() else path, weights)
+        file = _identify(_sole_model(path) if path.is_dir() else path, weights)
     except OSError as error:
         raise LoadError(f"Can't read {error.filename or path}: {error.strerror}.") from None
+    if file.format is Format.PICKLE and file.path != path:
+        raise LoadError(
+            f"{file.path} is a pickle, and loading one runs its code. If you trust it, name the "
+            "file itself, and not its folder."
+        )
+    return file
+
+
+def tree_format(path: Path) -> Format | None:
+    """XGBoost's and LightGBM's files go by many names, so their first bytes decide."""
+    head = _head(path).removeprefix(codecs.BOM_UTF8).lstrip() if path.is_file() else b""
+    return next((kind for kind, start in _TREES.items() if start.match(head)), None)
+
+
+def is_pickle(path: Path) -> bool:
+    """By its name alone, so that no file runs as code unless its name says that it is."""
+    suffix = Path(path.stem).suffix if path.suffix in _COMPRESSED else path.suffix
+    return _SUFFIXES.get(suffix) is Format.PICKLE
 
 
 def is_model_file(path: Path) -> bool:
@@ -74,17 +99,21 @@ def check_file(path: Path) -> None:
     if not (head := _head(path)):
         raise LoadError(f"{path} is empty. Copy or download it again.")
     for start, what in _IMPOSTORS.items():
-        if head.lower().startswith(start):
+        if head.lower().startswith(start) and not (start == _GZIP and is_pickle(path)):
             raise LoadError(f"{path} is {what}.")
 
 
 def unknown(path: Path) -> LoadError:
     """For a file that no backend reads."""
-    head = _head(path)
-    if what := next((what for start, what in _UNRUN.items() if start.match(head)), None):
+    if _PICKLE.match(_head(path)):
         return LoadError(
-            f"{path} is {what}, which no backend here runs. Export it to ONNX, or load it in a "
-            "function under @inferry.batched."
+            f"{path} is a pickle, and loading one runs its code. If you trust it, rename it to end "
+            "in .pkl or .joblib."
+        )
+    if path.suffix == ".tl":
+        return LoadError(
+            f"{path} is a Treelite checkpoint, which no backend here runs. Serve the XGBoost, "
+            "LightGBM or scikit-learn model that it was made from."
         )
     known = ", ".join(each.value for each in Format if each is not Format.OTHER)
     return LoadError(f"{path} is in no format that is known here. Those are: {known}.")
@@ -100,9 +129,7 @@ def _identify(path: Path, weights: Path | None) -> ModelFile:
         raise LoadError(
             f"{path} holds only weights. Name the .pdmodel or .json that paddle.jit.save writes."
         )
-    kind = _SUFFIXES.get(path.suffix) or _sniff(path)
-    if kind is Format.PADDLE_JSON and _XGBOOST.match(_head(path)):
-        kind = Format.OTHER
+    kind = _format(path)
     if kind in (Format.TORCHSCRIPT, Format.PT2):
         kind = _torch_format(path)
     if kind in _WEIGHTS and not weights:
@@ -118,6 +145,16 @@ def _identify(path: Path, weights: Path | None) -> ModelFile:
 
         check_paddle(file)
     return file
+
+
+def _format(path: Path) -> Format:
+    if is_pickle(path):
+        return Format.PICKLE
+    # XGBoost's old binary format has no mark of its own.
+    named = Format.XGBOOST if path.name == "xgboost.model" else _SUFFIXES.get(path.suffix)
+    if named is Format.XGBOOST and _PICKLE.match(_head(path)):
+        return Format.OTHER
+    return tree_format(path) or named or _sniff(path)
 
 
 def _sniff(path: Path) -> Format:
@@ -177,6 +214,9 @@ def _models_in(folder: Path) -> list[Path]:
         if suffix in (".json", ".xml"):  # most such files are no models
             partner = _WEIGHTS[_SUFFIXES[suffix]]
             found = [each for each in found if each.with_suffix(partner).exists()]
+        if suffix == ".ubj":  # and the trees that go by other names
+            found += filter(tree_format, visible_files(folder, "*.json"))
+            found += filter(tree_format, visible_files(folder, "*.txt"))
         if found:
             return [each for each in found if each.stem == "model"] or found
     return []

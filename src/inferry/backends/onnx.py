@@ -4,6 +4,7 @@ import ctypes
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,10 @@ from inferry.backends.base import (
     workspace_bytes,
 )
 from inferry.backends.formats import Format, ModelFile, damaged, parts
+from inferry.backends.onnx_sequences import SequenceOutputs, element_type, try_out
 from inferry.core.errors import InvalidRequestError, LoadError, ModelError, quote
 from inferry.core.files import private_copy
-from inferry.core.tensors import DTYPES, Array, Tensors, TensorSpec
+from inferry.core.tensors import DTYPES, Array, ColumnSpec, Tensors, TensorSpec
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -36,6 +38,7 @@ _RENAMED = {
     "bfloat16": "BF16",
     "string": "BYTES",
 }
+_TABLE_EXPORTERS = ("skl2onnx", "OnnxMLTools")
 _ONNX_BFLOAT16 = 16
 _FATAL_ONLY = 4  # its errors are raised, and need not be printed too
 _LEVELS = {"0": "ENABLE_ALL", "-1": "ENABLE_BASIC", "1": "ENABLE_EXTENDED", "2": "DISABLE_ALL"}
@@ -91,11 +94,30 @@ class OnnxRuntime(Backend):
         self.inputs += [
             _spec(each, optional=True) for each in self._session.get_overridable_initializers()
         ]
-        self.outputs = [_spec(each) for each in self._session.get_outputs()]
-        self._has_bf16 = any(spec.datatype == "BF16" for spec in (*self.inputs, *self.outputs))
         self._texts = {spec.name for spec in self.inputs if spec.datatype == "BYTES"}
+        is_table = self._session.get_modelmeta().producer_name in _TABLE_EXPORTERS
+        if is_table:
+            self.inputs = list(map(_as_cells, self.inputs))
+        self._sequences = self._describe_outputs(is_table)
 
     def run(self, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
+        if self._sequences is None:
+            return self._run(inputs, outputs)
+        return self._sequences.as_tensors(partial(self._run, inputs), outputs)
+
+    def _describe_outputs(self, is_table: bool) -> SequenceOutputs | None:
+        own = self._session.get_outputs()
+        self.outputs = [_spec(each, element_type(each.type)) for each in own]
+        self._has_bf16 = any(spec.datatype == "BF16" for spec in (*self.inputs, *self.outputs))
+        if not (names := [each.name for each in own if each.type.startswith("seq(")]):
+            return None
+        maps = {each.name for each in own if each.type.startswith("seq(map(")}
+        trials = try_out(partial(self._run, outputs=names), self.inputs)
+        sequences = SequenceOutputs(self.outputs, names, maps, trials, splits=is_table)
+        self.outputs = sequences.specs
+        return sequences
+
+    def _run(self, inputs: Tensors, outputs: Sequence[str]) -> dict[str, Any]:
         if self._texts:
             inputs = inputs | {x: as_text(x, inputs[x]) for x in self._texts & inputs.keys()}
         try:
@@ -206,17 +228,21 @@ def _session_options(options: Options) -> Any:
     return session
 
 
-def _spec(tensor: Any, *, optional: bool = False) -> TensorSpec:
-    element = tensor.type.removeprefix("tensor(").removesuffix(")")
+def _spec(tensor: Any, kind: str = "", *, optional: bool = False) -> TensorSpec:
+    element = (kind or tensor.type).removeprefix("tensor(").removesuffix(")")
     datatype = _RENAMED.get(element, element.upper())
     if datatype not in DTYPES:
-        advice = " With skl2onnx, export with options={'zipmap': False}." * ("map" in tensor.type)
         raise LoadError(
             f"The model's {quote(tensor.name)} is a {tensor.type}. Only tensors of numbers and "
-            f"strings can be served.{advice}"
+            "strings can be served, and as outputs, sequences of those or of maps."
         )
     shape = tuple(size if isinstance(size, int) and size >= 0 else -1 for size in tensor.shape)
     return TensorSpec(tensor.name, datatype, shape, optional)
+
+
+def _as_cells(spec: TensorSpec) -> TensorSpec:
+    """Only floats have a missing value."""
+    return ColumnSpec(*spec) if spec.datatype.startswith("FP") and len(spec.shape) == 2 else spec
 
 
 def _to_value(array: Array) -> Any:

@@ -11,21 +11,33 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from inferry.backends import catalog, store
+from inferry.backends import catalog, cells, store
 from inferry.backends.base import UNSTATED, Backend, Options, ShapeRange, gist
-from inferry.backends.formats import ModelFile, parts
+from inferry.backends.formats import Format, ModelFile, parts
 from inferry.backends.identification import identify
 from inferry.backends.identification import is_model_file as is_model_file
 from inferry.backends.naming import by_index
 from inferry.core.errors import InferryError, InvalidRequestError, LoadError, ModelError, quote
 from inferry.core.files import first_changed, stamps
 from inferry.core.memory import current_account
-from inferry.core.tensors import DTYPES, Array, Tensors, TensorSpec, datatype_of, tensor_error
+from inferry.core.tensors import (
+    DTYPES,
+    Array,
+    ColumnSpec,
+    Tensors,
+    TensorSpec,
+    datatype_of,
+    tensor_error,
+)
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Declared: TypeAlias = TensorSpec | tuple[str, str, Sequence[int]]
 
 log = logging.getLogger("inferry")
+
+
+class PickleError(LoadError):
+    """A pickle wasn't allowed to load."""
 
 
 class Runtime:
@@ -40,6 +52,7 @@ class Runtime:
     - `cache` is the folder for converted models, engines and tuning results.
     - `settings` are the backend's own.
     - `inputs` and `outputs` describe a model whose file doesn't, as (name, datatype, shape).
+    - `allow_pickle=False` refuses a pickle, which runs code as it loads.
 
     The attributes `backend` and `device` say where it runs. `inputs` and `outputs` list the model's
     tensors, each with a `name`, a `datatype` and a `shape` in which -1 is free.
@@ -59,6 +72,7 @@ class Runtime:
         settings: Mapping[str, object] | None = None,
         inputs: Iterable[Declared] = (),
         outputs: Iterable[Declared] = (),
+        allow_pickle: bool = True,
     ) -> None:
         inputs, outputs = list(inputs), list(outputs)
         options = Options(
@@ -72,11 +86,14 @@ class Runtime:
             list(map(_declared, outputs)),
         )
         file = identify(_path(model), _path(weights) if weights else None)
+        if file.format is Format.PICKLE and not allow_pickle:
+            raise PickleError(f"{file.path} is a pickle, and loading one runs its code.")
         self._tuning = _tuning(file, options) if backend == "auto" else None
         if self._tuning:
             backend = self._tuning.backend
             options = replace(options, threads=threads or self._tuning.threads)
         self._entry = catalog.choose(None if backend == "auto" else backend, file, options)
+        options = replace(options, threads=options.threads or self._entry.threads)
         if options.kind == "cpu":
             current_account().charge("weights", sum(part.stat().st_size for part in parts(file)))
         self._backend = _load(self._entry, file, options)
@@ -106,7 +123,7 @@ class Runtime:
     def infer(
         self, inputs: Mapping[str, npt.ArrayLike], outputs: Sequence[str] | None = None
     ) -> Tensors:
-        """An array for each output, or for those named. An array's type is never changed."""
+        """An array for each output, or for those named. Only a table's cells are converted."""
         if not (isinstance(inputs, Mapping) and self._suffices(inputs)):
             inputs = self._renamed(inputs)
         if outputs and self._outputs and not set(outputs) <= set(self._outputs):
@@ -170,6 +187,15 @@ def thread_count(runtime: Runtime) -> int:
 
 def loaded_signature(runtime: Runtime) -> str | None:
     return runtime._backend.signature
+
+
+def takes_table(runtime: Runtime) -> bool:
+    return any(isinstance(spec, ColumnSpec) for spec in runtime.inputs)
+
+
+def batching_doubt(runtime: Runtime) -> str | None:
+    """Of a model that takes a table: why its rows may affect each other's answers."""
+    return runtime._backend.batching_doubt
 
 
 def tuned_batch_size(runtime: Runtime) -> int | None:
@@ -265,6 +291,8 @@ def _agree(given: TensorSpec, own: TensorSpec) -> bool:
 
 
 def _prepare(spec: TensorSpec, value: npt.ArrayLike) -> Array:
+    if isinstance(spec, ColumnSpec):
+        return cells.prepare(spec, value)
     array = _as_array(spec, value)
     datatype = datatype_of(array)
     if spec.datatype != UNSTATED:

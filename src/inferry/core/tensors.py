@@ -28,6 +28,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "BYTES": np.dtype(object),
 }
 _DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
+MISSING = b"\xff"  # a missing string in a table. No text has this byte in UTF-8
 _LENGTH = struct.Struct("<I")  # precedes each element of BYTES
 
 
@@ -69,6 +70,21 @@ class TensorSpec(NamedTuple):
                 self.name, f"has {count} strings, and the limit is {limits.TENSOR_STRINGS}"
             )
         return count
+
+
+class ColumnSpec(TensorSpec):
+    """An input that holds a table's cells, which are converted from whatever type they come in.
+
+    A cell may be missing, and a lone column may leave out its last size of 1.
+    """
+
+    __slots__ = ()
+
+    @lru_cache(1024)  # noqa: B019
+    def check(self, datatype: str, shape: Shape) -> int:
+        is_flat = self.shape[1:] == (1,) and len(shape) == 1
+        spec = TensorSpec(self.name, datatype if datatype in DTYPES else self.datatype, self.shape)
+        return spec.check(datatype, (*shape, 1) if is_flat else shape)
 
 
 def tensor_error(name: str, fault: str) -> InvalidRequestError:

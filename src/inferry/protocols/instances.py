@@ -17,7 +17,7 @@ from inferry.core.errors import InferryError, InvalidRequestError
 from inferry.core.inference import Request, TensorModel
 from inferry.core.model import Model
 from inferry.core.statistics import Duration
-from inferry.core.tensors import Array, Tensors
+from inferry.core.tensors import Array, ColumnSpec, Tensors
 from inferry.protocols.endpoints import Endpoint
 from inferry.protocols.openai.encoders import ENDPOINTS
 from inferry.tasks.queueing import BatchedTask, Work
@@ -71,7 +71,10 @@ def _read_all(
 
 
 def sole_input(model: TensorModel) -> str:
-    """The one that a value with no name is meant for."""
+    """The one that a value with no name is meant for. A table's first input is its rows."""
+    specs = model.inputs.values()
+    if specs and all(isinstance(spec, ColumnSpec) and spec.optional for spec in specs):
+        return next(iter(model.inputs))
     names = [name for name, spec in model.inputs.items() if not spec.optional] or [*model.inputs]
     if len(names) != 1:
         raise InvalidRequestError(f"Give an object with the inputs {', '.join(names)}.")

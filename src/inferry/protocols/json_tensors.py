@@ -15,7 +15,7 @@ import numpy as np
 
 from inferry.core import limits
 from inferry.core.errors import InvalidRequestError, quote
-from inferry.core.tensors import DTYPES, Array, tensor_error
+from inferry.core.tensors import DTYPES, MISSING, Array, ColumnSpec, TensorSpec, tensor_error
 from inferry.protocols.json_documents import encode_document, holds_specials
 
 PIECE_BYTES, PIECE_VALUES = 1 << 17, 1 << 15
@@ -28,10 +28,30 @@ _HAS_A_VALUE = re.compile(rb"[^,\s]")
 _RAGGED = "has rows of different lengths"
 
 
-def decode_data(name: str, datatype: str, data: msgspec.Raw, count: int | None = None) -> Array:
-    """In the shape of its nesting. With a `count`, the data isn't read unless it has that many."""
+def decode_input(
+    spec: TensorSpec, data: msgspec.Raw, datatype: str = "", count: int | None = None
+) -> Array:
+    """The data of a model's input. A `datatype` is the one that its client has stated."""
+    are_cells = isinstance(spec, ColumnSpec)
+    return decode_data(spec.name, datatype or spec.datatype, data, count, are_cells=are_cells)
+
+
+def decode_data(
+    name: str,
+    datatype: str,
+    data: msgspec.Raw,
+    count: int | None = None,
+    *,
+    are_cells: bool = False,
+) -> Array:
+    """In the shape of its nesting. With a `count`, the data isn't read unless it has that many.
+
+    A table's cells may be null or boolean, and those of BYTES may be numbers.
+    """
     text = bytes(data)
-    if datatype == "BYTES":
+    if datatype == "BYTES" and are_cells:
+        text = _checked_cells(name, text)
+    elif datatype == "BYTES":
         _check_strings(name, text)
     elif count and text.count(b",") + 1 != count:
         raise _miscount(name, text.count(b",") + bool(text.strip(b"[] \t\r\n")), count)
@@ -39,9 +59,9 @@ def decode_data(name: str, datatype: str, data: msgspec.Raw, count: int | None =
     if depth > limits.TENSOR_DEPTH:
         raise tensor_error(name, f"is nested {depth} deep, and the limit is {limits.TENSOR_DEPTH}")
     if len(text) > PIECE_BYTES and depth and datatype != "BYTES":
-        array = _decode_in_pieces(name, datatype, text, depth)
+        array = _decode_in_pieces(name, datatype, text, depth, are_cells)
     else:
-        array = _decode(name, datatype, text, depth)
+        array = _decode(name, datatype, text, depth, are_cells)
     if count is not None and array.size != count:
         raise _miscount(name, array.size, count)
     return array
@@ -84,12 +104,21 @@ def _check_strings(name: str, text: bytes) -> None:
         raise tensor_error(name, f"has more strings than the limit of {limits.TENSOR_STRINGS}")
 
 
-def _decode(name: str, datatype: str, text: bytes, depth: int, start: int | None = None) -> Array:
+def _checked_cells(name: str, text: bytes) -> bytes:
+    if text.count(b",") >= limits.TENSOR_STRINGS:
+        raise tensor_error(name, f"has more cells than the limit of {limits.TENSOR_STRINGS}")
+    return text.replace(rb'"\u004EaN"', b"null")  # as `decode_document` spells a bare NaN
+
+
+def _decode(
+    name: str, datatype: str, text: bytes, depth: int, are_cells: bool, start: int | None = None
+) -> Array:
     """`start` is how many values went before, if this is a piece."""
     try:
-        values = _decoder(datatype, depth).decode(text)
+        values = _decoder(datatype, depth, are_cells).decode(text)
     except ValueError as error:
-        cause = str(error).replace("`$", "`data").replace("float | str", "float")
+        cause = str(error).replace("`$", "`data")
+        cause = cause if datatype == "BYTES" else cause.replace("float | str", "float")
         if start is not None:
             cause = re.sub(r"`data\[(\d+)\]`$", lambda at: f"value {start + int(at[1])}", cause)
         raise tensor_error(name, f"doesn't hold {datatype} values: {cause}") from None
@@ -103,10 +132,12 @@ def _decode(name: str, datatype: str, text: bytes, depth: int, start: int | None
         raise tensor_error(name, f"holds a number too large for {datatype}") from None
     except ValueError:
         raise tensor_error(name, _RAGGED) from None
+    if are_cells and datatype == "BYTES" and b"null" in text:
+        array[np.equal(array, None)] = MISSING  # type: ignore[call-overload]
     return array
 
 
-def _decode_in_pieces(name: str, datatype: str, text: bytes, depth: int) -> Array:
+def _decode_in_pieces(name: str, datatype: str, text: bytes, depth: int, are_cells: bool) -> Array:
     """The punctuation alone gives the shape, and what lies between the brackets the values."""
     shape = _shape_of(name, text.translate(None, _ALL_BUT_PUNCTUATION), depth)
     flat = text[1:-1] if depth == 1 else text.translate(None, b"[]")
@@ -117,7 +148,7 @@ def _decode_in_pieces(name: str, datatype: str, text: bytes, depth: int) -> Arra
     while start < len(flat):
         if (end := flat.find(b",", start + PIECE_BYTES)) < 0:
             end = len(flat)
-        piece = _decode(name, datatype, b"[%b]" % flat[start:end], 1, filled)
+        piece = _decode(name, datatype, b"[%b]" % flat[start:end], 1, are_cells, filled)
         array[filled : filled + piece.size] = piece
         start, filled = end + 1, filled + piece.size
     if filled != array.size:
@@ -142,7 +173,7 @@ def _miscount(name: str, found: int, count: int) -> InvalidRequestError:
 
 
 @cache
-def _decoder(datatype: str, depth: int) -> msgspec.json.Decoder[Any]:
+def _decoder(datatype: str, depth: int, are_cells: bool) -> msgspec.json.Decoder[Any]:
     dtype = DTYPES[datatype]
     kind: Any
     if datatype in ("BOOL", "BYTES"):
@@ -153,6 +184,10 @@ def _decoder(datatype: str, depth: int) -> msgspec.json.Decoder[Any]:
     else:
         largest = _LARGEST.get(datatype)
         kind = Annotated[float, msgspec.Meta(ge=largest and -largest, le=largest)] | _Special
+    if are_cells and datatype == "BYTES":
+        kind = str | int | float | bool | None
+    elif are_cells and dtype.kind not in "biu":
+        kind = kind | bool | None
     for _ in range(depth):
         kind = list[kind]
     return msgspec.json.Decoder(kind)

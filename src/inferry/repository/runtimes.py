@@ -1,19 +1,19 @@
 """What a config's backend, parameters and optimization mean to a `Runtime`."""
 
 import os
-from collections.abc import Callable
-from functools import partial
+import shlex
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 from inferry.backends import catalog
 from inferry.backends.base import UNSTATED
-from inferry.backends.runtime import Runtime, largest_batch, loaded_signature
+from inferry.backends.runtime import PickleError, Runtime, largest_batch, loaded_signature
 from inferry.backends.store import version_of
 from inferry.core.errors import quote
-from inferry.core.machine import gpu_count
+from inferry.core.machine import gpu_count, thread_budget
 from inferry.core.tensors import TensorSpec
-from inferry.repository.config import completion, schema
+from inferry.repository.config import completion, schema, tables
 from inferry.repository.config.ignored import note_ignored_parameters
 from inferry.repository.config.report import Report
 from inferry.repository.config.schema import Message
@@ -30,6 +30,7 @@ _COMMON = {
     "INTRA_OP_THREAD_COUNT": "threads",
     "TF_NUM_INTRA_THREADS": "threads",
     "INFERENCE_NUM_THREADS": "threads",
+    "cpu_nthread": "threads",
 }
 # Triton's names for a backend's settings. A setting also goes by its own name.
 _SETTINGS: dict[str | None, dict[str, str]] = {
@@ -79,8 +80,14 @@ def can_use_gpus(config: Message) -> bool:
 
 
 def loader(
-    config: Message, file: Path, device: str, threads: int | None, report: Report
+    config: Message,
+    file: Path,
+    device: str,
+    threads: int | None,
+    report: Report,
+    pickles: Collection[str] = (),
 ) -> Callable[[], Runtime]:
+    """`pickles` are the models that whoever started the server has allowed to be pickles."""
     gathered = _RuntimeArguments(config, report, {"device": device, "threads": threads})
     accelerators = config.optimization.execution_accelerators
     kind, other = ("cpu", "gpu") if device == "cpu" else ("gpu", "cpu")
@@ -92,7 +99,15 @@ def loader(
     gathered.read_parameters()
     arguments = gathered.arguments()
     report.raise_errors()
-    return partial(Runtime, file, **arguments)
+
+    def load() -> Runtime:
+        try:
+            return Runtime(file, **arguments, allow_pickle=config.name in pickles)
+        except PickleError as error:
+            flag = f"--allow-pickle {shlex.quote(config.name)}"
+            raise PickleError(f"{error} If you trust it, start with {flag}.") from None
+
+    return load
 
 
 def default_batch_size(config: Message, runtime: Runtime, usual: int, report: Report) -> int:
@@ -152,7 +167,7 @@ class _RuntimeArguments:
         parameters, known = schema.parameters(self._config), dict(_SETTINGS.get(self._backend, {}))
         if self._backend not in (None, "auto"):
             known |= {name: name for name in catalog.named(str(self._backend)).settings or ()}
-        used = {*_COMMON, *known}
+        used = {*_COMMON, *known, *tables.own_parameters(self._config)}
         for name, value in parameters.items():
             if name in _COMMON:
                 self._set(_COMMON[name], value, "parameters")
@@ -194,6 +209,8 @@ class _RuntimeArguments:
     def _set(self, option: str, value: str, field: str) -> None:
         if option != "threads":
             self._options[option] = value
+        elif value == "-1" and self._backend == "fil":  # its word for all
+            self._options[option] = thread_budget()
         elif value.isdecimal():
             self._options[option] = int(value) or self._options[option]
         else:

@@ -16,6 +16,8 @@ _FEATURES = (
 _PACKAGES = {
     "onnxruntime": ("onnxruntime-gpu", "onnxruntime-cann", "onnxruntime"),
     "tensorflow": ("tensorflow", "tensorflow-cpu"),
+    "xgboost": ("xgboost", "xgboost-cpu"),
+    "sklearn": ("scikit-learn",),
     "paddle": ("paddlepaddle-gpu", "paddlepaddle"),
 }
 

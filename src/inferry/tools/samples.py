@@ -4,14 +4,14 @@ import math
 import re
 import zipfile
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.lib.npyio import NpzFile
 
 from inferry.core.errors import LoadError, quote
-from inferry.core.tensors import DTYPES, Array, Tensors, TensorSpec, filled
+from inferry.core.tensors import DTYPES, MISSING, Array, ColumnSpec, Tensors, TensorSpec
 
 FREE_SIZE = 32  # of a free axis other than the first
 
@@ -34,7 +34,7 @@ class Samples:
     """Made of the arrays in a file, or else of random numbers."""
 
     def __init__(
-        self, own: Iterable[TensorSpec], given: Sequence[TensorSpec], file: Path | None
+        self, own: Sequence[TensorSpec], given: Sequence[TensorSpec], file: Path | None
     ) -> None:
         self.specs = _merged(own, given)
         self.arrays = _read(file, self.specs) if file else {}
@@ -50,7 +50,7 @@ class Samples:
             free = [rows, *[free_size] * len(spec.shape)]
             shape = [free[axis] if size == -1 else size for axis, size in enumerate(spec.shape)]
             spec.check(spec.datatype, tuple(shape))
-            made[spec.name] = _random(random, shape, spec.datatype)
+            made[spec.name] = _random(random, shape, spec)
         return made
 
 
@@ -76,17 +76,18 @@ def _distance(array: Array, reference: Array) -> float:
     return math.inf if math.isnan(gap) else gap / (np.abs(theirs[finite]).max(initial=0) or 1.0)
 
 
-def _random(random: np.random.Generator, shape: list[int], datatype: str) -> Array:
+def _random(random: np.random.Generator, shape: list[int], spec: TensorSpec) -> Array:
     """Integers are 0 or 1, which suits an id, an index and a mask alike."""
-    if datatype == "BYTES":
-        return filled(shape, datatype)
-    dtype = DTYPES[datatype]
+    if spec.datatype == "BYTES":
+        return np.full(shape, MISSING if isinstance(spec, ColumnSpec) else b"", object)
+    dtype = DTYPES[spec.datatype]
     values = random.integers(0, 2, shape) if dtype.kind in "biu" else random.standard_normal(shape)
     return np.asarray(values).astype(dtype)
 
 
-def _merged(own: Iterable[TensorSpec], given: Sequence[TensorSpec]) -> list[TensorSpec]:
-    specs = {spec.name: spec for spec in own if not spec.optional}
+def _merged(own: Sequence[TensorSpec], given: Sequence[TensorSpec]) -> list[TensorSpec]:
+    # A table's inputs are all optional, and the first takes whole rows.
+    specs = {spec.name: spec for spec in [each for each in own if not each.optional] or own[:1]}
     for spec in given:
         if spec.name not in specs:
             raise LoadError(f"The model has no input {quote(spec.name)}. It has {list(specs)}.")
