@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -25,6 +25,7 @@ from tritonclient.grpc import service_pb2
 import inferry
 
 ROUTE = "/v2/models/double/infer"
+START_SECONDS = 180
 X = np.arange(16, dtype=np.float32)
 BODY = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 16], "data": X.tolist()}]}
 MODEL = """
@@ -41,13 +42,18 @@ CONFIG = (
 CONFIG += zoo.XY.replace("-1", "16")
 
 
+def write_script(folder: Path, body: object) -> None:
+    """What `load_http` sends."""
+    (folder / "post.lua").write_text(
+        f"wrk.method = 'POST'; wrk.body = '{json.dumps(body)}'\n"
+        "wrk.headers['Content-Type'] = 'application/json'"
+    )
+
+
 def write_workload(folder: Path) -> None:
     (zoo.folder(folder / "models", "double", CONFIG) / "1" / "model.py").write_text(MODEL)
     zoo.graph(folder / "double.onnx", zoo.times(2, "N, 16"))
-    (folder / "post.lua").write_text(
-        f"wrk.method = 'POST'; wrk.body = '{json.dumps(BODY)}'\n"
-        "wrk.headers['Content-Type'] = 'application/json'"
-    )
+    write_script(folder, BODY)
     request = service_pb2.ModelInferRequest(model_name="double", raw_input_contents=[X.tobytes()])
     request.inputs.add(name="x", datatype="FP32", shape=[1, 16])
     message = request.SerializeToString()
@@ -77,30 +83,46 @@ def started(name: str, folder: Path, peers: Path) -> Iterator[tuple[list[int], f
         command = inferry_command("--model-repository", folder / "models", ports=ports)
     else:
         command = inferry_command(folder / "double.onnx", ports=ports)
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with httpx.Client(trust_env=False) as http:
-        began = time.perf_counter()
-        process = psutil.Popen(command, env=environment, **quiet)
-        try:
-            while process.poll() is None:
-                with suppress(httpx.HTTPError):
-                    reply = http.post(f"http://127.0.0.1:{ports[0]}{ROUTE}", json=BODY)
-                    if reply.raise_for_status().json()["outputs"][0]["data"] == (2 * X).tolist():
-                        break
-                time.sleep(0.01)
-            seconds = time.perf_counter() - began
-            time.sleep(1)
+
+        def check() -> None:
+            reply = http.post(f"http://127.0.0.1:{ports[0]}{ROUTE}", json=BODY)
+            np.testing.assert_array_equal(
+                reply.raise_for_status().json()["outputs"][0]["data"], 2 * X
+            )
+
+        with running(command, environment, check) as seconds:
             yield ports, seconds
-        finally:
+
+
+@contextmanager
+def running(command: list, environment: dict | None, check: Callable[[], None]) -> Iterator[float]:
+    """Yields the seconds from a server's start until `check` first meets no HTTP error."""
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    began = time.perf_counter()
+    process = psutil.Popen(command, env=environment, **quiet)
+    try:
+        while True:
+            with suppress(httpx.HTTPError):
+                check()
+                break
+            if process.poll() is not None or time.perf_counter() - began > START_SECONDS:
+                raise RuntimeError(f"This gave no answer: {' '.join(map(str, command))}")
+            time.sleep(0.01)
+        seconds = time.perf_counter() - began
+        time.sleep(1)
+        yield seconds
+    finally:
+        with suppress(psutil.NoSuchProcess):
             family = [process, *process.children(recursive=True)]
             process.terminate()
             for each in psutil.wait_procs(family, timeout=5)[1]:
                 each.kill()
 
 
-def load_http(folder: Path, port: int, connections: int, seconds: int) -> float:
+def load_http(folder: Path, port: int, connections: int, seconds: int, route: str = ROUTE) -> float:
     command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}", "-s", folder / "post.lua"]
-    report = subprocess.check_output([*command, f"http://127.0.0.1:{port}{ROUTE}"], text=True)
+    report = subprocess.check_output([*command, f"http://127.0.0.1:{port}{route}"], text=True)
     if "Non-2xx" in report:
         raise RuntimeError(report)
     return float(re.search(r"Requests/sec: +([\d.]+)", report)[1])
