@@ -90,11 +90,11 @@ class Backend(ABC):
     An empty shape is that of a scalar, or of a tensor of any rank.
     """
 
+    batching_doubt: str | None = None  # why a table's rows may affect each other's answers
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
     max_batch_size: int | None = None  # the longest first axis that its file allows
     signature: str | None = None  # the name of the one that was loaded, of a file that has several
-    batching_doubt: str | None = None  # why a table's rows may affect each other's answers
 
     @abstractmethod
     def run(self, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
