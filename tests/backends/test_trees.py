@@ -1,5 +1,6 @@
 """XGBoost's, LightGBM's and scikit-learn's files in a `Runtime`, beside the libraries' answers."""
 
+import json
 import pickle
 from pathlib import Path
 
@@ -313,6 +314,12 @@ def test_a_file_that_windows_has_saved_again(name, tmp_path):
     file = save(model, tmp_path / name)
     file.write_text(file.read_text(), "utf-8-sig", newline="\r\n")
     assert_same_both_ways(inferry.Runtime(file), model, CATEGORICAL)
+
+
+def test_xgboosts_json_with_its_keys_in_another_order(tmp_path):
+    file = save(model := boosted("xgboost").fit(X, TARGETS["two"]), tmp_path / "m.json")
+    file.write_text(json.dumps(dict(reversed(json.loads(file.read_text()).items())), indent=2))
+    assert_same(inferry.Runtime(file).infer({"input": X}), model, X)
 
 
 def test_a_lightgbm_booster_with_an_objective_of_its_own(tmp_path):

@@ -44,7 +44,9 @@ _IMPOSTORS = {
     b"\x89hdf": "an HDF5 file. From Keras, save it with model.export(FOLDER)",
 }
 _TREES = {
-    Format.XGBOOST: re.compile(rb'\{\s*"(learner|Config)"|\{L\0{7}(\x07learner|\x06Config)|binf'),
+    Format.XGBOOST: re.compile(
+        rb'\{\s*"(learner"|Config"|version":\s*\[)|\{L\0{7}(\x07learner|\x06Config)|binf'
+    ),
     Format.LIGHTGBM: re.compile(rb"tree\s+version"),
 }
 _PICKLE = re.compile(rb"\x80[\3-\5]")
