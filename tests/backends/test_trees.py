@@ -43,6 +43,7 @@ from tree_models import (
 )
 
 import inferry
+from inferry.backends import Entry, Format, ModelFile, Options, catalog
 from inferry.backends.trees import ubjson
 from inferry.repository.standalone import serve_runtime
 from inferry.tools.tune import TuningJob, tune
@@ -326,6 +327,14 @@ def test_a_lightgbm_booster_with_an_objective_of_its_own(tmp_path):
     options = {"objective": lambda y, data: (y - data.get_label(), np.ones(len(y))), "verbose": -1}
     model = lightgbm.train(options | {"num_threads": 1}, lightgbm.Dataset(X, X[:, 0]), 2)
     assert_same(inferry.Runtime(save(model, tmp_path / "m.txt")).infer({"input": X}), model, X)
+
+
+def test_another_packages_backend_for_unknown_files_still_gets_these(monkeypatch, tmp_path):
+    added = Entry("own", "own:Own", [Format.OTHER], {"cpu": ()})
+    monkeypatch.setattr(catalog, "_added", lambda: [added])
+    file = ModelFile(Format.XGBOOST, tmp_path / "m.ubj")
+    chosen = [catalog.choose(name, file, Options()).name for name in (None, "own", "xgboost")]
+    assert chosen == ["own", "own", "xgboost"]
 
 
 def test_a_tree_model_can_be_tuned(tmp_path):

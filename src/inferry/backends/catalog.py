@@ -205,7 +205,14 @@ def choose(name: str | None, file: ModelFile, options: Options) -> Entry:
 def _able(file: ModelFile, options: Options) -> list[Entry]:
     """Those that could run this, if they were installed, the best first."""
     found = [each for each in entries() if not _objection(each, file, options)]
-    return sorted(found, key=lambda each: file.format not in each.reads)
+    found.sort(key=lambda each: file.format not in each.reads)
+    return sorted(found, key=lambda each: not _reads_as_other(each, file))
+
+
+def _reads_as_other(entry: Entry, file: ModelFile) -> bool:
+    """Another package's backend keeps the files that were `Format.OTHER` when it was written."""
+    trees = (Format.XGBOOST, Format.LIGHTGBM, Format.PICKLE)
+    return file.format in trees and Format.OTHER in entry.reads
 
 
 def _default(file: ModelFile, options: Options) -> Entry:
@@ -220,7 +227,7 @@ def _default(file: ModelFile, options: Options) -> Entry:
 
 
 def _objection(entry: Entry, file: ModelFile, options: Options) -> str | None:
-    if file.format not in formats(entry):
+    if file.format not in formats(entry) and not _reads_as_other(entry, file):
         own = ", ".join(each.value for each in formats(entry))
         return f"reads {own}, and the format of {file.path} is {file.format.value}"
     if options.kind not in entry.devices:
