@@ -92,6 +92,7 @@ class Backend(ABC):
     An empty shape is that of a scalar, or of a tensor of any rank.
     """
 
+    batching_doubt: str | None = None  # why a table's rows may affect each other's answers
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
     max_batch_size: int | None = None  # the longest first axis that its file allows
@@ -159,6 +160,7 @@ def gist(error: object) -> str:
     """A library's message on one line, without its account of its own source code."""
     text = str(error).rpartition("Error Message Summary:\n")[2]
     text = re.sub(r"(Exception from|Check '.*' failed at) \S+:\d+:|\(at \S+:\d+\)|-{8,}", "", text)
+    text = re.sub(r"^\[[\d:]+\] \S+:\d+: ", "", text.partition("Stack trace:")[0])  # XGBoost's
     if "Traceback of TorchScript" in text:
         text = text.strip().rpartition("\n")[2]
     if "bad_alloc" in text or isinstance(error, MemoryError):
