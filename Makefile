@@ -21,7 +21,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: bench-accuracy peers gpu-wheels gpu-check chart soak fuzz sanitize wheel check-wheel
 .PHONY: check-agents bench-constraints bench-tool-calls bench-speculation bench-fairness
 .PHONY: bench-long-context bench-experts bench-loading bench-images bench-speech
-.PHONY: bench-chat-pictures bench-adapters
+.PHONY: bench-chat-pictures bench-adapters bench-trees
 
 serve: $(VENV)/built
 	exec $(BIN)/inferry serve $(MODEL) --precision int8 $(ARGS)
@@ -162,6 +162,10 @@ bench-batching: $(VENV)/built $(VENV)/tools
 bench-tensors: $(VENV)/built $(VENV)/tools $(VENV)/triton $(PEERS)/servers
 	PYTHONPATH=tests $(BIN)/python benchmarks/tensor_serving.py $(PEERS)/servers $(ARGS)
 	PYTHONPATH=tests $(BIN)/python benchmarks/served_resnet.py
+
+bench-trees: $(VENV)/built $(VENV)/tools
+	benchmarks/peers/install_mlserver.sh $(PEERS) $(BIN)/python
+	PYTHONPATH=tests $(BIN)/python benchmarks/trees.py $(PEERS)/mlserver $(ARGS)
 
 bench-redis: $(VENV)/built $(VENV)/tools
 	$(BIN)/python benchmarks/redis_workers.py

@@ -124,7 +124,7 @@ def test_faults_of_ensembles(tmp_path, steps, mend):
 def test_what_a_lone_config_lacks_is_only_noted(tmp_path):
     file = tmp_path / "config.pbtxt"
     file.write_text(
-        f'name: "far" backend: "fil" instance_group {{ kind: KIND_GPU gpus: 77 }} {GOOD}'
+        f'name: "far" backend: "dali" instance_group {{ kind: KIND_GPU gpus: 77 }} {GOOD}'
     )
     (verdict,) = check(file, BuildOptions())
     assert [each.is_error for each in verdict.findings] == [False] * 4

@@ -30,7 +30,18 @@ _WEIGHTS = (".safetensors", ".bin", ".pt", ".onnx", ".h5", ".msgpack")  # a fore
 )
 @click.option("--model-config-name", default="", help="Prefer configs/NAME.pbtxt.")
 @click.option("--trust-remote-code", is_flag=True, help="Let transformers run a checkpoint's code.")
-def check(path: Path | Address, model_config_name: str, trust_remote_code: bool) -> None:
+@click.option(
+    "--allow-pickle",
+    multiple=True,
+    metavar="NAME",
+    help="Let this model be a pickle, which is code.",
+)
+def check(
+    path: Path | Address,
+    model_config_name: str,
+    trust_remote_code: bool,
+    allow_pickle: tuple[str, ...],
+) -> None:
     """Tell whether a checkpoint will run, or print a repository's configs and their faults."""
     from inferry.repository.stores.lone import StoredModel
 
@@ -47,7 +58,7 @@ def check(path: Path | Address, model_config_name: str, trust_remote_code: bool)
     from inferry.tools import check as checking
 
     logging.getLogger("inferry").disabled = True  # it would say everything twice
-    options = BuildOptions(cache_bytes=1, config_name=model_config_name)
+    options = BuildOptions(cache_bytes=1, config_name=model_config_name, pickles=allow_pickle)
     if isinstance(target, Path):
         verdicts = checking.check(target, options)
     else:

@@ -77,6 +77,7 @@ def read_server_config(flags: ServeFlags, *, is_replica: bool = False) -> Server
         default_batch_size=triton_flags.read_default_batch_size(flags.backend_config, ignored),
         cache_bytes=triton_flags.read_cache_bytes(flags.cache_config),
         config_name=flags.model_config_name,
+        pickles=flags.allow_pickle,
         is_replica=is_replica,
     )
     monitoring = flags.monitoring(ignored)

@@ -116,6 +116,15 @@ class RepositoryFlags:
     model_config_name: Annotated[
         str, triton_flag("--model-config-name", "Prefer configs/NAME.pbtxt.", default="")
     ]
+    allow_pickle: Annotated[
+        tuple[str, ...],
+        triton_flag(
+            "--allow-pickle",
+            "Let this model of a repository be a pickle, which runs code. Repeatable.",
+            metavar="NAME",
+            multiple=True,
+        ),
+    ]
     disable_auto_complete_config: Annotated[
         bool,
         triton_flag("--disable-auto-complete-config", "Take configs as they stand.", is_flag=True),

@@ -31,7 +31,7 @@ from inferry.protocols.json_documents import (
     encode_document,
     encode_result,
 )
-from inferry.protocols.json_tensors import decode_data, plain, runs_of_rows
+from inferry.protocols.json_tensors import decode_input, plain, runs_of_rows
 from inferry.protocols.kserve.service import Service
 from inferry.protocols.openai.errors import error_json
 from inferry.protocols.openai.routes import model_card
@@ -247,7 +247,7 @@ def _rows(text: msgspec.Raw) -> list[msgspec.Raw]:
 
 def _tensor(spec: TensorSpec, data: bytes) -> Array:
     if spec.datatype != "BYTES" or b'"b64"' not in data:
-        return decode_data(spec.name, spec.datatype, msgspec.Raw(data))
+        return decode_input(spec, msgspec.Raw(data))
     try:
         array = np.array(_value(data), dtype=object)
     except ValueError as error:

@@ -28,7 +28,7 @@ from inferry.protocols.json_documents import (
     encode_document,
     encode_result,
 )
-from inferry.protocols.json_tensors import decode_data, plain
+from inferry.protocols.json_tensors import decode_input, plain
 from inferry.protocols.kserve.service import Service
 from inferry.tasks.vision import ImageTask
 from inferry.transport.asgi import Exchange, HttpReply, by_size
@@ -182,4 +182,4 @@ def _tensor(model: TensorModel, name: str, content: bytes, media: str) -> Array:
     datatype = model.input_named(name).datatype
     if datatype == "BYTES" and media != _JSON:
         return strings([content], [])
-    return decode_data(name, datatype, decode_document(content, _RAW))
+    return decode_input(model.inputs[name], decode_document(content, _RAW))

@@ -9,7 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from inferry.backends.runtime import Runtime, best_shape, is_lowered, largest_batch
+from inferry.backends.runtime import (
+    Runtime,
+    batching_doubt,
+    best_shape,
+    is_lowered,
+    largest_batch,
+    takes_table,
+)
 from inferry.core.errors import InferryError, quote
 from inferry.core.tensors import DTYPES, Array, Tensors, TensorSpec, strings
 from inferry.repository.config import schema
@@ -31,7 +38,7 @@ class _Doubt(NamedTuple):
 
 def choose_batch_size(config: Message, runtime: Runtime, size: int, report: Report) -> None:
     """Sets `max_batch_size` to `size`, unless the config has settled it or the model can't."""
-    ranks = {spec.name: len(spec.shape) for spec in _needed(runtime)}
+    ranks = {spec.name: len(spec.shape) for spec in (*runtime.inputs, *runtime.outputs)}
     listed = (*config.input, *config.output)
     is_settled = (
         config.max_batch_size
@@ -72,6 +79,8 @@ def _needed(runtime: Runtime) -> list[TensorSpec]:
 
 def _probe(runtime: Runtime) -> str | None:
     """Why the rows may not be independent, unless they have been seen to be."""
+    if takes_table(runtime):
+        return batching_doubt(runtime)
     rows = min(_ROWS, largest_batch(runtime) or _ROWS)
     specs = [spec for spec in runtime.inputs if not spec.optional]
     trials = (tuple(_shape(runtime, spec, rows, size) for spec in specs) for size in _FREE_SIZES)

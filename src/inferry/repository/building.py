@@ -70,6 +70,7 @@ class BuildOptions:
     default_batch_size: int = 4
     cache_bytes: int = 0
     config_name: str = ""
+    pickles: Sequence[str] = ()  # the models whose files may be pickles
     is_replica: bool = False  # one of several servers, any of which may get a client's next request
 
 
@@ -179,7 +180,8 @@ class Builder:
         shared: dict[str, Runtime] = {}
         for place in places:
             if (runtime := shared.get(place.device)) is None:
-                load = runtimes.loader(config, file, place.device, options.settings.threads, report)
+                threads, pickles = options.settings.threads, options.pickles
+                load = runtimes.loader(config, file, place.device, threads, report, pickles)
                 runtime = await in_thread(load)
                 self._runtimes.append(runtime)
                 if not takes_turns(runtime):
@@ -191,6 +193,7 @@ class Builder:
             config, runtime, options.default_batch_size, report
         )
         if options.auto_complete:
+            runtimes.note_table(config, runtime)
             await in_thread(partial(choose_batch_size, config, runtime, batch_size, report))
             completion.complete(config, runtime.inputs, runtime.outputs)
         elif not (config.input and config.output):

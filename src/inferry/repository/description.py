@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from inferry.core.errors import LoadError
-from inferry.core.tensors import Shape, TensorSpec
+from inferry.core.tensors import ColumnSpec, Shape, TensorSpec
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,8 @@ def describe_tensors(
     inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], max_batch_size: int
 ) -> Description:
     """Of a nameless model that has these. For clients, a scalar gets an axis of size 1."""
-    inputs = [spec for spec in inputs if not spec.optional]
+    # A table's whole rows and its named columns are both optional, and are listed all the same.
+    inputs = [spec for spec in inputs if isinstance(spec, ColumnSpec) or not spec.optional]
     if not (outputs and all(spec.datatype for spec in (*inputs, *outputs))):
         raise LoadError(
             "TorchScript doesn't record its tensors' types and shapes. List them in a "

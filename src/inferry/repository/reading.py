@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from inferry.core.errors import InvalidRequestError, quote
-from inferry.repository.config import schema
+from inferry.repository.config import schema, tables
 from inferry.repository.config.completion import FORMATS
 from inferry.repository.config.report import Report
 from inferry.repository.config.rules import file_names
@@ -23,7 +23,8 @@ def read_folder(folder: Path, config_name: str, override: str | None) -> tuple[M
     if override is not None:
         own, config = config, schema.from_json(override)
         report = Report(f"The config sent for {quote(folder.name)}")
-        if foreign := {*_paths(config)} - {*_paths(own), "", *(each.file for each in FORMATS)}:
+        usual = {"", *(each.file for each in FORMATS), *tables.FILES}
+        if foreign := {*_paths(config)} - {*_paths(own), *usual}:
             raise InvalidRequestError(
                 f"A config that is sent can't name a file or a path, such as "
                 f"{quote(min(foreign))}, unless the model's config.pbtxt does. Write it there."

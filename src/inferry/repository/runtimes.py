@@ -8,7 +8,13 @@ from typing import Any
 
 from inferry.backends import catalog
 from inferry.backends.base import UNSTATED
-from inferry.backends.runtime import PickleError, Runtime, largest_batch, loaded_signature
+from inferry.backends.runtime import (
+    PickleError,
+    Runtime,
+    largest_batch,
+    loaded_signature,
+    takes_table,
+)
 from inferry.backends.store import version_of
 from inferry.core.errors import quote
 from inferry.core.machine import gpu_count, thread_budget
@@ -54,6 +60,7 @@ _SETTINGS: dict[str | None, dict[str, str]] = {
         "TF_NUM_INTER_THREADS": "inter_op_thread_count",
     },
 }
+_TABLE_ROWS = 4096  # in a batch
 _BOUNDS = ("min_shape", "opt_shape", "max_shape")
 _ACCELERATORS = "optimization.execution_accelerators"
 _GPU_BUILDS = {
@@ -112,13 +119,24 @@ def loader(
 
 def default_batch_size(config: Message, runtime: Runtime, usual: int, report: Report) -> int:
     """For a config that gives none. As in Triton, a TensorRT plan's profiles decide."""
-    largest = largest_batch(runtime)
+    largest, usual = largest_batch(runtime), usual_batch_size(runtime, usual)
     if largest and config.max_batch_size > largest:
         report.note(
             "max_batch_size",
             f"The model takes at most {largest} rows, so a larger batch fails. Write {largest}.",
         )
     return largest if largest and (runtime.backend == "tensorrt" or largest < usual) else usual
+
+
+def usual_batch_size(runtime: Runtime, for_tensors: int) -> int:
+    """A table's row costs far less than a call, so a request of many is best left whole."""
+    return _TABLE_ROWS if takes_table(runtime) else for_tensors
+
+
+def note_table(config: Message, runtime: Runtime) -> None:
+    """Marks a model that takes a table, unless its backend does."""
+    if takes_table(runtime) and config.backend not in tables.BACKENDS:
+        config.parameters[tables.MARK].string_value = "true"
 
 
 def note_signature(config: Message, runtime: Runtime) -> None:

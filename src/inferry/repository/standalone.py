@@ -14,6 +14,7 @@ from inferry.repository.config.report import Report
 from inferry.repository.description import describe_tensors
 from inferry.repository.model import ConfiguredModel
 from inferry.repository.runtime_instance import RuntimeInstance
+from inferry.repository.runtimes import usual_batch_size
 from inferry.repository.scheduling.batcher import BatchSettings, DynamicBatcher
 from inferry.repository.text import text_capabilities
 
@@ -28,7 +29,7 @@ def serve_runtime(
     What is worth knowing goes into the report, or else into the log.
     """
     notes = report or Report(name)
-    size = Settings.max_batch_size if batch_size is None else batch_size
+    size = usual_batch_size(runtime, Settings.max_batch_size) if batch_size is None else batch_size
     for bound in (tuned_batch_size(runtime), largest_batch(runtime)):
         size = min(size, bound or size)
     if size and not can_batch(runtime, notes, is_asked=batch_size is not None):

@@ -20,7 +20,7 @@ from inferry.core.tensors import (
     to_bytes,
 )
 from inferry.protocols.json_documents import decode_document, encode_document
-from inferry.protocols.json_tensors import PIECE_VALUES, decode_data, plain
+from inferry.protocols.json_tensors import PIECE_VALUES, decode_input, plain
 from inferry.protocols.kserve import calls
 from inferry.protocols.kserve.calls import Wanted
 from inferry.protocols.kserve.shared_memory import SharedMemory
@@ -93,7 +93,9 @@ def parse(
         if span:
             inputs[name] = calls.read_span(span, datatype, shape, count)
         elif size is None:
-            inputs[name] = decode_data(name, datatype, each.data, count).reshape(shape)
+            inputs[name] = decode_input(model.inputs[name], each.data, datatype, count).reshape(
+                shape
+            )
         elif type(size) is int and 0 <= size <= len(body) - end:
             inputs[name] = from_bytes(name, datatype, shape, memoryview(body)[end : end + size])
             end += size

@@ -9,7 +9,7 @@ from inferry.core.errors import InferryError, InvalidRequestError, quote
 from inferry.core.inference import NO_MORE, Request, Response, TensorModel
 from inferry.core.tensors import Array, TensorSpec, strings, tensor_error
 from inferry.protocols.json_documents import decode_document, decode_value, encode_document
-from inferry.protocols.json_tensors import decode_data, plain
+from inferry.protocols.json_tensors import decode_input, plain
 from inferry.protocols.kserve.calls import new_request
 from inferry.transport.asgi import EVENT_STREAM, STREAM_HEADERS, Exchange, by_size
 
@@ -62,7 +62,7 @@ def _tensor(spec: TensorSpec, value: msgspec.Raw) -> Array:
     if spec.datatype == "BYTES" and bytes(value).startswith(b"{"):
         array = strings([bytes(value)], [])
     else:
-        array = decode_data(spec.name, spec.datatype, value)
+        array = decode_input(spec, value)
     if spec.fits(array.shape):
         return array
     shape = list(map(abs, spec.shape))

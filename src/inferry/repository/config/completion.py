@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from inferry.core.errors import quote
 from inferry.core.tensors import TensorSpec
-from inferry.repository.config import schema
+from inferry.repository.config import schema, tables
 from inferry.repository.config.report import Report
 from inferry.repository.config.schema import Message
 from inferry.repository.description import Description, describe_tensors
@@ -43,6 +43,8 @@ _NOT_RUNTIMES = ("python", "inferry")
 def choose_format(config: Message, folder: Path | None, report: Report) -> None:
     """Fills in whichever of the backend, the platform and the file's name are missing."""
     if config.platform == "ensemble" or config.HasField("ensemble_scheduling"):
+        return
+    if tables.choose_file(config, folder, report, [each.file for each in FORMATS]):
         return
     formats = [each for each in FORMATS if config.backend in ("", each.backend)]
     if config.platform and config.platform != config.backend:

@@ -1,7 +1,7 @@
 """From a config to a description, and back for a model that has no config."""
 
 from inferry.core.tensors import Shape
-from inferry.repository.config import completion, schema
+from inferry.repository.config import completion, schema, tables
 from inferry.repository.config.report import Report
 from inferry.repository.config.schema import Kind, Message
 from inferry.repository.description import Description
@@ -17,7 +17,7 @@ def describe(config: Message) -> Description:
     return Description(
         config.name,
         config.backend or config.platform,
-        [schema.client_spec(config, each) for each in config.input],
+        [tables.input_spec(config, each) for each in config.input],
         [schema.client_spec(config, each) for each in config.output],
         config.max_batch_size,
         reshapes(config.input),
