@@ -7,7 +7,7 @@ import random
 import pytest
 
 from inferry.core import manager, slots
-from inferry.core.child import in_thread
+from inferry.core.background import in_thread
 from inferry.core.errors import LoadError
 from inferry.core.manager import ModelManager
 from inferry.core.memory import Ledger, current_account

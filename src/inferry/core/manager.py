@@ -11,7 +11,7 @@ from time import monotonic
 from typing import TypeVar
 
 from inferry.core import limits
-from inferry.core.child import detached
+from inferry.core.background import detached
 from inferry.core.errors import InferryError, LoadError, QueueFullError, UnavailableError, quote
 from inferry.core.machine import resident_bytes
 from inferry.core.memory import Account, charging, ledger, return_freed_memory

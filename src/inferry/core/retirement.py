@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterable, Sequence
 
-from inferry.core.child import detached
+from inferry.core.background import detached
 from inferry.core.memory import Ledger, return_freed_memory
 from inferry.core.model import Model
 

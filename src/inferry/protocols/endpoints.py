@@ -14,8 +14,8 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import msgspec
 
+from inferry.core.background import in_pool
 from inferry.core.bodies import Body, Json
-from inferry.core.child import in_pool
 from inferry.core.errors import InferryError, InvalidRequestError, quote
 from inferry.core.generation import Sampling
 from inferry.core.manager import ModelManager

@@ -12,7 +12,7 @@ import numpy as np
 
 from inferry.batching.capability import ItemBatching
 from inferry.core import limits
-from inferry.core.child import in_pool
+from inferry.core.background import in_pool
 from inferry.core.errors import InferryError, InvalidRequestError
 from inferry.core.inference import Request, TensorModel
 from inferry.core.model import Model

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from inferry.backends.runtime import Runtime, takes_turns
-from inferry.core.child import in_thread
+from inferry.core.background import in_thread
 from inferry.core.errors import InferryError, LoadError, quote
 from inferry.core.manager import ModelManager
 from inferry.core.model import Capability, Control, Model

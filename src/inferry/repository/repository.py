@@ -12,7 +12,7 @@ from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
-from inferry.core.child import detached, in_thread
+from inferry.core.background import detached, in_thread
 from inferry.core.errors import (
     InferryError,
     InvalidRequestError,

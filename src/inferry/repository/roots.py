@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from inferry.backends.identification import is_model_file
-from inferry.core.child import detached, in_thread
+from inferry.core.background import detached, in_thread
 from inferry.core.errors import LoadError, quote
 from inferry.repository.layout import model_folders, snapshot, stray_files
 from inferry.repository.stores.address import Address

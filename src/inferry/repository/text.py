@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from inferry.core.child import in_pool
+from inferry.core.background import in_pool
 from inferry.core.errors import InvalidRequestError
 from inferry.core.inference import Response
 from inferry.core.model import Capability, State

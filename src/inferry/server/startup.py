@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from inferry.backends.runtime import Runtime
-from inferry.core.child import in_thread
+from inferry.core.background import in_thread
 from inferry.core.errors import InferryError, LoadError
 from inferry.core.manager import ModelManager
 from inferry.core.memory import ledger

@@ -9,7 +9,7 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from inferry.core.child import stop_if_cancelled
+from inferry.core.background import stop_if_cancelled
 from inferry.core.errors import InvalidRequestError, quote
 from inferry.tasks.sample_text import SAMPLE_TEXT
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from datetime import datetime, timezone
 from time import monotonic
 
-from inferry.core.child import in_thread
+from inferry.core.background import in_thread
 from inferry.core.errors import InferryError, LoadError, WorkerError
 from inferry.core.manager import ModelManager
 from inferry.core.model import Lifecycle

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from inferry.core.child import in_thread
+from inferry.core.background import in_thread
 from inferry.core.errors import ChangedFileError, InferryError, LoadError
 from inferry.core.model import State
 from inferry.core.supervisor import CrashError, Supervisor

@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
-from inferry.core.child import detached, in_thread
+from inferry.core.background import detached, in_thread
 from inferry.core.errors import ModelError, WorkerError, quote
 from inferry.core.frames import Link
 from inferry.core.inference import NO_MORE, Response

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from inferry.core import limits
-from inferry.core.child import detached, in_pool
+from inferry.core.background import detached, in_pool
 from inferry.core.inference import Answer, Request
 from inferry.core.memory import ledger
 from inferry.core.statistics import Histogram

@@ -7,7 +7,7 @@ from hashlib import blake2b
 from typing import NamedTuple
 
 from inferry.core import limits
-from inferry.core.child import stop_if_cancelled
+from inferry.core.background import stop_if_cancelled
 from inferry.core.conversation import Picture
 from inferry.core.errors import (
     ContextLengthError,

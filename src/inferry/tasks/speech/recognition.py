@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 from msgspec import Meta
 
 from inferry.core import limits
+from inferry.core.background import in_pool
 from inferry.core.bodies import Body
-from inferry.core.child import in_pool
 from inferry.core.errors import InvalidRequestError, LoadError, quote
 from inferry.core.generation import Priority, Share
 from inferry.engine._native import PAGE_TOKENS
