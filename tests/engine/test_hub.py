@@ -9,6 +9,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import gguf_files
+import pictures
 import pytest
 import tiny
 
@@ -162,3 +163,28 @@ def test_a_gguf_file_is_named_by_its_quantization(hub):
     assert len([*hub.cache.glob("*/snapshots/*/*.gguf")]) == 2
     hub.is_down = True
     assert hub.load("org/tiny:Q4_K_M").stdout == "length\n"
+
+
+def test_an_adapter_is_fetched_without_its_neighbours_and_runs_offline(hub, llama, tmp_path):
+    tiny.save_adapter(tiny.model(), llama, folder := tmp_path / "adapter")
+    (folder / "tiny-Q8_0.gguf").write_text("the merged model")
+    hub.folder = folder
+    assert hub.load("org/tiny").stdout == "length\n"
+    assert not any("gguf" in path for path in hub.asked)
+    leave_as_another_library_would(hub, "nothing")
+    hub.is_down = True
+    assert hub.load("org/tiny").stdout == "length\n"
+
+
+def test_a_model_that_was_cached_for_text_alone_gets_its_processor(hub, tmp_path):
+    pictures.save_seeing(folder := tmp_path / "gemma", "gemma3")
+    hub.folder = folder
+    assert hub.load("org/tiny").stdout == "length\n"
+    [processor], [inventory] = (
+        hub.cache.rglob("processor_config.json"),
+        hub.cache.rglob(".inferry/*"),
+    )
+    processor.unlink()
+    inventory.write_text('["model.safetensors"]')
+    assert hub.load("org/tiny").stdout == "length\n"
+    assert processor.exists()

@@ -93,6 +93,9 @@ def test_ollamas_chat_and_generate(server, expected):
     assert (
         client.generate("eyes", QUESTION, images=[FILE], options=options).response == expected.text
     )
+    context = client.generate("eyes", QUESTION, images=[FILE], options=options).context
+    with pytest.raises(ollama.ResponseError, match="tokens of a picture, but not the picture"):
+        client.generate("eyes", "And?", context=context)
     assert "vision" in client.show("eyes").capabilities
     with pytest.raises(ollama.ResponseError, match="images needs a chat template"):
         client.generate("eyes", QUESTION, images=[FILE], raw=True)

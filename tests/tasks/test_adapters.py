@@ -1,15 +1,20 @@
 """LoRA adapters against PEFT: each merged into its base, and many that share one."""
 
+import json
 import shutil
 from contextlib import closing
 
 import numpy as np
+import pictures
 import pytest
 import tiny
 import torch
 import transformers
+from click.testing import CliRunner
 
 import inferry
+from inferry.backends.runtime import is_model_file
+from inferry.cli.check import check
 from inferry.engine.hub import find_checkpoint
 from inferry.engine.loading import Settings
 from inferry.tasks.generation import TextGeneration
@@ -40,6 +45,60 @@ def test_a_folder_loads_by_itself(kind, options, tmp_path):
     adapted = tiny.save_adapter(made, tmp_path / "base", tmp_path / "adapter", **options)
     with inferry.Generator(tmp_path / "adapter", precision="fp32") as generator:
         np.testing.assert_allclose(generator.logits(IDS), tiny.logits(adapted, IDS), atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": ["embed_tokens", "q_proj"]},
+        {"target_modules": ["lm_head"]},
+        {"modules_to_save": ["embed_tokens"]},
+    ],
+)
+def test_an_embedding_and_its_tied_head_are_adapted_apart(options, tmp_path):
+    tiny.save(made := tiny.model(tie_word_embeddings=True), tmp_path / "base")
+    adapted = tiny.save_adapter(made, tmp_path / "base", tmp_path / "adapter", **options)
+    with inferry.Generator(tmp_path / "adapter", precision="fp32") as generator:
+        np.testing.assert_allclose(generator.logits(IDS), tiny.logits(adapted, IDS), atol=2e-4)
+
+
+def test_an_adapters_own_template_and_modules_count(llama, tmp_path):
+    tiny.save_adapter(tiny.model(), llama, chat := tmp_path / "chat")
+    tiny.edit_json(chat / "tokenizer_config.json", chat_template="<end><end>")
+    with inferry.Generator(chat) as generator:
+        assert generator.chat([{"role": "user", "content": "Hi"}], max_tokens=1).prompt_tokens == 2
+
+    tiny.save(made := tiny.model("bert", ""), tmp_path / "base")
+    adapted = tiny.save_adapter(made, tmp_path / "base", folder := tmp_path / "embedder")
+    modules = [("", "Transformer"), ("1_Pooling", "Pooling")]
+    listed = [{"path": path, "type": f"sentence_transformers.models.{x}"} for path, x in modules]
+    (folder / "modules.json").write_text(json.dumps(listed))
+    (folder / "1_Pooling").mkdir()
+    tiny.edit_json(folder / "1_Pooling/config.json", pooling_mode="cls")
+    expected = adapted(torch.tensor([[2, 5, 6, 3]])).last_hidden_state[:, 0].detach()
+    with inferry.Embedder(folder, precision="fp32") as embedder:
+        np.testing.assert_allclose(embedder.embed([[2, 5, 6, 3]]), expected, atol=1e-4)
+
+
+def test_an_image_classifier_gets_new_labels(tmp_path):
+    pictures.save(base := tmp_path / "base")
+    names = {"id2label": dict(enumerate("abcde")), "ignore_mismatched_sizes": True}
+    made = transformers.ViTForImageClassification.from_pretrained(base, **names)
+    options = {**EVERYWHERE, "modules_to_save": ["classifier"]}
+    adapted = tiny.save_adapter(made, base, tmp_path / "adapter", **options)
+    made.config.save_pretrained(tmp_path / "adapter")
+    processor, images = transformers.ViTImageProcessorPil(size=35), [pictures.picture()]
+    expected = torch.tensor(pictures.reference(adapted, processor, images)[0]).softmax(0)
+    with inferry.Classifier(tmp_path / "adapter", precision="fp32") as classifier:
+        scores = dict(classifier.classify(images[0]))
+    np.testing.assert_allclose([scores[name] for name in "abcde"], expected, atol=1e-4)
+
+
+def test_a_trainers_folder_is_known_for_an_adapter(llama, tmp_path):
+    tiny.save_adapter(tiny.model(), llama, tmp_path)
+    torch.save({}, tmp_path / "optimizer.pt")
+    assert not is_model_file(tmp_path)
+    assert "generate text" in CliRunner().invoke(check, [str(tmp_path)]).output
 
 
 def test_a_classifier_loads_with_its_own_head(tmp_path):

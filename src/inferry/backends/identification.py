@@ -9,6 +9,7 @@ from pathlib import Path
 
 from inferry.backends.formats import PADDLES, Format, ModelFile, damaged
 from inferry.core.errors import LoadError, quote
+from inferry.core.files import is_checkpoint_folder
 
 # In the order in which a folder is searched.
 _SUFFIXES = {
@@ -82,7 +83,7 @@ def is_pickle(path: Path) -> bool:
 def is_model_file(path: Path) -> bool:
     """Whether a `Runtime` is what it is meant for, even if it is missing or broken."""
     if path.is_dir():  # the engine's folders and UTC's may hold graphs too
-        is_text_model = any((path / name).exists() for name in ("config.json", "vocab.txt"))
+        is_text_model = is_checkpoint_folder(path) or (path / "vocab.txt").exists()
         return not is_text_model and bool(_models_in(path))
     return path.suffix in _SUFFIXES or (path.is_file() and path.suffix.lower() != ".gguf")
 

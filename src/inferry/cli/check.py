@@ -10,6 +10,7 @@ import click
 
 from inferry.cli.locations import LOCATION
 from inferry.core.errors import printable
+from inferry.core.files import is_checkpoint_folder
 from inferry.core.machine import memory_budget
 from inferry.core.units import show_size
 from inferry.repository.stores.address import Address
@@ -72,7 +73,7 @@ def check(
 
 def _is_checkpoint(path: Path) -> bool:
     is_on_hub = len(path.parts) == 2 and not path.parent.exists()
-    is_folder = (path / "config.json").exists() and not (path / "config.pbtxt").exists()
+    is_folder = is_checkpoint_folder(path) and not (path / "config.pbtxt").exists()
     return is_on_hub or is_folder or path.suffix.lower() == ".gguf"
 
 

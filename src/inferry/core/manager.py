@@ -112,7 +112,7 @@ class ModelManager(Registry):
 
     def is_at_hand(self, name: str) -> bool:
         """Whether a request may go straight to it, with no lease, if it does so at once."""
-        if not self.slots or not (slot := self._slot_named(name)):
+        if not self.slots or not (slot := self.slot_named(name)):
             return True
         for model in slot.versions:
             model.last_used = monotonic()
@@ -132,7 +132,7 @@ class ModelManager(Registry):
 
         `caller` is a model that needs this one. The two then stay together, and count as one.
         """
-        if slot := self._slot_named(name):
+        if slot := self.slot_named(name):
             if caller in self.slots and self.slots[caller] is not slot:
                 self.slots[caller].needs.add(slot)
             note_model(slot.placeholder.name)
@@ -199,7 +199,7 @@ class ModelManager(Registry):
             await self._make_room(account.name, fits)
         self.ledger.enter(account, use, count)
 
-    def _slot_named(self, name: str) -> Slot | None:
+    def slot_named(self, name: str) -> Slot | None:
         model = self.versions(name)[-1]
         return self.slots.get((model.parent or model).name)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from inferry.core.errors import LoadError, quote
 from inferry.engine.checkpoint import FolderCheckpoint
-from inferry.engine.config import Config
+from inferry.engine.config import Config, read_json
 from inferry.engine.executors.base import Floats
 from inferry.engine.floats import widen
 from inferry.engine.stored import Stored
@@ -24,6 +24,16 @@ _LORA = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?
 # Other ways to start training change the base's weights too, which the adapter doesn't hold.
 _PLAIN_STARTS = True, False, "gaussian", "eva", "orthogonal"
 _HEADS = {"SEQ_CLS": "ForSequenceClassification", "TOKEN_CLS": "ForTokenClassification"}
+_HEAD_LAYERS = "score", "classifier", "classifier.out_proj"
+_EMBEDDINGS = {"embed_tokens.weight", "wte.weight"}
+_VIT_LAYERS = {
+    "attention.q_proj": "attention.attention.query",
+    "attention.k_proj": "attention.attention.key",
+    "attention.v_proj": "attention.attention.value",
+    "attention.o_proj": "attention.output.dense",
+    "mlp.fc1": "intermediate.dense",
+    "mlp.fc2": "output.dense",
+}
 
 
 class LoraLayer(NamedTuple):
@@ -124,40 +134,61 @@ class MergedCheckpoint(FolderCheckpoint):
 
     def __init__(self, base: Path, adapter: Adapter) -> None:
         super().__init__(base)
-        self.adapter, self.origin = adapter, None
-
-    def file(self, name: str) -> Path:
-        return own if (own := self.adapter.folder / name).exists() else super().file(name)
+        self.adapter, self.origin, self.folders = adapter, None, [adapter.folder, base]
 
     @cached_property
     def config(self) -> Config:
         """Training may have put a head on the base, or given it more tokens."""
-        fields, replaced = dict(super().config.fields), self.adapter.replaced
-        heads = [
-            x for x in ("score", "classifier", "classifier.out_proj") if f"{x}.weight" in replaced
-        ]
-        if heads and (head := _HEADS.get(self.adapter.config.get("task_type", str, ""))):
-            labels = replaced[f"{heads[0]}.weight"].shape[0]
-            fields |= {"architectures": [head], "num_labels": labels}
-            if len(fields.get("id2label") or ()) != labels:
-                fields.pop("id2label", None)
-        if embedding := replaced.get("embed_tokens.weight") or replaced.get("wte.weight"):
-            fields["vocab_size"] = embedding.shape[0]
+        fields, adapter = dict(super().config.fields), self.adapter
+        heads = (adapter.replaced.get(f"{name}.weight") for name in _HEAD_LAYERS)
+        if head := next(filter(None, heads), None):
+            own = read_json(adapter.folder / "config.json", optional=True)
+            names = (each.get("id2label") or () for each in (own, fields))
+            fields["num_labels"] = count = head.shape[0]
+            fields["id2label"] = next((each for each in names if len(each) == count), None)
+            if ending := _HEADS.get(adapter.config.get("task_type", str, "")):
+                fields["architectures"] = [ending]
+            elif fields.get("model_type") in ("vit", "dinov2"):
+                fields["architectures"] = ["ForImageClassification"]
+        for name in adapter.replaced.keys() & _EMBEDDINGS:
+            fields["vocab_size"] = adapter.replaced[name].shape[0]
         return Config(fields)
 
     def tensors(self) -> dict[str, Stored]:
-        adapter, is_gpt2 = self.adapter, self.config.fields.get("model_type") == "gpt2"
-        tensors = {plain_name(name): x for name, x in super().tensors().items()} | adapter.replaced
+        adapter, family = self.adapter, self.config.fields.get("model_type")
+        base = {plain_name(name): x for name, x in super().tensors().items()}
+        tensors = self._untied_head(base) | base | adapter.replaced
         for name, layer in adapter.layers.items():
-            saved = tensors.get(name)
+            own = _as_vit_is_saved(name) if family == "vit" else name
+            saved = tensors.get(own)
             # GPT-2 saves its layers as [inputs, outputs], as any model does its embeddings.
-            is_transposed = layer.is_embedding or (is_gpt2 and name.startswith("h."))
+            is_transposed = layer.is_embedding or (family == "gpt2" and name.startswith("h."))
             weight = saved.transposed() if saved and is_transposed else saved
             adapter.check_fit(name, weight.shape if weight else None)
             assert weight
             merged = weight.derived(partial(_merged, layer))
-            tensors[name] = merged.transposed() if is_transposed else merged
+            tensors[own] = merged.transposed() if is_transposed else merged
         return tensors
+
+    def _untied_head(self, base: dict[str, Stored]) -> dict[str, Stored]:
+        """What PEFT trains of a tied embedding, or of its head, leaves the other as it was."""
+        adapter = self.adapter
+        if adapter.config.fields.get("ensure_weight_tying"):
+            return {}
+        copied = map(str, adapter.config.get("modules_to_save", list, []))
+        for name in base.keys() & _EMBEDDINGS:
+            if any(f"{module}.weight".endswith(name) for module in copied):
+                return {"lm_head.weight": base[name]}
+            if adapter.layers.keys() & {name, "lm_head.weight"}:
+                return {"lm_head.weight": adapter.replaced.get(name) or base[name]}
+        return {}
+
+
+def _as_vit_is_saved(name: str) -> str:
+    """From the name that a layer has in transformers 5, once it is loaded."""
+    for loaded, saved in _VIT_LAYERS.items():
+        name = re.sub(rf"^layers\.(\d+)\.{loaded}\.", rf"encoder.layer.\1.{saved}.", name)
+    return name
 
 
 def _merged(layer: LoraLayer, weight: Floats) -> Floats:

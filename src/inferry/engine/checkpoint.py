@@ -20,9 +20,11 @@ class Checkpoint(ABC):
     def __init__(self, path: Path) -> None:
         self.path = path
         self.origin: Path | None = path  # unless some of its weights come from elsewhere
+        self.folders = [path]  # in which to look for a file, in order
 
     def file(self, name: str) -> Path:
-        return self.path / name
+        paths = [folder / name for folder in self.folders]
+        return next(filter(Path.exists, paths), paths[-1])
 
     @property
     @abstractmethod
@@ -41,7 +43,7 @@ class Checkpoint(ABC):
 
     def modules(self) -> list[tuple[str, Path]]:
         """The class and the folder of each module that sentence-transformers has saved."""
-        file = self.path / "modules.json"
+        file = self.file("modules.json")
         modules = []
         for entry in read_json_list(file) if file.exists() else ():
             module = Config(entry, str(file))
@@ -50,7 +52,7 @@ class Checkpoint(ABC):
                 module.refuse("path", "A module's folder must lie in the model's.")
             library, _, kind = module.get("type", str).rpartition(".")
             is_standard = library.startswith("sentence_transformers.")
-            modules.append((kind if is_standard else module.get("type", str), self.path / path))
+            modules.append((kind if is_standard else module.get("type", str), file.parent / path))
         return modules
 
 

@@ -16,6 +16,7 @@ from inferry.engine.checkpoint import Checkpoint, FolderCheckpoint
 from inferry.engine.config import Config
 from inferry.engine.gguf.container import is_gguf, part_names
 from inferry.engine.image_processing import PROCESSOR_FILES, has_text_tower, takes_images
+from inferry.engine.models import VISION_PARTS
 from inferry.engine.models.outputs import Output
 from inferry.engine.recording import open_checkpoint, output_of_class
 from inferry.engine.tensor_files import WEIGHT_FILES, weight_files
@@ -76,6 +77,11 @@ def locate_with_adapter(
         return path, None
     adapter = Adapter(path)
     if any((path / file).exists() for file in WEIGHT_FILES):
+        log.warning(
+            "%s has both weights and an adapter, which is applied to them. If they are merged "
+            "already, remove %s.",
+            *(path, ADAPTER_FILE),
+        )
         return path, adapter
     try:
         return locate(adapter.base, lambda base: vet(base, adapter)), adapter
@@ -181,14 +187,22 @@ def _inventory(snapshot: Path) -> Path:
 def _is_complete(snapshot: Path) -> bool:
     try:
         files = json.loads(_inventory(snapshot).read_bytes())
-        return all((snapshot / file).exists() for file in files)
-    except (OSError, ValueError, TypeError):
+        # An inventory that lacks config.json is from before processors were fetched for chats.
+        is_current = {"config.json", ADAPTER_FILE} & {*files} or not _may_see(snapshot)
+        return bool(is_current) and all((snapshot / file).exists() for file in files)
+    except (OSError, ValueError, TypeError, LoadError):
         return False
+
+
+def _may_see(snapshot: Path) -> bool:
+    return FolderCheckpoint(snapshot).config.fields.get("model_type") in VISION_PARTS
 
 
 def _can_run(name: _Name, snapshot: Path) -> bool:
     from huggingface_hub import try_to_load_from_cache
 
+    if (snapshot / ADAPTER_FILE).exists():
+        return any((snapshot / file).exists() for file in ADAPTER_WEIGHT_FILES)
     try:
         has_weights = all(file.exists() for file in weight_files(snapshot))
         output = output_of_class(checkpoint := FolderCheckpoint(snapshot))
@@ -254,23 +268,26 @@ def _download(name: _Name, snapshot: Path | None, vet: Callable[[Path], object])
         return files
 
     commit, listed = _listing(name)
-    if any(is_gguf(Path(file)) for file in listed) and listed.isdisjoint(WEIGHT_FILES):
+    is_adapter = ADAPTER_FILE in listed and listed.isdisjoint(WEIGHT_FILES)
+    has_gguf = any(is_gguf(Path(file)) for file in listed)
+    if has_gguf and listed.isdisjoint([*WEIGHT_FILES, ADAPTER_FILE]):
         raise LoadError(f"{name.repository} holds GGUF files. {_offer(name, listed)}")
-    is_adapter = ADAPTER_FILE in listed
     folder = snapshot or _fetch(name, ADAPTER_FILE if is_adapter else "config.json")
     if commit != folder.name:
         name = name._replace(revision=folder.name)
         _, listed = _listing(name)
+    first = "config.json", "modules.json", ADAPTER_FILE, *PROCESSOR_FILES
+    needed = complete([file for file in first if file in listed])
+    small = [file for file in _SMALL_FILES if file in listed] + _module_files(listed)
+    if ADAPTER_FILE in listed:
+        needed += complete([file for file in ADAPTER_WEIGHT_FILES if file in listed][:1])
     if is_adapter:
-        weights = [file for file in ADAPTER_WEIGHT_FILES if file in listed][:1]
-        small = [file for file in _SMALL_FILES if file in listed]
-        return _noting(folder, complete([ADAPTER_FILE, *weights, *small]))
-    needed = complete([file for file in ("modules.json", *PROCESSOR_FILES) if file in listed])
+        return _noting(folder, needed + complete(small))
     if "auto_map" in Config.read(folder / "config.json").fields:  # runs only if it is trusted
         needed += complete(sorted(filter(_CODE_FILE.fullmatch, listed)))
     if vet(folder) is ENOUGH:
         return folder
-    needed += complete([file for file in _SMALL_FILES if file in listed] + _module_files(listed))
+    needed += complete(small)
     needed += complete([file for file in WEIGHT_FILES if file in listed][:1])
     return _noting(folder, needed + complete([shard.name for shard in weight_files(folder)]))
 

@@ -70,6 +70,7 @@ class Affine:
 
 def plain_name(name: str) -> str:
     name = _BODY.sub("", name).replace("embed_out.", "lm_head.")  # as GPT-NeoX calls it
+    name = name.replace("vision_tower.vision_model.", "vision_tower.")  # as Gemma 3 is published
     return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("Norm.beta", "Norm.bias")
 
 

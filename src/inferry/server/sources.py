@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -11,6 +12,7 @@ from inferry.batching.capability import ItemBatching
 from inferry.batching.decorator import Batched
 from inferry.batching.scripts import import_function
 from inferry.core.errors import InferryError, LoadError, quote
+from inferry.core.files import is_checkpoint_folder
 from inferry.core.model import Capability, Model
 from inferry.engine.gguf.container import model_name
 from inferry.engine.hub import find_adapter
@@ -72,7 +74,7 @@ def read_source(
         return ModelSource(
             name, lambda: [serve_runtime(name, open_file(path), batch_size)], takes_tensors=True
         )
-    if path.is_dir() and not (path / "config.json").exists() and any(path.glob("*/[0-9]*/")):
+    if path.is_dir() and not is_checkpoint_folder(path) and any(path.glob("*/[0-9]*/")):
         raise LoadError(f"{source} looks like a repository. Write --model-repository {source}.")
     return checkpoint_source(name, source, settings())
 
@@ -81,7 +83,11 @@ def checkpoint_source(name: str, source: str, settings: Settings) -> ModelSource
     def fetch_all() -> Facts:
         for folder in settings.lora.values():
             find_adapter(folder)
-        return fetch(source)
+        facts = fetch(source)
+        if settings.draft_model and facts.get("action") == TextGeneration.action:
+            with suppress(InferryError):  # which the load explains better
+                fetch(settings.draft_model)
+        return facts
 
     return ModelSource(name, lambda: serve_task(name, load_task(source, settings)), fetch_all)
 

@@ -1,5 +1,6 @@
 """Recording a language model with the adapters that are to share its batches."""
 
+import logging
 from collections import Counter
 from collections.abc import Mapping
 
@@ -7,13 +8,16 @@ from inferry.core import limits
 from inferry.core.errors import LoadError, UnimplementedError, quote
 from inferry.engine import operations as ops
 from inferry.engine.adapters import Adapter
-from inferry.engine.checkpoint import Checkpoint
+from inferry.engine.checkpoint import Checkpoint, FolderCheckpoint
 from inferry.engine.graph import Graph
 from inferry.engine.hub import find_adapter
 from inferry.engine.models.outputs import Output
 from inferry.engine.recording import record
 from inferry.engine.stored import Stored
 from inferry.engine.weights import Update, Weights
+from inferry.tasks.chat.template import ChatTemplate
+
+log = logging.getLogger("inferry")
 
 _ALONE = "Serve its folder as a model of its own, which merges it into the base."
 
@@ -29,6 +33,10 @@ def record_adapted(checkpoint: Checkpoint, folders: Mapping[str, str]) -> Graph:
                 raise _refusal(adapter, "uses DoRA" if layer.magnitudes else f"changes {name}")
             update = Update(number, layer.down, layer.up)
             weights.updates[name] = *weights.updates.get(name, ()), update
+        if _template_of(FolderCheckpoint(adapter.folder)) not in (None, _template_of(checkpoint)):
+            log.warning(
+                "The adapter %s has its own chat template, and gets the base's.", adapter.folder
+            )
         if adapter.replaced:
             raise _refusal(adapter, f"replaces {quote(min(adapter.replaced))}")
     try:
@@ -54,6 +62,10 @@ def _adapted_shapes(graph: Graph) -> dict[Stored, tuple[int, int]]:
                 outputs[update.down] += layer.weight.shape[0]
                 inputs[update.down] = layer.weight.shape[1]
     return {down: (outputs[down], inputs[down]) for down in inputs}
+
+
+def _template_of(checkpoint: Checkpoint) -> str | None:
+    return template.source if (template := ChatTemplate.load(checkpoint, {})) else None
 
 
 def _refusal(adapter: Adapter, fault: str) -> LoadError:

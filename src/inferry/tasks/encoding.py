@@ -69,7 +69,8 @@ class EngineTask(QueuedTask):
     ) -> None:
         """`limit` is in tokens. By default it is what the tokenizer's settings say."""
         folder, tokenizer = checkpoint.path, read_tokenizer(checkpoint)
-        graph.context = min(graph.context, limit or stated_length(folder) or graph.context)
+        stated = stated_length(checkpoint.file("tokenizer_config.json").parent)
+        graph.context = min(graph.context, limit or stated or graph.context)
         if settings.precision == "int4":
             graph.sample = tokenizer.sample()
         sizes = graph.table_size("token"), graph.table_size("type"), graph.context

@@ -184,6 +184,7 @@ class TextGeneration(ScheduledTask, TextTask):
         )
         if len(conversation.messages) > self.context:
             raise self._too_long("messages", f"{len(conversation.messages)} turns")
+        self._pictures.check_earlier(earlier)
         text, tiles = self._render(conversation)
         tokens = [*earlier, *self._tokenize_prompt(text, "messages", add_specials=False)]
         if fits_max_tokens:

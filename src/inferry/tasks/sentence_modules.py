@@ -59,7 +59,7 @@ def add_modules(checkpoint: Checkpoint, graph: Graph) -> SentenceConfig:
     """Ends the graph with a row for each sequence. With no modules, that is the plain mean."""
     if isinstance(checkpoint, GgufCheckpoint):
         return _add_gguf_modules(checkpoint, graph)
-    folder, modules = checkpoint.path, checkpoint.modules()
+    folder, modules = checkpoint.file("modules.json").parent, checkpoint.modules()
     kinds = [kind for kind, _ in modules]
     normalizes = kinds[-1:] == ["Normalize"]
     dense = modules[2 : len(modules) - normalizes]

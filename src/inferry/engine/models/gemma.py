@@ -80,10 +80,7 @@ def record(config: Config, weights: Weights) -> Graph:
 
 def record_vision(config: Config, weights: Weights, processing: ImageProcessing) -> Vision:
     own = Config(config.get("vision_config", dict, {}), config.name)
-    part = weights.under("vision_tower")
-    if not part.has("post_layernorm.weight"):
-        part = part.under("vision_model")
-    tower = clip.record_patch_states(own, part, processing.size)
+    tower = clip.record_patch_states(own, weights.under("vision_tower"), processing.size)
 
     g, part = Graph(config.size("mm_tokens_per_image", 256)), weights.under("multi_modal_projector")
     if isqrt(g.context) ** 2 != g.context or tower.context % g.context:

@@ -55,7 +55,7 @@ class ConsoleProtocol:
 
     async def _unload(self, exchange: Exchange, name: str) -> None:
         """The model goes as soon as it is idle."""
-        slot = self._models.slots.get(self._models.find(name).name)
+        slot = self._models.slot_named(name)
         if not (slot and slot.unload):
             raise InvalidRequestError(
                 f"The model {quote(name)} can't be unloaded here: only those that --on-demand "

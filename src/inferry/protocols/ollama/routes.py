@@ -122,7 +122,7 @@ async def _list(models: ModelManager, exchange: Exchange) -> None:
 
 async def _list_loaded(models: ModelManager, exchange: Exchange) -> None:
     def expiry(model: Model) -> str:
-        slot = models.slots.get(model.name)
+        slot = models.slot_named(model.name)
         left = slot.expiry - time.monotonic() if slot and slot.unload else math.inf
         return timestamp(time.time() + left) if left < _LONGEST_SECONDS else _NEVER
 

@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from inferry.backends.identification import is_model_file
 from inferry.core.errors import LoadError
+from inferry.core.files import CHECKPOINT_CONFIGS
 from inferry.engine.gguf.container import model_name, part_names
 from inferry.repository.stores.address import Address
 from inferry.repository.stores.client import AccessDeniedError, Objects, StoreClient
@@ -45,7 +46,7 @@ class StoredModel:
     @property
     def is_checkpoint(self) -> bool:
         paths = self.copy.objects.keys() if self.is_folder else set()
-        is_folder = bool(paths & {"config.json", "vocab.txt"}) and "config.pbtxt" not in paths
+        is_folder = bool(paths & {*CHECKPOINT_CONFIGS, "vocab.txt"}) and "config.pbtxt" not in paths
         return is_folder or model_name(self._as_path) is not None
 
     @property

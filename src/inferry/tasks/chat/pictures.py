@@ -83,6 +83,14 @@ class PictureReader:
                 param="messages",
             )
 
+    def check_earlier(self, tokens: Sequence[int]) -> None:
+        if self.vision and self._token in tokens:
+            raise InvalidRequestError(
+                "context holds the tokens of a picture, but not the picture. Send the whole "
+                "conversation to /api/chat.",
+                param="context",
+            )
+
     def expand(self, text: str, pictures: Sequence[Picture], room: int) -> tuple[str, list[Tile]]:
         """Writes each picture's tokens where a template has put it. They must be within `room`."""
         tiles: list[Tile] = []

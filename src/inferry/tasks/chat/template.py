@@ -5,6 +5,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cache
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -18,6 +19,7 @@ from jinja2.utils import Namespace
 from inferry.core.bodies import Json
 from inferry.core.errors import InferryError, InvalidRequestError, LoadError, quote
 from inferry.engine.checkpoint import Checkpoint
+from inferry.engine.config import read_json
 
 log = logging.getLogger("inferry")
 
@@ -40,13 +42,19 @@ class ChatTemplate:
     @classmethod
     def load(cls, checkpoint: Checkpoint, specials: Mapping[str, str]) -> "ChatTemplate | None":
         """The checkpoint's template, if it has one."""
-        if (file := checkpoint.file("chat_template.jinja")).exists():
-            try:
-                return cls(file.read_text("utf-8-sig"), specials)
-            except (OSError, UnicodeError) as error:
-                raise LoadError(f"Can't read {file}: {error}.") from error
-        files = map(checkpoint.settings, ("chat_template.json", "tokenizer_config.json"))
-        given = next(filter(None, (each.get("chat_template") for each in files)), None)
+        for folder in filter(Path.is_dir, checkpoint.folders):
+            if (file := folder / "chat_template.jinja").exists():
+                try:
+                    return cls(file.read_text("utf-8-sig"), specials)
+                except (OSError, UnicodeError) as error:
+                    raise LoadError(f"Can't read {file}: {error}.") from error
+            for name in ("chat_template.json", "tokenizer_config.json"):
+                if given := read_json(folder / name, optional=True).get("chat_template"):
+                    return cls._of(given, specials)
+        return cls._of(checkpoint.settings("tokenizer_config.json").get("chat_template"), specials)
+
+    @classmethod
+    def _of(cls, given: Any, specials: Mapping[str, str]) -> "ChatTemplate | None":
         listed = given if isinstance(given, list) else [{"name": "default", "template": given}]
         named = {
             str(each.get("name")): each["template"]
