@@ -1,14 +1,14 @@
 """One replica on Ray Serve and four, on a model that sleeps 20 ms for a batch of at most 4.
 
 Both run at once, as two applications on a cluster of two worker nodes, beside a plain
-`inferry serve`, and are measured in turn. The arguments name Serve's proxies to try: haproxy,
-python, or by default both. Needs wrk.
+`inferry serve`, and are measured in turn. The four are those of `inferry serve --ray`, which
+chooses the proxy as it does for a user. With the argument `python`, it is told not to use HAProxy.
+Needs wrk.
 """
 
 import re
 import statistics
 import sys
-import time
 from collections import defaultdict
 
 import ray_cluster
@@ -27,38 +27,25 @@ LOAD = """
 wrk.method = 'POST'; wrk.body = '1'
 function done(summary, latency) print('median', latency:percentile(50)) end
 """
-# `serve run` would have the proxy log each request, which `inferry serve --ray` doesn't.
-START_SERVE = f"""
-import ray, ray.serve
-from inferry.server.ray.replica import QUIET
+ADD_ONE = f"""
+import sys, ray, ray.serve
+from inferry.cli.ray import build
 ray.init({ray_cluster.ADDRESS!r}, log_to_driver=False)
-ray.serve.start("HeadOnly", {{"host": "127.0.0.1"}}, logging_config=QUIET)
+ray.serve.run(build({{"models": sys.argv[1]}}), name="one", route_prefix="/1")
 """
-URLS = {"plain": "http://127.0.0.1:9000", "one": f"{URL}/1", "four": f"{URL}/4"}
+SERVE = [sys.executable, "-m", "inferry", "serve"]
+URLS = {"plain": "http://127.0.0.1:9000", "one": f"{URL}/1", "four": URL}
 
 
 def start(cluster: ray_cluster.Cluster) -> None:
     model = f"{cluster.home}/sleeper.py:sleep"
     (cluster.home / "sleeper.py").write_text(MODEL)
     (cluster.home / "load.lua").write_text(LOAD)
-    applications = [
-        {
-            "name": f"replicas-{count}",
-            "route_prefix": f"/{count}",
-            "import_path": "inferry.cli.ray:build",
-            "args": {"models": model, "replicas": count},
-        }
-        for count in (1, 4)
-    ]
     for cpus in (0, 3, 3):
         cluster.add_node(cpus)
-    cluster.start(sys.executable, "-c", START_SERVE).wait()
-    cluster.deploy({"applications": applications})
-    with cluster.client() as http:
-        while http.get("/4/metrics").text.count("\nprocess_open_fds") < 4:
-            time.sleep(0.5)
-    plain = cluster.start(sys.executable, "-m", "inferry", "serve", model, "--http-port=9000")
-    next(line for line in plain.stdout if "Ready" in line)
+    for flags in (["--ray", ray_cluster.ADDRESS, "--replicas=4"], ["--http-port=9000"]):
+        next(line for line in cluster.start(*SERVE, model, *flags).stdout if "Ready" in line)
+    assert cluster.start(sys.executable, "-c", ADD_ONE, model).wait() == 0
 
 
 def measure(
@@ -83,9 +70,10 @@ def measure(
 def compare(proxy: str, rounds: int = 3) -> None:
     rates, latencies = defaultdict(list), defaultdict(list)
     with ray_cluster.cluster() as cluster:
-        if proxy == "haproxy":
-            cluster.use_haproxy()
+        if proxy == "python":
+            cluster.env["RAY_SERVE_ENABLE_HA_PROXY"] = "0"
         start(cluster)
+        used = "HAProxy" if any(cluster.home.glob("*/cfg")) else "Serve's Python proxy"
         for url in URLS.values():
             measure(cluster, url, 16, 1)
         for _ in range(rounds):
@@ -95,7 +83,7 @@ def compare(proxy: str, rounds: int = 3) -> None:
                 latencies[name].append(measure(cluster, url, 1, 1)[1])
     rate = {name: statistics.median(values) for name, values in rates.items()}
     lone = {name: statistics.median(values) for name, values in latencies.items()}
-    print(f"Through the proxy {proxy}:")
+    print(f"Through {used}:")
     for name in URLS:
         runs = ", ".join(f"{each:.0f}" for each in rates[name])
         print(f"{name:>5}: {rate[name]:.0f} requests/s ({runs}), and {lone[name]:.1f} ms alone")
@@ -104,5 +92,5 @@ def compare(proxy: str, rounds: int = 3) -> None:
 
 
 if __name__ == "__main__":
-    for each in sys.argv[1:] or ("haproxy", "python"):
+    for each in sys.argv[1:] or ["default"]:
         compare(each)

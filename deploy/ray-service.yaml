@@ -39,8 +39,11 @@ spec:
                 - name: INFERRY_API_KEY
                   valueFrom:
                     secretKeyRef: {name: inferry, key: api-key}
+                # What `inferry serve --ray` sets by itself. Here Serve starts before Inferry does.
                 # Serve's other proxy, in Python, costs far more than a small model does.
                 - {name: RAY_SERVE_ENABLE_HA_PROXY, value: "1"}
+                # Streams that are open when a replica comes or goes would be cut after 120 s.
+                - {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "3600"}
               ports:
                 - {name: gcs-server, containerPort: 6379}
                 - {name: dashboard, containerPort: 8265}

@@ -1,7 +1,7 @@
 """A Ray cluster on this machine, in a network namespace that has nothing but loopback.
 
 Left to itself, Ray contacts addresses outside the machine. Run as a program, this file holds the
-namespace open, starts the nodes, and relays a Unix socket to the port on which Serve listens.
+namespace open, starts the nodes, and relays loopback ports outside it to Serve's within.
 """
 
 import asyncio
@@ -18,13 +18,14 @@ import tempfile
 import threading
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import httpx
 import psutil
 
 ADDRESS = "127.0.0.1:6379"
-PORT = 8000
+PORT, OTHER_PORT = 8000, 8001
 URL = f"http://127.0.0.1:{PORT}"
 
 _SERVE = [sys.executable, "-c", "from ray.serve.scripts import cli; cli()"]
@@ -54,7 +55,7 @@ class Cluster:
         # Not under pytest's folder, whose name is too long for Ray's sockets.
         self.home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ray")))
         (self.home / "ray_bootstrap_config.yaml").write_text("{}")  # or it asks for cloud metadata
-        self._socket, self.logs = str(self.home / "http"), self.home / "ray/session_latest/logs"
+        self.logs = self.home / "ray/session_latest/logs"
         self.env = {
             **{name: value for name, value in os.environ.items() if not name.startswith("RAY_")},
             "HOME": str(self.home),
@@ -69,17 +70,17 @@ class Cluster:
             "RAY_enable_worker_prestart": "0",
             "SERVE_SOCKET_REUSE_PORT_ENABLED": "0",
         }
-        self._nodes = 0
-        self._holder = self._keep([*UNSHARE, sys.executable, __file__, self._socket])
-        assert self._holder.stdout.readline() == "lo\n"
-
-    def use_haproxy(self):
-        """In place of Serve's proxy in Python. Call it before the first node is added."""
         files = {"CONFIG_FILE_LOC": "cfg", "SERVER_STATE_BASE": "", "SERVER_STATE_FILE": "state"}
         files |= {f"{name}SOCKET_PATH": name[:1] + "s" for name in ("", "EXPORTER_", "METRICS_")}
-        self.env["RAY_SERVE_ENABLE_HA_PROXY"] = "1"
         for name, file in files.items():
             self.env[f"RAY_SERVE_HAPROXY_{name}"] = str(self.home / file)
+        self._nodes = 0
+        outer = {port: socket.create_server(("127.0.0.1", 0)) for port in (PORT, OTHER_PORT)}
+        self.urls = {port: f"http://127.0.0.1:{x.getsockname()[1]}" for port, x in outer.items()}
+        descriptors = [stack.enter_context(each).fileno() for each in outer.values()]
+        command = [*UNSHARE, sys.executable, __file__, *map(str, descriptors)]
+        self._holder = self._keep(command, pass_fds=descriptors)
+        assert self._holder.stdout.readline() == "lo\n"
 
     def start(self, *command, env=None, **options):
         user = [] if _IS_ROOT else ["--user", "--preserve-credentials"]
@@ -111,9 +112,12 @@ class Cluster:
             while not ((reply := http.get("/-/routes")).is_success and routes <= {*reply.json()}):
                 time.sleep(0.1)
 
-    def client(self, **options):
-        transport = httpx.HTTPTransport(uds=self._socket)
-        return httpx.Client(transport=transport, base_url=URL, timeout=120, **options)
+    def shut_down_serve(self):
+        code = f"import ray.serve; ray.init({ADDRESS!r}); ray.serve.shutdown()"
+        assert self.start(sys.executable, "-c", code).wait() == 0
+
+    def client(self, port=PORT, **options):
+        return httpx.Client(base_url=self.urls[port], timeout=120, trust_env=False, **options)
 
     def _order(self, *words):
         print(json.dumps(words), file=self._holder.stdin, flush=True)
@@ -133,7 +137,7 @@ def cluster():
         yield Cluster(stack)
 
 
-async def _relay(path):
+async def _relay(descriptors):
     async def pump(reader, writer):
         with suppress(OSError):
             while data := await reader.read(1 << 16):
@@ -141,9 +145,9 @@ async def _relay(path):
                 await writer.drain()
         writer.close()
 
-    async def relay(reader, writer):
+    async def relay(port, reader, writer):
         try:
-            replies, requests = await asyncio.open_connection("127.0.0.1", PORT)
+            replies, requests = await asyncio.open_connection("127.0.0.1", port)
         except OSError:
             writer.close()
         else:
@@ -151,7 +155,8 @@ async def _relay(path):
 
     with socket.socket() as any_socket:
         fcntl.ioctl(any_socket, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
-    await asyncio.start_unix_server(relay, path)
+    for port, descriptor in zip((PORT, OTHER_PORT), descriptors, strict=True):
+        await asyncio.start_server(partial(relay, port), sock=socket.socket(fileno=int(descriptor)))
     lines = Path("/proc/self/net/dev").read_text().splitlines()[2:]
     print(*(line.partition(":")[0].strip() for line in lines), flush=True)
     await asyncio.Future()
@@ -177,5 +182,5 @@ def _obey():
 
 
 if __name__ == "__main__":
-    threading.Thread(target=asyncio.run, args=[_relay(sys.argv[1])], daemon=True).start()
+    threading.Thread(target=asyncio.run, args=[_relay(sys.argv[1:])], daemon=True).start()
     _obey()

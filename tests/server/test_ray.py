@@ -1,8 +1,9 @@
 """Ray Serve, on a real cluster: a head, and two worker nodes.
 
-The tests share one deployment, until one of them ends it with SIGTERM.
+The tests share one deployment behind the default proxy, until one of them ends it with SIGTERM.
 """
 
+import secrets
 import subprocess
 import sys
 import threading
@@ -10,10 +11,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import anthropic
 import httpx
+import huggingface_hub
+import numpy as np
+import ollama
 import openai
+import pictures
 import pytest
 import ray_cluster
+import sounds
+import tiny
 import yaml
 import zoo
 from prometheus_client.parser import text_string_to_metric_families
@@ -22,22 +30,14 @@ from support import INFERRY, wait_until
 
 import inferry
 from inferry.core.machine import thread_budget
+from inferry.engine.hub import find_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
 KEY, ADMIN_KEY, PAGE = "user-secret", "admin-secret", "https://app.example.com"
 ON_RAY = [*INFERRY, "serve", "--ray", ray_cluster.ADDRESS]
+ON_DEMAND = "eyes", "labels", "embed", "whisper"
 BODY = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 4], "data": [1, 2, 3, 4]}]}
-# Serve's proxy can't bind its port while the connections of an earlier one are in TIME_WAIT.
-AWAIT_PORT = """
-import socket, time
-while socket.socket().connect_ex(("127.0.0.1", 8000)):
-    try:
-        socket.socket().bind(("127.0.0.1", 8000))
-        break
-    except OSError:
-        time.sleep(0.5)
-"""
 FUNCTIONS = """
 import os, time
 import inferry
@@ -58,6 +58,15 @@ def mounted(args):
 """
 
 
+def save_on_demand_models(home):
+    pictures.save_seeing(home / "eyes", "idefics3")
+    pictures.save(home / "labels")
+    tiny.save(tiny.model("bert", ""), home / "embed")
+    (home / "whisper").symlink_to(find_checkpoint(sounds.WHISPER).path)
+    tables = (f"[models.{name}]\non-demand = true\n" for name in ON_DEMAND)
+    (home / "inferry.toml").write_text("".join(tables))
+
+
 @pytest.fixture(scope="module")
 def cluster():
     need_wheels("Ray")
@@ -66,6 +75,7 @@ def cluster():
     with ray_cluster.cluster() as made:
         (made.home / "functions.py").write_text(FUNCTIONS)
         made.env["PYTHONPATH"] = str(made.home)
+        save_on_demand_models(made.home)
         made.add_node(0)
         made.workers = {name: made.add_node(4, env={"NODE": name}) for name in "ab"}
         yield made
@@ -79,13 +89,13 @@ def deployed(cluster, endless):
     flags = ["--replicas=2", "--model-repository=models", "--exit-on-error=false"]
     flags += ["--api-key", KEY, f"--admin-key={ADMIN_KEY}", "--allow-origin", PAGE]
     flags += ["--precision=fp32", "--log-requests", "--drain-seconds=120"]
+    flags += ["--config=inferry.toml"]
     log = cluster.home / "log"
-    assert cluster.start(sys.executable, "-c", AWAIT_PORT).wait(120) == 0
     with (
         log.open("w") as errors,
         cluster.client(headers={"authorization": f"Bearer {KEY}"}) as http,
     ):
-        command = [*ON_RAY, endless, "functions.py:tell", *flags]
+        command = [*ON_RAY, endless, "functions.py:tell", *ON_DEMAND, *flags]
         for _ in range(3):  # Serve gives its proxies a minute, which a busy machine can exceed
             http.process = cluster.start(*command, cwd=cluster.home, stderr=errors)
             http.banner = ""
@@ -129,14 +139,175 @@ def samples(http, name):
     return [sample for family in families for sample in family.samples if sample.name == name]
 
 
+def openai_client(http):
+    return openai.OpenAI(
+        base_url=f"{http.base_url}/v1", api_key=KEY, http_client=http, max_retries=0
+    )
+
+
+def ollama_client(http):
+    headers = {"authorization": f"Bearer {KEY}"}
+    return ollama.Client(str(http.base_url), headers=headers, trust_env=False)
+
+
+def total(http, name):
+    return sum(each.value for each in samples(http, name))
+
+
+def turn_takers(http):
+    """For each API, what sends a conversation, and tells how many of its tokens were cached."""
+    client, asked = openai_client(http), {"model": "endless", "max_tokens": 2}
+
+    def chat(messages):
+        *_, last = client.chat.completions.create(
+            messages=messages, stream=True, stream_options={"include_usage": True}, **asked
+        )
+        return last.usage.prompt_tokens_details.cached_tokens
+
+    def completions(messages):
+        prompt = "\n".join(each["content"] for each in messages)
+        return client.completions.create(
+            prompt=prompt, **asked
+        ).usage.prompt_tokens_details.cached_tokens
+
+    def responses(messages):
+        answer = client.responses.create(
+            model="endless", input=messages, max_output_tokens=16, store=False
+        )
+        return answer.usage.input_tokens_details.cached_tokens
+
+    def anthropics(messages):
+        with (
+            anthropic.Anthropic(base_url=str(http.base_url), api_key=KEY, max_retries=0) as own,
+            own.messages.stream(messages=messages, **asked) as stream,
+        ):
+            return stream.get_final_message().usage.cache_read_input_tokens
+
+    def ollamas(messages):  # whose answers don't say
+        before = total(http, "inferry_cached_tokens_total")
+        list(ollama_client(http).chat("endless", messages, stream=True, options={"num_predict": 2}))
+        return total(http, "inferry_cached_tokens_total") - before
+
+    return chat, completions, responses, anthropics, ollamas
+
+
+def check_that_conversations_find_their_prefixes(http):
+    """A turn of 300 letters has over 200 tokens. Left to the proxy, half would miss the last."""
+    for take_turn in turn_takers(http):
+        messages, cached = [], []
+        for _ in range(5):
+            messages.append({"role": "user", "content": secrets.token_hex(150)})
+            cached.append(take_turn(messages))
+            messages.append({"role": "assistant", "content": "I see."})
+        assert min(np.diff(cached)) > 200, (take_turn.__name__, cached)
+
+
+def check_that_responses_are_found(http):
+    responses, asked = openai_client(http).responses, {"model": "endless", "max_output_tokens": 16}
+    last = responses.create(input="Hello", **asked)
+    for _ in range(4):
+        assert responses.retrieve(last.id).output_text == last.output_text
+        reference = {"type": "item_reference", "id": last.output[0].id}
+        responses.create(input=[reference, {"role": "user", "content": "And?"}], **asked)
+        earlier = last
+        *_, done = responses.create(
+            input="And?", previous_response_id=last.id, stream=True, **asked
+        )
+        last = done.response
+        assert last.usage.input_tokens > earlier.usage.input_tokens
+        responses.delete(earlier.id)
+        with pytest.raises(openai.NotFoundError, match="There is no response"):
+            responses.retrieve(earlier.id)
+
+
+def test_haproxy_is_the_default_though_no_node_asked_for_it(http, cluster):
+    assert list(cluster.home.glob("*/cfg"))
+    assert "Python proxy" not in (cluster.home / "log").read_text()
+
+
+def test_a_conversation_goes_to_the_replica_that_holds_its_prefix(http):
+    check_that_conversations_find_their_prefixes(http)
+
+
+def test_a_stored_response_is_found_from_either_replica(http):
+    check_that_responses_are_found(http)
+
+
+def test_a_shared_system_prompt_is_spread_over_the_replicas(http):
+    responses, rules = openai_client(http).responses, secrets.token_hex(300)
+    asked = {"model": "endless", "instructions": rules, "max_output_tokens": 16}
+    answers = [responses.create(input=f"Question {n}", **asked) for n in range(12)]
+    assert len({each.id[:-32] for each in answers}) == 2
+
+
+@pytest.mark.parametrize(
+    "body", [b"", b"{", b"[]", b'{"input": [1, {}], "previous_response_id": 1}']
+)
+def test_a_bad_body_is_refused_by_its_own_route(http, body):
+    for path in ("/v1/responses", "/v1/messages", "/api/chat"):
+        reply = http.post(path, content=body)
+        assert (reply.status_code, "error" in reply.json()) == (400, True)
+
+
+def test_ollama_loads_and_unloads_in_every_replica(http):
+    client = ollama_client(http)
+
+    def loaded():
+        return {"eyes" in [each.model for each in client.ps().models] for _ in range(4)}
+
+    assert "eyes" in [each.model for each in client.list().models]
+    client.generate("eyes", "Hi", options={"num_predict": 1})  # in one of them
+    assert loaded() == {True}
+    assert client.generate("eyes").done_reason == "load"
+    cards = [http.get("/v1/models/eyes").json() for _ in range(4)]
+    assert {each["state"] for each in cards} == {"ready"}
+    assert client.generate("eyes", keep_alive=0).done_reason == "unload"
+    wait_until(lambda: loaded() == {False})
+
+
+def test_pictures_in_a_chat_and_as_uploads(http, cluster):
+    file = pictures.saved(pictures.picture())
+    text = {"type": "text", "text": "What is it?"}
+    with inferry.Generator(cluster.home / "eyes", precision="fp32") as generator:
+        messages = [{"role": "user", "content": [{"type": "image", "image": file}, text]}]
+        expected = generator.chat(messages, max_tokens=8, temperature=0).text
+    messages[0]["content"][0] = {"type": "image_url", "image_url": {"url": pictures.address(file)}}
+    answer = openai_client(http).chat.completions.create(
+        model="eyes", messages=messages, max_tokens=8, temperature=0
+    )
+    assert answer.choices[0].message.content == expected
+    labels = http.post("/predictions/labels", files={"data": file}).json()
+    assert {each["label"] for each in labels} == {"ferry", "bird", "cloud"}
+
+
+def test_a_recording_is_uploaded_and_its_text_streamed(http):
+    file = "clip.wav", sounds.encoded(sounds.speech())
+    transcriptions = openai_client(http).audio.transcriptions
+    *deltas, done = transcriptions.create(model="whisper", file=file, stream=True, language="en")
+    assert "".join(each.delta for each in deltas) == done.text
+    assert sounds.likeness(done.text, sounds.SENTENCE) > 0.5
+
+
+def test_teis_embeddings_and_tokenizing(http, cluster):
+    client = huggingface_hub.InferenceClient(f"{http.base_url}/embed?model=embed", token=KEY)
+    with inferry.Embedder(cluster.home / "embed", precision="fp32") as embedder:
+        expected = embedder.embed(["the ferry"])
+    np.testing.assert_allclose(
+        client.feature_extraction("the ferry", normalize=False), expected, 1e-5
+    )
+    tokens = http.post("/tokenize", json={"model": "endless", "prompt": "the ferry"}).json()[
+        "tokens"
+    ]
+    assert tokens == tiny.tokenizer().encode("the ferry")
+
+
 def test_it_answers_as_one_process_does(http, endless):
     assert "endless: fp32 on" in http.banner
     assert "1 thread(s)" in http.banner
     asked = {"prompt": "a", "max_tokens": 20, "temperature": 0}
     generator = inferry.Generator(endless, precision="fp32")
     expected = generator.generate(["a"], max_tokens=20, temperature=0)
-    client = openai.OpenAI(base_url=f"{ray_cluster.URL}/v1", api_key=KEY, http_client=http)
-    stream = client.completions.create(model="endless", stream=True, **asked)
+    stream = openai_client(http).completions.create(model="endless", stream=True, **asked)
     assert "".join(each.choices[0].text for each in stream) == expected[0].text
     inferred = http.post("/v2/models/double/infer", json=BODY)
     assert inferred.json()["outputs"][0]["data"] == [2, 4, 6, 8]
@@ -145,14 +316,17 @@ def test_it_answers_as_one_process_does(http, endless):
 
 
 def test_a_stream_flows_until_its_client_leaves(http):
-    def running():
-        return sum(each.value for each in samples(http, "inferry_sequences_running"))
+    """The prompt is one replica's, so the other passes its requests on."""
 
-    body = {"model": "endless", "prompt": "a", "max_tokens": 199_000, "ignore_eos": True}
-    with http.stream("POST", "/v1/completions", json={**body, "stream": True}) as stream:
-        lines = stream.iter_lines()
-        assert (next(lines)[:6], running()) == ("data: ", 1)
-    wait_until(lambda: not running())
+    def running():
+        return total(http, "inferry_sequences_running")
+
+    body = {"model": "endless", "prompt": "a" * 200, "max_tokens": 199_000, "ignore_eos": True}
+    for _ in range(4):
+        with http.stream("POST", "/v1/completions", json={**body, "stream": True}) as stream:
+            lines = stream.iter_lines()
+            assert (next(lines)[:6], running()) == ("data: ", 1)
+        wait_until(lambda: not running())
 
 
 def test_each_replica_batches_for_itself(http):
@@ -229,17 +403,30 @@ def test_a_node_is_lost_under_load(http, cluster):
         for turn in range(sys.maxsize):
             if done.is_set():
                 return
-            replies.append(([caller, turn], http.post("/predict/tell", json=[caller, turn])))
+            try:
+                replies.append(([caller, turn], http.post("/predict/tell", json=[caller, turn])))
+            except httpx.RemoteProtocolError:  # HAProxy may close the connection instead
+                replies.append(([caller, turn], httpx.Response(502)))
 
     def replicas_on(node):
         answers = [reply.json() for _, reply in replies[-200:] if reply.is_success]
         return len({each["replica"] for each in answers if each["node"] == node})
 
+    def converse(n, turns):
+        messages = [{"role": role, "content": f"On {n}"} for role in ["user", "assistant"] * turns]
+        body = {"model": "endless", "messages": messages[:-1], "max_tokens": 1}
+        with suppress(httpx.RemoteProtocolError):
+            reply = http.post("/v1/chat/completions", json=body)
+            return reply.status_code if "json" in reply.headers["content-type"] else None
+        return None  # the proxy itself chose the replica that is lost
+
     with ThreadPoolExecutor(8) as pool:
         callers = [pool.submit(call, number) for number in range(8)]
         try:
             wait_until(lambda: replicas_on("a") and replicas_on("b"))
+            assert [converse(n, 1) for n in range(8)] == [200] * 8
             cluster.remove_node(cluster.workers["b"])
+            assert {converse(n, 2) for n in range(8)} - {None} == {200}
             wait_until(lambda: replicas_on("a") == 2, 120)
             cluster.workers["b"] = cluster.add_node(4, env={"NODE": "b"})
         finally:
@@ -278,7 +465,7 @@ def test_sigterm_withdraws_the_routes_and_lets_a_request_finish(http, cluster):
         try:
             wait_until(held.exists)
             http.process.terminate()
-            wait_until(lambda: "/" not in http.get("/-/routes").json())
+            wait_until(lambda: http.get("/v1/models").is_error)
             with pytest.raises(subprocess.TimeoutExpired):
                 http.process.wait(2)
         finally:
@@ -292,3 +479,18 @@ def test_a_replica_that_cannot_load_ends_the_command_with_the_cause(cluster):
     process = cluster.start(*ON_RAY, "cut.onnx", cwd=cluster.home, stderr=subprocess.PIPE)
     last = process.stderr.read().splitlines()[-1]
     assert (process.wait(), last[:26]) == (1, "Error: cut.onnx is cut off")
+
+
+def test_behind_the_python_proxy_too_a_conversation_finds_its_replica(cluster, endless):
+    """HAProxy can't reach the replicas at this host."""
+    cluster.shut_down_serve()
+    flags = ["--replicas=2", "--host=localhost", f"--http-port={ray_cluster.OTHER_PORT}"]
+    with (log := cluster.home / "python.log").open("w") as errors:
+        process = cluster.start(*ON_RAY, endless, *flags, stderr=errors)
+    assert any("curl" in line for line in process.stdout), log.read_text()
+    assert "couldn't reach every replica at localhost" in log.read_text()
+    with cluster.client(ray_cluster.OTHER_PORT) as http:
+        check_that_conversations_find_their_prefixes(http)
+        check_that_responses_are_found(http)
+    process.terminate()
+    assert process.wait(60) == 0

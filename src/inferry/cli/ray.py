@@ -76,8 +76,11 @@ def build(args: Mapping[str, Any]) -> "Application":
         logging.getLogger("inferry").warning(
             "Anyone who can reach Serve's port can call these models. Set INFERRY_API_KEY."
         )
+    from inferry.server.ray.proxy import HAPROXY, warn_of_python_proxy
     from inferry.server.ray.replica import application
 
+    if HAPROXY not in os.environ:  # Serve starts before it reads a config, so it is too late
+        warn_of_python_proxy(f"For HAProxy, set {HAPROXY}=1 on every node.")
     return application(spec)
 
 

@@ -1,1 +1,1 @@
-"""Running on Ray Serve. Only `replica` and `driver` import Ray."""
+"""Running on Ray Serve. Only `driver`, `proxy`, `replica` and `peers` import Ray."""

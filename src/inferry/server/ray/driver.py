@@ -1,7 +1,6 @@
 """The life of `inferry serve --ray`: join the cluster, deploy, watch, and withdraw."""
 
 import logging
-import os
 import re
 import signal
 import time
@@ -18,6 +17,7 @@ from ray.serve.schema import ApplicationStatusOverview
 
 from inferry.core.errors import LoadError, quote
 from inferry.server.ports import ListenAddress, Tls, join
+from inferry.server.ray.proxy import REQUEST_SECONDS, check_running, serve_variables
 from inferry.server.ray.replica import QUIET, application
 from inferry.server.ray.spec import ReplicaSpec
 
@@ -25,9 +25,6 @@ log = logging.getLogger("inferry")
 
 APPLICATION = "inferry"
 
-_REQUEST_SECONDS = 3600  # else a request waits for ever if there is no room for any replica
-# The proxies inherit these. Left alone, one fills the queues on its own node while others idle.
-_SERVE_VARIABLES = {"RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING": "0"}
 _LOAD_ERROR = re.compile(r"^inferry\.core\.errors\.LoadError: (.*)", re.MULTILINE | re.DOTALL)
 
 
@@ -52,12 +49,6 @@ def run_until_stopped(
 def _http_options(listen: ListenAddress, tls: Tls | None) -> dict[str, Any]:
     if listen.port == 0:
         raise LoadError("On Ray, --http-port can't be 0: every node listens on the same port.")
-    if os.environ.get("RAY_SERVE_ENABLE_HA_PROXY") != "1":
-        log.info("For small models, set RAY_SERVE_ENABLE_HA_PROXY=1 here and on every node.")
-    elif tls:
-        raise LoadError(
-            "Serve's HAProxy has no TLS. Unset RAY_SERVE_ENABLE_HA_PROXY, or --tls-cert."
-        )
     if tls:
         tls.context("http/1.1")  # for its error, which is clearer than a proxy's
     return {
@@ -91,14 +82,17 @@ def _proxies(options: dict[str, Any]) -> Iterator[None]:
                 f"with {actual['ssl_certfile'] or 'no TLS'}. Give the same --host, --http-port "
                 "and --tls-cert, or end it with `serve shutdown`."
             )
+        check_running(running._controller)
         yield
         return
+    has_tls = bool(options["ssl_certfile"])
+    variables = serve_variables(options["host"], options["port"], has_tls=has_tls)
     try:
         try:
             serve.start(
-                http_options={**options, "request_timeout_s": _REQUEST_SECONDS},
+                http_options={**options, "request_timeout_s": REQUEST_SECONDS},
                 logging_config=QUIET,
-                controller_options={"runtime_env": {"env_vars": _SERVE_VARIABLES}},
+                controller_options={"runtime_env": {"env_vars": variables}},
             )
         except TimeoutError as error:
             raise LoadError(

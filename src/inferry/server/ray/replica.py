@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+from collections.abc import AsyncIterator, Sequence
+from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
@@ -11,19 +13,20 @@ from ray import serve
 from inferry.core.errors import InferryError, LoadError, UnavailableError, quote
 from inferry.core.machine import THREAD_BUDGET
 from inferry.core.model import State
+from inferry.protocols.openai.responses.store import ResponseStore
 from inferry.server.banner import banner
 from inferry.server.middleware import AccessMiddleware
+from inferry.server.ray.affinity import AffinityMiddleware, Bid, Request
 from inferry.server.ray.app import ReplicaApp
+from inferry.server.ray.peers import RayPeers
 from inferry.server.ray.spec import ReplicaSpec
 from inferry.server.startup import Startup
 from inferry.transport.access import Access
-from inferry.transport.asgi import HttpReply
+from inferry.transport.asgi import Event, HttpReply
 
 DEPLOYMENT = "Inferry"
 # Serve would log each request twice, which takes time, and tell of each replica that starts.
 QUIET = {"log_level": "WARNING", "enable_access_log": False}
-
-_REPORT_SECONDS = 10
 
 
 def application(spec: ReplicaSpec, **options: Any) -> serve.Application:
@@ -66,7 +69,9 @@ class Replica:
         os.environ[THREAD_BUDGET] = str(max(1, int(resources.get("CPU", 0))))
         spec.start_logging()
 
-    async def __serve_build_asgi_app__(self) -> AccessMiddleware:
+    async def __serve_build_asgi_app__(self) -> AffinityMiddleware:
+        self._peers = peers = RayPeers()
+        ResponseStore.owner = peers.own_id
         config = self._spec.config
         try:
             self._spec.settle_in()
@@ -77,9 +82,11 @@ class Replica:
             raise LoadError(str(error)) from None  # the one kind that the driver looks for
         self._watching = asyncio.create_task(startup.watch())
         self._app = ReplicaApp(
-            startup.models, startup.repository, config.service, _ask_all, config.monitoring
+            startup.models, startup.repository, config.service, peers.replies, config.monitoring
         )
-        return AccessMiddleware(self._app, self._access, tells_id=False)  # the proxy does
+        guarded = AccessMiddleware(self._app, self._access, tells_id=False)  # Serve does
+        self._affinity = AffinityMiddleware(guarded, self._access, peers)
+        return self._affinity
 
     async def check_health(self) -> None:
         """Serve replaces a replica for which this raises."""
@@ -91,7 +98,15 @@ class Replica:
         return banner(self._startup.models, {"HTTP": url}, has_key=bool(self._access.key))
 
     async def own_reply(self, path: str) -> tuple[str, HttpReply]:
-        return serve.get_replica_context().replica_id.unique_id, await self._app.own_reply(path)
+        return self._peers.own_id, await self._app.own_reply(path)
+
+    async def bid(self, prefixes: Sequence[bytes]) -> Bid:
+        return self._affinity.bid(prefixes)
+
+    async def answer_peer(self, request: Request) -> AsyncIterator[list[Event]]:
+        async with aclosing(self._affinity.answer_peer(request)) as batches:
+            async for events in batches:
+                yield events
 
     async def __del__(self) -> None:
         """Serve awaits this, once the requests in flight have finished."""
@@ -99,17 +114,6 @@ class Replica:
             self._watching.cancel()
             await self._startup.models.stop()
             await asyncio.to_thread(self._app.monitoring.close)
-
-
-async def _ask_all(path: str) -> dict[str, HttpReply]:
-    """A replica that has died is left out."""
-    own = serve.get_replica_context()
-    asked = serve.get_deployment_handle(own.deployment, own.app_name).broadcast("own_reply", path)
-    try:
-        outcomes = await asked.results_async(timeout_s=_REPORT_SECONDS, return_exceptions=True)
-    except TimeoutError:
-        raise UnavailableError(f"A replica didn't answer within {_REPORT_SECONDS} s.") from None
-    return dict(each for each in outcomes if not isinstance(each, BaseException))
 
 
 def _with_keys_of_node(access: Access) -> Access:

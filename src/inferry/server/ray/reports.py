@@ -19,6 +19,8 @@ _STATISTICS = re.compile(r"/v2/models(/.+)?/stats")
 def merger(path: str) -> Callable[[Pages], bytes] | None:
     if path == "/metrics":
         return _merge_metrics
+    if path == "/api/ps":
+        return partial(_merge_json, _merge_loaded)
     if path == "/console/state":
         return partial(_merge_json, _merge_console)
     return partial(_merge_json, _merge_statistics) if _STATISTICS.fullmatch(path) else None
@@ -56,6 +58,12 @@ def _merge_console(states: list[Json]) -> Json:
         card["facts"]["replicas"] = len(states)
     # Each machine's monotonic clock starts at another time.
     return {**states[0], "clock": time.time(), "totals": totals}
+
+
+def _merge_loaded(pages: list[Json]) -> Json:
+    """A model is loaded until its last replica unloads it."""
+    models = sorted((x for page in pages for x in page["models"]), key=lambda x: x["expires_at"])
+    return {"models": list({model["name"]: model for model in models}.values())}
 
 
 def _merge_statistics(pages: list[Json]) -> Json:

@@ -1,8 +1,9 @@
 """The latest responses, which later requests can continue."""
 
+import secrets
 import threading
 from collections import OrderedDict
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import msgspec
 
@@ -10,6 +11,8 @@ from inferry.core import limits
 from inferry.core.bodies import Json
 from inferry.core.errors import NotFoundError, quote
 from inferry.protocols.openai.responses.request import Item
+
+_RANDOM_DIGITS = 32
 
 
 class _StoredResponse(NamedTuple):
@@ -26,10 +29,16 @@ class MissingResponseError(NotFoundError):
 class ResponseStore:
     """In memory. When it is full, those that were used longest ago make way."""
 
+    owner: ClassVar[str] = ""  # in a replica, its id, by which the others find its responses
+
     def __init__(self) -> None:
         self._entries: OrderedDict[str, _StoredResponse] = OrderedDict()
         self._bytes = 0
         self._lock = threading.Lock()
+
+    def new_digits(self) -> str:
+        """What the ids of a new response, and of its items, have in common."""
+        return self.owner + secrets.token_hex(_RANDOM_DIGITS // 2)
 
     def add(self, history: list[Item], response: Json) -> None:
         entry = _StoredResponse(msgspec.json.encode(history), msgspec.json.encode(response))
@@ -52,9 +61,7 @@ class ResponseStore:
         return msgspec.json.decode(history, type=list[Item]) + msgspec.convert(output, list[Item])
 
     def item(self, item_id: str) -> Item:
-        """An item's id is a prefix, the digits of its response's id, and its place."""
-        digits = "".join(item_id.split("_")[1:2])
-        for item in msgspec.json.decode(self.response(f"resp_{digits}"))["output"]:
+        for item in msgspec.json.decode(self.response(f"resp_{_digits(item_id)}"))["output"]:
             if item["id"] == item_id:
                 found: Item = msgspec.convert(item, Item)
                 return found
@@ -75,3 +82,13 @@ class ResponseStore:
                 )
             self._entries.move_to_end(response_id)
             return self._entries[response_id]
+
+
+def owner_of(any_id: str) -> str:
+    """The `owner` of the store that made a response or an item."""
+    return _digits(any_id)[:-_RANDOM_DIGITS]
+
+
+def _digits(any_id: str) -> str:
+    """An item's id is a prefix, the digits of its response's id, and its place."""
+    return "".join(any_id.split("_")[1:2])
