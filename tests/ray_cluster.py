@@ -1,7 +1,7 @@
 """A Ray cluster on this machine, in a network namespace that has nothing but loopback.
 
 Left to itself, Ray contacts addresses outside the machine. Run as a program, this file holds the
-namespace open, starts the nodes, and relays loopback ports outside it to Serve's within.
+namespace open, starts the nodes, and relays a loopback port outside it to Serve's within.
 """
 
 import asyncio
@@ -18,14 +18,13 @@ import tempfile
 import threading
 import time
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 from pathlib import Path
 
 import httpx
 import psutil
 
 ADDRESS = "127.0.0.1:6379"
-PORT, OTHER_PORT = 8000, 8001
+PORT = 8000
 URL = f"http://127.0.0.1:{PORT}"
 
 _SERVE = [sys.executable, "-c", "from ray.serve.scripts import cli; cli()"]
@@ -68,18 +67,16 @@ class Cluster:
             "RAY_health_check_period_ms": "500",  # finds a dead node sooner
             "RAY_raylet_start_wait_time_s": "180",
             "RAY_enable_worker_prestart": "0",
-            "SERVE_SOCKET_REUSE_PORT_ENABLED": "0",
         }
         files = {"CONFIG_FILE_LOC": "cfg", "SERVER_STATE_BASE": "", "SERVER_STATE_FILE": "state"}
         files |= {f"{name}SOCKET_PATH": name[:1] + "s" for name in ("", "EXPORTER_", "METRICS_")}
         for name, file in files.items():
             self.env[f"RAY_SERVE_HAPROXY_{name}"] = str(self.home / file)
         self._nodes = 0
-        outer = {port: socket.create_server(("127.0.0.1", 0)) for port in (PORT, OTHER_PORT)}
-        self.urls = {port: f"http://127.0.0.1:{x.getsockname()[1]}" for port, x in outer.items()}
-        descriptors = [stack.enter_context(each).fileno() for each in outer.values()]
-        command = [*UNSHARE, sys.executable, __file__, *map(str, descriptors)]
-        self._holder = self._keep(command, pass_fds=descriptors)
+        outer = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        self._url = f"http://127.0.0.1:{outer.getsockname()[1]}"
+        command = [*UNSHARE, sys.executable, __file__, str(outer.fileno())]
+        self._holder = self._keep(command, pass_fds=[outer.fileno()])
         assert self._holder.stdout.readline() == "lo\n"
 
     def start(self, *command, env=None, **options):
@@ -116,8 +113,8 @@ class Cluster:
         code = f"import ray.serve; ray.init({ADDRESS!r}); ray.serve.shutdown()"
         assert self.start(sys.executable, "-c", code).wait() == 0
 
-    def client(self, port=PORT, **options):
-        return httpx.Client(base_url=self.urls[port], timeout=120, trust_env=False, **options)
+    def client(self, **options):
+        return httpx.Client(base_url=self._url, timeout=120, trust_env=False, **options)
 
     def _order(self, *words):
         print(json.dumps(words), file=self._holder.stdin, flush=True)
@@ -137,7 +134,7 @@ def cluster():
         yield Cluster(stack)
 
 
-async def _relay(descriptors):
+async def _relay(descriptor):
     async def pump(reader, writer):
         with suppress(OSError):
             while data := await reader.read(1 << 16):
@@ -145,9 +142,9 @@ async def _relay(descriptors):
                 await writer.drain()
         writer.close()
 
-    async def relay(port, reader, writer):
+    async def relay(reader, writer):
         try:
-            replies, requests = await asyncio.open_connection("127.0.0.1", port)
+            replies, requests = await asyncio.open_connection("127.0.0.1", PORT)
         except OSError:
             writer.close()
         else:
@@ -155,8 +152,7 @@ async def _relay(descriptors):
 
     with socket.socket() as any_socket:
         fcntl.ioctl(any_socket, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
-    for port, descriptor in zip((PORT, OTHER_PORT), descriptors, strict=True):
-        await asyncio.start_server(partial(relay, port), sock=socket.socket(fileno=int(descriptor)))
+    await asyncio.start_server(relay, sock=socket.socket(fileno=descriptor))
     lines = Path("/proc/self/net/dev").read_text().splitlines()[2:]
     print(*(line.partition(":")[0].strip() for line in lines), flush=True)
     await asyncio.Future()
@@ -182,5 +178,5 @@ def _obey():
 
 
 if __name__ == "__main__":
-    threading.Thread(target=asyncio.run, args=[_relay(sys.argv[1:])], daemon=True).start()
+    threading.Thread(target=asyncio.run, args=[_relay(int(sys.argv[1]))], daemon=True).start()
     _obey()

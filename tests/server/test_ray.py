@@ -95,7 +95,7 @@ def deployed(cluster, endless):
         log.open("w") as errors,
         cluster.client(headers={"authorization": f"Bearer {KEY}"}) as http,
     ):
-        command = [*ON_RAY, endless, "functions.py:tell", *ON_DEMAND, *flags]
+        command = [*ON_RAY, endless, "functions.py:tell", *(f"{x}={x}" for x in ON_DEMAND), *flags]
         for _ in range(3):  # Serve gives its proxies a minute, which a busy machine can exceed
             http.process = cluster.start(*command, cwd=cluster.home, stderr=errors)
             http.banner = ""
@@ -381,11 +381,14 @@ def test_keys_and_origins_hold_and_no_log_has_a_key(http, cluster):
     assert status("/v2/health/live", authorization="") == 200
     assert http.post("/v2/repository/models/double/load").status_code == 403
     assert [status("/v1/models", origin=each) for each in (PAGE, "null")] == [200, 403]
-    logs = [cluster.home / "log", *filter(Path.is_file, cluster.logs.rglob("*"))]
-    text = b"".join(file.read_bytes() for file in logs)
+
+    def logged():
+        logs = [cluster.home / "log", *filter(Path.is_file, cluster.logs.rglob("*"))]
+        return b"".join(file.read_bytes() for file in logs)
+
+    wait_until(lambda: b"GET '/v1/models' 403" in logged())
     # Ray shows the command line on its dashboard.
-    text += Path(f"/proc/{http.process.pid}/cmdline").read_bytes()
-    assert b"GET '/v1/models' 403" in text
+    text = logged() + Path(f"/proc/{http.process.pid}/cmdline").read_bytes()
     assert not any(key.encode() in text for key in (KEY, ADMIN_KEY))
 
 
@@ -484,12 +487,12 @@ def test_a_replica_that_cannot_load_ends_the_command_with_the_cause(cluster):
 def test_behind_the_python_proxy_too_a_conversation_finds_its_replica(cluster, endless):
     """HAProxy can't reach the replicas at this host."""
     cluster.shut_down_serve()
-    flags = ["--replicas=2", "--host=localhost", f"--http-port={ray_cluster.OTHER_PORT}"]
+    flags = ["--replicas=2", "--host=localhost"]
     with (log := cluster.home / "python.log").open("w") as errors:
         process = cluster.start(*ON_RAY, endless, *flags, stderr=errors)
     assert any("curl" in line for line in process.stdout), log.read_text()
     assert "couldn't reach every replica at localhost" in log.read_text()
-    with cluster.client(ray_cluster.OTHER_PORT) as http:
+    with cluster.client() as http:
         check_that_conversations_find_their_prefixes(http)
         check_that_responses_are_found(http)
     process.terminate()

@@ -102,7 +102,7 @@ def _proxies(options: dict[str, Any]) -> Iterator[None]:
         except RayError as error:
             raise LoadError(
                 f"Serve can't listen on {join(options['host'], options['port'])}: "
-                f"{_last_line(str(error))} Choose another --host or --http-port."
+                f"{_cause_in(str(error))} Choose another --host or --http-port."
             ) from None
         yield
     finally:
@@ -160,5 +160,7 @@ def _deployed_at() -> float | None:
     return status.last_deployed_time_s if (status := _status()) else None
 
 
-def _last_line(text: str) -> str:
-    return text.strip().rpartition("\n")[2]
+def _cause_in(text: str) -> str:
+    """A traceback ends with its cause. HAProxy's output has it earlier."""
+    found = re.search(r"cannot bind socket \((.*?)\)", text)
+    return f"{found[1]}." if found else text.strip().rpartition("\n")[2]

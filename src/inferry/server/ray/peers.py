@@ -3,7 +3,7 @@
 import asyncio
 import uuid
 from collections.abc import AsyncGenerator, Collection, Sequence
-from typing import Any
+from typing import Any, cast
 
 from ray import serve
 from ray.exceptions import RayError
@@ -24,7 +24,8 @@ class RayPeers:
     def __init__(self) -> None:
         own = serve.get_replica_context()
         self.own_id: str = own.replica_id.unique_id
-        self._handle: Any = serve.get_deployment_handle(own.deployment, own.app_name)
+        handle = serve.get_deployment_handle(own.deployment, own.app_name)
+        self._handle = cast(Any, handle)
         self._router = self._handle._init_router()._asyncio_router  # which follows the replicas
         self._late: dict[str, asyncio.Task[Bid | None]] = {}
 

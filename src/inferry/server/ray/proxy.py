@@ -7,7 +7,6 @@ children, and inherit that, so no node needs a setting.
 import logging
 import os
 import socket
-from collections.abc import Mapping
 from typing import Any
 
 import ray
@@ -63,13 +62,13 @@ def warn_of_python_proxy(reason: str) -> None:
     )
 
 
-def _settings() -> Mapping[str, str]:
+def _settings() -> dict[str, str]:
     return {name: os.environ[name] for name in (HAPROXY, *_DEFAULTS) if name in os.environ}
 
 
 def _inspect_node(http_port: int) -> tuple[dict[str, str], str]:
     """Runs on the head. Returns its settings, and what would keep HAProxy from starting there."""
-    return dict(_settings()), _obstacle_of_node(http_port)
+    return _settings(), _obstacle_of_node(http_port)
 
 
 def _obstacle_of_node(http_port: int) -> str:
