@@ -28,8 +28,9 @@ wrk.method = 'POST'; wrk.body = '1'
 function done(summary, latency) print('median', latency:percentile(50)) end
 """
 ADD_ONE = f"""
-import sys, ray, ray.serve
+import logging, sys, ray, ray.serve
 from inferry.cli.ray import build
+logging.disable(logging.WARNING)  # which would be of a proxy that it doesn't start
 ray.init({ray_cluster.ADDRESS!r}, log_to_driver=False)
 ray.serve.run(build({{"models": sys.argv[1]}}), name="one", route_prefix="/1")
 """

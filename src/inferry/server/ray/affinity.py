@@ -88,7 +88,7 @@ class AffinityMiddleware:
         body, digests = await _read(exchange)
         request = Request({name: scope[name] for name in _SCOPE if name in scope}, events, digests)
         owner = self._owner(exchange.path, body)
-        is_empty = not (body.get("prompt") or body.get("messages"))
+        is_empty = not any(map(body.get, ("messages", "prompt", "images")))
         del body  # which the route reads again, and counts against the memory budget
         if owner:
             if not await self._forward(owner, request, send):
