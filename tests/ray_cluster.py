@@ -1,7 +1,7 @@
 """A Ray cluster on this machine, in a network namespace that has nothing but loopback.
 
 Left to itself, Ray contacts addresses outside the machine. Run as a program, this file holds the
-namespace open, starts the nodes, and relays a Unix socket to the port on which Serve listens.
+namespace open, starts the nodes, and relays a loopback port outside it to Serve's within.
 """
 
 import asyncio
@@ -54,7 +54,7 @@ class Cluster:
         # Not under pytest's folder, whose name is too long for Ray's sockets.
         self.home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ray")))
         (self.home / "ray_bootstrap_config.yaml").write_text("{}")  # or it asks for cloud metadata
-        self._socket, self.logs = str(self.home / "http"), self.home / "ray/session_latest/logs"
+        self.logs = self.home / "ray/session_latest/logs"
         self.env = {
             **{name: value for name, value in os.environ.items() if not name.startswith("RAY_")},
             "HOME": str(self.home),
@@ -67,19 +67,17 @@ class Cluster:
             "RAY_health_check_period_ms": "500",  # finds a dead node sooner
             "RAY_raylet_start_wait_time_s": "180",
             "RAY_enable_worker_prestart": "0",
-            "SERVE_SOCKET_REUSE_PORT_ENABLED": "0",
         }
-        self._nodes = 0
-        self._holder = self._keep([*UNSHARE, sys.executable, __file__, self._socket])
-        assert self._holder.stdout.readline() == "lo\n"
-
-    def use_haproxy(self):
-        """In place of Serve's proxy in Python. Call it before the first node is added."""
         files = {"CONFIG_FILE_LOC": "cfg", "SERVER_STATE_BASE": "", "SERVER_STATE_FILE": "state"}
         files |= {f"{name}SOCKET_PATH": name[:1] + "s" for name in ("", "EXPORTER_", "METRICS_")}
-        self.env["RAY_SERVE_ENABLE_HA_PROXY"] = "1"
         for name, file in files.items():
             self.env[f"RAY_SERVE_HAPROXY_{name}"] = str(self.home / file)
+        self._nodes = 0
+        outer = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        self._url = f"http://127.0.0.1:{outer.getsockname()[1]}"
+        command = [*UNSHARE, sys.executable, __file__, str(outer.fileno())]
+        self._holder = self._keep(command, pass_fds=[outer.fileno()])
+        assert self._holder.stdout.readline() == "lo\n"
 
     def start(self, *command, env=None, **options):
         user = [] if _IS_ROOT else ["--user", "--preserve-credentials"]
@@ -111,9 +109,12 @@ class Cluster:
             while not ((reply := http.get("/-/routes")).is_success and routes <= {*reply.json()}):
                 time.sleep(0.1)
 
+    def shut_down_serve(self):
+        code = f"import ray.serve; ray.init({ADDRESS!r}); ray.serve.shutdown()"
+        assert self.start(sys.executable, "-c", code).wait() == 0
+
     def client(self, **options):
-        transport = httpx.HTTPTransport(uds=self._socket)
-        return httpx.Client(transport=transport, base_url=URL, timeout=120, **options)
+        return httpx.Client(base_url=self._url, timeout=120, trust_env=False, **options)
 
     def _order(self, *words):
         print(json.dumps(words), file=self._holder.stdin, flush=True)
@@ -133,7 +134,7 @@ def cluster():
         yield Cluster(stack)
 
 
-async def _relay(path):
+async def _relay(descriptor):
     async def pump(reader, writer):
         with suppress(OSError):
             while data := await reader.read(1 << 16):
@@ -151,7 +152,7 @@ async def _relay(path):
 
     with socket.socket() as any_socket:
         fcntl.ioctl(any_socket, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
-    await asyncio.start_unix_server(relay, path)
+    await asyncio.start_server(relay, sock=socket.socket(fileno=descriptor))
     lines = Path("/proc/self/net/dev").read_text().splitlines()[2:]
     print(*(line.partition(":")[0].strip() for line in lines), flush=True)
     await asyncio.Future()
@@ -177,5 +178,5 @@ def _obey():
 
 
 if __name__ == "__main__":
-    threading.Thread(target=asyncio.run, args=[_relay(sys.argv[1])], daemon=True).start()
+    threading.Thread(target=asyncio.run, args=[_relay(int(sys.argv[1]))], daemon=True).start()
     _obey()
