@@ -93,7 +93,7 @@ def test_errors_have_anthropics_shape(messages, monkeypatch):
         messages.create(**REQUEST | {"model": "other"})
     assert caught.value.body["error"]["type"] == "not_found_error"
     picture = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
-    with pytest.raises(anthropic.BadRequestError, match=r"messages\[0\].content\[0\].type.*image"):
+    with pytest.raises(anthropic.BadRequestError, match=r"messages\[0\].content\[0\] is a picture"):
         messages.create(**REQUEST | {"messages": [{"role": "user", "content": [picture]}]})
     monkeypatch.setattr(Sampler, "plan_draw", None)
     with pytest.raises(anthropic.APIStatusError, match="api_error"):

@@ -248,5 +248,5 @@ def test_listening_beyond_loopback_without_a_key_warns(models, flags, warns):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, text=True, **pipes) as process:
         first = process.stdout.readline()
-        process.kill()
+        process.terminate()  # which lets it finish its log
         assert (first[:9], "Set --api-key" in process.stderr.read()) == ("Listening", warns)

@@ -98,7 +98,7 @@ def test_a_setting_that_the_engine_lacks_and_a_recurrent_cache(tmp_path, caplog)
     with inferry.Generator(tmp_path, precision="fp32", step_tokens=16) as generator:
         assert generator.generate(ids, **GREEDY).token_ids == continued(made, ids)
     assert "doesn't implement position_embedding_type = 'nope'" in caplog.text
-    assert "runs on transformers: texts run one at a time" in caplog.text
+    assert "runs on transformers: inputs run one at a time" in caplog.text
 
 
 def test_an_encoder_decoder(tmp_path):

@@ -106,15 +106,15 @@ def loader(
     gathered.read_parameters()
     arguments = gathered.arguments()
     report.raise_errors()
+    return partial(_load, config.name, file, **arguments, allow_pickle=config.name in pickles)
 
-    def load() -> Runtime:
-        try:
-            return Runtime(file, **arguments, allow_pickle=config.name in pickles)
-        except PickleError as error:
-            flag = f"--allow-pickle {shlex.quote(config.name)}"
-            raise PickleError(f"{error} If you trust it, start with {flag}.") from None
 
-    return load
+def _load(name: str, file: Path, /, **arguments: Any) -> Runtime:
+    try:
+        return Runtime(file, **arguments)
+    except PickleError as error:
+        flag = f"--allow-pickle {shlex.quote(name)}"
+        raise PickleError(f"{error} If you trust it, start with {flag}.") from None
 
 
 def default_batch_size(config: Message, runtime: Runtime, usual: int, report: Report) -> int:

@@ -1,6 +1,5 @@
 """From an answer's events to a response's items, and to the events that tell of them."""
 
-import secrets
 import time
 from collections.abc import Iterable, Iterator
 from itertools import count
@@ -54,7 +53,7 @@ class ResponseTranslator(Translator):
         super().__init__([prompt], sampling, streams=request.stream)
         self._store = store if request.store else None
         self._tokenizer = model.tokenizer
-        self._digits = secrets.token_hex(16)
+        self._digits = store.new_digits()
         self._numbers = count()
         self._items: list[Json] = []
         self._open: _Kind | None = None  # the kind of the last item, until it is done
