@@ -36,8 +36,9 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def main() -> int:
-    arguments, answers = parse_arguments(), Answers()
+    arguments = parse_arguments()
     folder, rng = Path(tempfile.mkdtemp(prefix="inferry-soak-")), Random(arguments.seed)
+    answers = Answers(folder / "small")
     verdicts: list[Verdict] = []
     gc.freeze()  # or the clients' own pauses would be taken for the server's
     with started(folder, answers, sabotage=arguments.sabotage) as server:

@@ -11,11 +11,13 @@ from soak import footprint, health, leavers
 from soak.footprint import Footprint
 from soak.ledger import Ledger, Verdict
 from soak.mishaps import MISHAPS
-from soak.models import IN_REPOSITORY, Answers
+from soak.models import RELOADABLE, Answers
+from soak.rollouts import FIRST_PLAN
 from soak.server import Server
 from soak.ways import WAYS, Client, open_channel
 
 _CLIENTS, _LEAVERS = 3, 4  # the first for each kind of model
+_FEWER_CLIENTS = {"transcriber": 1}  # whose encoder would take all the cores
 _CANCELLED_SHARE = 0.1
 _ROUND_SECONDS, _FEWEST_ROUNDS = 30, 4
 
@@ -43,10 +45,15 @@ class Soak:
                 f"{now.threads} threads, {now.handles} handles, {now.objects:,} objects",
                 file=sys.stderr,
             )
+        copies = self._server.metric("inferry_shadow_requests_total", outcome="different")
+        spans = self._server.collector.num_spans
         return [
-            ledger.some_of("mishaps", "kills", "reloads", "unloads"),
+            ledger.some_of("mishaps", "kills", "reloads", "unloads", "rollouts"),
+            ledger.some_of("kinds of model", *WAYS),
             ledger.some_of("clients that left", *leavers.STAGES, "by cancelling"),
             *ledger.verdicts(),
+            Verdict("shadow copies", copies > 0, f"{copies:,.0f} were compared"),
+            Verdict("spans", spans > 0, f"{spans:,} reached the collector"),
             ledger.none_of("unrest", "work left over at rest"),
             Verdict("slowest health check", max(waits) < health.SECONDS, f"{max(waits):.2f} s"),
             *footprint.verdicts(footprints),
@@ -54,12 +61,14 @@ class Soak:
 
     async def _round(self) -> None:
         async with open_channel(self._server) as channel:
-            clients = [self._ask(kind, channel) for kind in WAYS for _ in range(_CLIENTS)]
+            kinds = [kind for kind in WAYS for _ in range(_FEWER_CLIENTS.get(kind, _CLIENTS))]
+            clients = [self._ask(kind, channel) for kind in kinds]
             await asyncio.gather(*clients, *(self._leave() for _ in range(_LEAVERS)), self._upset())
 
     async def _renew(self) -> None:
         """Reloads the rough models, so that each measurement finds them in the same state."""
-        await asyncio.gather(*(self._server.load(f"rough_{kind}") for kind in IN_REPOSITORY))
+        FIRST_PLAN.write(self._server.root / "rough_rollout")
+        await asyncio.gather(*(self._server.load(f"rough_{kind}") for kind in RELOADABLE))
         await asyncio.sleep(1.5)  # in which those that they replace are stopped
         if unrest := await self._server.comes_to_rest():
             self._ledger.note("unrest", unrest)
@@ -72,7 +81,8 @@ class Soak:
                 request = self._ledger.follow(model, rng.choice(WAYS[kind])(client, model))
                 patience = rng.uniform(0.002, 0.03) if rng.random() < _CANCELLED_SHARE else None
                 try:
-                    await asyncio.wait_for(request, patience)
+                    if await asyncio.wait_for(request, patience) == "right":
+                        self._ledger.note(kind)
                 except asyncio.TimeoutError:
                     self._ledger.note("by cancelling")
 

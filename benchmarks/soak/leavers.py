@@ -10,14 +10,16 @@ from typing import Any
 
 import h2.connection
 import numpy as np
+from pictures import address
 
+from soak.chats import CHAT_APIS
 from soak.models import SAMPLING, Answers
 from soak.server import Server
 from soak.ways import tensor_message, tensor_request, text_message
 
 STAGES = ("mid-body", "mid-wait", "mid-stream")
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
-_SIGNS_OF_A_STREAM = (b"data: ", b"triton_final_response")
+_SIGNS_OF_A_STREAM = (b"data: ", b'"done":', b"triton_final_response")
 
 
 async def leave(server: Server, answers: Answers, rng: Random) -> str:
@@ -61,7 +63,10 @@ def _requests(
     tensors = f"{copy}_{rng.choice(['onnx', 'python', 'ensemble'])}"
     prompt, x = rng.choice(answers.completions)[0], rng.choice(answers.rows)[0][None]
     texts = [text for text, _ in rng.choices(answers.vectors, k=8)]
+    kind, api = rng.choice(list(answers.chats)), rng.choice(CHAT_APIS)
+    chat = rng.choice(answers.chats[kind])
     streams = [
+        post(api.path, model=f"{copy}_{kind}{chat.suffix}", stream=True, **api.fields(chat)),
         post("/v1/completions", model=generator, prompt=prompt, stream=True, **SAMPLING),
         post(f"/v2/models/{generator}/generate_stream", text_input=prompt, **SAMPLING),
         post(f"/v2/models/{decoupled}/generate_stream", x=10**6),
@@ -71,6 +76,8 @@ def _requests(
     others = [
         post("/v1/completions", model=generator, prompt=prompt, **SAMPLING),
         post("/v1/embeddings", model=f"{copy}_embedder", input=texts),
+        post("/v1/classify", model=f"{copy}_classifier", input=address(answers.labels[0][0])),
+        post(f"/v2/models/{copy}_rollout/generate", x=[1, 2, 3, 4]),
         (server.http.port, server.http.request(f"/predict/{copy}_function", b"1" * 15)),
         (server.http.port, tensor_request(server.http, tensors, x)),
         call("ModelInfer", tensor_message(tensors, "x", "FP32", x)),

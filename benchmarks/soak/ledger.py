@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Iterable, Iterator
 from contextlib import contextmanager
@@ -10,6 +11,8 @@ from typing import NamedTuple
 
 from soak.server import PATIENCE
 from soak.ways import AnsweredError, WrongAnswerError
+
+_FAULTS_SHOWN = 100  # of each kind, as they happen
 
 
 class Verdict(NamedTuple):
@@ -59,6 +62,8 @@ class Ledger:
     def note(self, outcome: str, example: str = "") -> str:
         self.counts[outcome] += 1
         self._first.setdefault(outcome, example)
+        if example and outcome != "excused" and self.counts[outcome] <= _FAULTS_SHOWN:
+            print(f"{outcome}: {example}", file=sys.stderr)
         return outcome
 
     def none_of(self, outcome: str, check: str, otherwise: str = "none") -> Verdict:

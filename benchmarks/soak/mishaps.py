@@ -1,6 +1,7 @@
 """What is done to the rough models while they serve."""
 
 import asyncio
+import json
 from contextlib import suppress
 from random import Random
 
@@ -8,7 +9,8 @@ import psutil
 
 from inferry.tools.bench.client import RefusedError
 from soak.ledger import Ledger
-from soak.models import IN_REPOSITORY, IN_WORKERS
+from soak.models import IN_REPOSITORY, IN_WORKERS, RELOADABLE
+from soak.rollouts import PLANS
 from soak.server import PATIENCE, Server
 
 
@@ -27,7 +29,7 @@ async def kill(server: Server, ledger: Ledger, rng: Random) -> None:
 
 async def reload(server: Server, ledger: Ledger, rng: Random) -> None:
     """This excuses no error."""
-    await server.load(f"rough_{rng.choice(IN_REPOSITORY)}")
+    await server.load(f"rough_{rng.choice(RELOADABLE)}")
     ledger.note("reloads")
 
 
@@ -40,6 +42,19 @@ async def unload(server: Server, ledger: Ledger, rng: Random) -> None:
     ledger.note("unloads")
 
 
+async def rollout(server: Server, ledger: Ledger, rng: Random) -> None:
+    """This excuses no error, and the new plan must hold as soon as it is loaded."""
+    name, plan = "rough_rollout", rng.choice(PLANS)
+    plan.write(server.root / name)
+    await server.load(name, afresh=False)
+    weighted = [version for version, weight in plan.weights.items() if weight]
+    for route, allowed in (("generate", weighted), ("versions/stable/generate", [plan.stable])):
+        answer = json.loads(await server.ask(f"/v2/models/{name}/{route}", b'{"x": [1, 2, 3, 4]}'))
+        if int(answer["model_version"]) not in allowed:
+            ledger.note("wrong", f"version {answer['model_version']} at {route}, under {plan}")
+    ledger.note("rollouts")
+
+
 async def _until_healthy(server: Server) -> None:
     while True:
         await asyncio.sleep(0.2)
@@ -48,4 +63,4 @@ async def _until_healthy(server: Server) -> None:
             return
 
 
-MISHAPS = (kill, reload, unload)
+MISHAPS = (kill, rollout, reload, rollout, unload)

@@ -13,12 +13,16 @@ import zoo
 
 import inferry
 from inferry.engine.hub import locate
+from soak import rollouts, small_models
 
 CHECKPOINTS = {
     "generator": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "embedder": "sentence-transformers/all-MiniLM-L6-v2",
 }
-IN_REPOSITORY = (*CHECKPOINTS, "onnx", "python", "decoupled", "ensemble")
+_SMALL = ("vision", "classifier", "table")
+IN_REPOSITORY = (*CHECKPOINTS, *_SMALL, "onnx", "python", "decoupled", "ensemble", "rollout")
+ON_DEMAND = ("adapted", "transcriber")  # which need settings of their own
+RELOADABLE = (*IN_REPOSITORY, *ON_DEMAND)
 IN_WORKERS = ("python", "decoupled", "ensemble", "function")
 PRECISION = "int8"
 SAMPLING = {"max_tokens": 12, "temperature": 0, "ignore_eos": True}
@@ -30,7 +34,9 @@ _LAYERS, _CHOICES = 4, 48
 class Answers:
     """The engine's are those of a request that runs alone, which batching must not change."""
 
-    def __init__(self) -> None:
+    def __init__(self, folder: Path) -> None:
+        """The small models are made in `folder`."""
+        self.folder = folder
         words, rng = _PROSE.read_text().split(), random.Random(0)
 
         def passage(least: int, most: int) -> str:
@@ -40,6 +46,13 @@ class Answers:
         with inferry.Generator(CHECKPOINTS["generator"], precision=PRECISION) as generator:
             prompts = [passage(3, 40) for _ in range(_CHOICES)]
             self.completions = [(p, generator.generate(p, **SAMPLING).text) for p in prompts]
+        plain = small_models.plain_chats(CHECKPOINTS["generator"], prompts, PRECISION)
+        self.chats = {"generator": plain}
+        self.chats["vision"] = small_models.make_vision_chat(folder / "vision", prompts, PRECISION)
+        self.chats["adapted"] = small_models.make_adapted(folder / "adapted", prompts, PRECISION)
+        self.labels = small_models.make_classifier(folder / "classifier", PRECISION)
+        self.records = small_models.make_table(folder / "table")
+        self.transcripts = small_models.transcripts(PRECISION)
         with inferry.Embedder(CHECKPOINTS["embedder"], precision=PRECISION) as embedder:
             texts = [passage(10, 100) for _ in range(_CHOICES)]
             self.vectors = [(text, embedder.embed(text)) for text in texts]
@@ -58,12 +71,15 @@ def write_repository(root: Path, answers: Answers) -> None:
     queue = f"dynamic_batching {{ default_queue_policy {{ max_queue_size: {QUEUE} }} }}"
     batched = f"max_batch_size: {BATCH} {queue}\n"
     two = "instance_group { kind: KIND_CPU count: 2 }"
+    sources = {kind: locate(checkpoint, vet=bool) for kind, checkpoint in CHECKPOINTS.items()}
+    sources |= {kind: answers.folder / kind for kind in _SMALL}
     for copy in ("calm", "rough"):
-        for kind, checkpoint in CHECKPOINTS.items():
+        for kind, source in sources.items():
             (folder := root / f"{copy}_{kind}").mkdir()
-            (folder / "1").symlink_to(locate(checkpoint, vet=bool))
+            (folder / "1").symlink_to(source)
             (folder / "config.pbtxt").touch()
         _write_onnx(zoo.folder(root, f"{copy}_onnx", batched) / "1", answers.weights)
+        rollouts.write_model(root, f"{copy}_rollout", batched)
         zoo.python(root, f"{copy}_python", "scale", batched + zoo.XY + two, factor=2, seconds=0.04)
         zoo.python(root, f"{copy}_decoupled", "count", zoo.COUNT, pause=0.005)
         zoo.ensemble(
@@ -73,6 +89,20 @@ def write_repository(root: Path, answers: Answers) -> None:
             zoo.step("calm_onnx", {"x": "x"}, {"y": "middle"}),
             zoo.step(f"{copy}_python", {"x": "middle"}, {"y": "y"}),
         )
+
+
+def write_config(file: Path, answers: Answers) -> None:
+    base = answers.folder / "adapted"
+    lines = ["cache-tokens = 1024"]  # so that it fills in the warm-up, and sequences are paused
+    for copy in ("calm", "rough"):
+        lines += [f"[models.{copy}_adapted]", "on-demand = true"]
+        lines += [f"lora = {small_models.adapters_of(f'{copy}_adapted', base)}"]
+        lines += [
+            f"[models.{copy}_transcriber]",
+            "on-demand = true",
+            "cache-tokens = 4096",
+        ]  # for two windows
+    file.write_text("\n".join(lines))
 
 
 def _write_onnx(folder: Path, weights: np.ndarray) -> None:

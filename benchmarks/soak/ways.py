@@ -8,10 +8,17 @@ from typing import Any
 
 import grpc
 import numpy as np
+from pictures import address
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
+from inferry.core.data_urls import data_address
+from inferry.protocols.tfserving_grpc.methods import PREDICT
+from inferry.protocols.tfserving_grpc.tensors import write_tensor
+from inferry.repository.tfserving.protos import message_class
 from inferry.tools.bench.client import Address, ClientConnection, RefusedError
+from soak.chats import CHAT_APIS
 from soak.models import BATCH, SAMPLING, Answers
+from soak.rollouts import SHADOWS
 from soak.server import PATIENCE, Server
 
 _STATUSES = {"NOT_FOUND": 404, "INTERNAL": 500, "UNAVAILABLE": 503}
@@ -72,6 +79,7 @@ class Client:
     ) -> None:
         self._connection = ClientConnection(server.http, 2 * PATIENCE)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        self._predict = channel.unary_unary(PREDICT)
         self._answers, self._rng, self._is_heavy = answers, rng, heavy
         self.close = self._connection.close
 
@@ -97,13 +105,40 @@ class Client:
 
     async def generate_over_grpc(self, model: str) -> None:
         prompt, wanted = self._rng.choice(self._answers.completions)
-        response = await self._call(text_message(model, prompt, streams=False))
+        response = await _answered(
+            self._stub.ModelInfer(text_message(model, prompt, streams=False))
+        )
         expect(response.raw_output_contents[0][4:].decode(), wanted)
 
     async def generate_on_a_stream(self, model: str) -> None:
         prompt, wanted = self._rng.choice(self._answers.completions)
         (pieces,) = await self._stream([text_message(model, prompt, streams=True)])
         expect(b"".join(piece[4:] for piece in pieces).decode(), wanted)
+
+    async def chat(self, model: str) -> None:
+        api, streams = self._rng.choice(CHAT_APIS), self._rng.random() < 0.5
+        chat = self._rng.choice(self._answers.chats[model.partition("_")[2]])
+        fields = {"model": model + chat.suffix, "stream": streams, **api.fields(chat)}
+        body = await self._post(api.path, **fields)
+        if streams:
+            events = _events(body)
+            expect("".join(map(api.piece, events)), chat.answer)
+            expect([*map(api.is_last, events)], [False] * (len(events) - 1) + [True])
+        else:
+            expect(api.whole(json.loads(body)), chat.answer)
+
+    async def classify(self, model: str) -> None:
+        files, wanted = zip(*self._some(self._answers.labels), strict=True)
+        body = await self._post("/v1/classify", model=model, input=[*map(address, files)])
+        got = [
+            [(x["label"], x["score"]) for x in row["labels"]] for row in json.loads(body)["data"]
+        ]
+        expect(got, wanted)
+
+    async def transcribe(self, model: str) -> None:
+        file, wanted = self._rng.choice(self._answers.transcripts)
+        fields = {"model": model, "file": data_address(file), "temperature": 0}
+        expect(json.loads(await self._post("/v1/audio/transcriptions", **fields))["text"], wanted)
 
     async def embed(self, model: str) -> None:
         texts, wanted = zip(*self._some(self._answers.vectors), strict=True)
@@ -126,7 +161,30 @@ class Client:
 
     async def infer_over_grpc(self, model: str) -> None:
         x, check = self._rows(model)
-        check((await self._call(tensor_message(model, "x", "FP32", x))).raw_output_contents[0])
+        response = await _answered(self._stub.ModelInfer(tensor_message(model, "x", "FP32", x)))
+        check(response.raw_output_contents[0])
+
+    async def infer_as_tf_serving(self, model: str) -> None:
+        x, check = self._rows(model)
+        request = message_class("PredictRequest")(model_spec={"name": model})
+        write_tensor(x, request.inputs.add(name="x").contents)
+        content = await _answered(self._predict(request.SerializeToString()))
+        y = message_class("PredictResponse").FromString(content).outputs["y"]
+        check(np.array(y.float_val, np.float32).tobytes())
+
+    async def infer_on_some_version(self, model: str) -> None:
+        x = np.full((self._rng.randint(1, BATCH), 4), self._rng.randrange(1, 10**6), np.float32)
+        message = tensor_message(model, "x", "FP32", x)
+        message.model_version = self._rng.choice(["", "", "stable"])
+        response = await _answered(self._stub.ModelInfer(message))
+        version = int(response.model_version)
+        expect(version in SHADOWS, False)
+        expect(np.frombuffer(response.raw_output_contents[0], np.float32), version * x.ravel())
+
+    async def score_rows(self, model: str) -> None:
+        rows, wanted = zip(*self._some(self._answers.records), strict=True)
+        body = await self._post(f"/v1/models/{model}:predict", instances=rows)
+        expect([each["predict_proba"] for each in json.loads(body)["predictions"]], wanted, 1e-6)
 
     async def infer_on_a_stream(self, model: str) -> None:
         asked = [self._rows(model) for _ in range(3)]
@@ -171,12 +229,6 @@ class Client:
                 raise
             raise AnsweredError(error, error.status) from None
 
-    async def _call(self, message: Any) -> Any:
-        try:
-            return await self._stub.ModelInfer(message)
-        except grpc.aio.AioRpcError as error:
-            raise AnsweredError(error.details(), _STATUSES.get(error.code().name)) from None
-
     async def _stream(self, messages: list[Any]) -> list[list[bytes]]:
         """The first output of each response to each. Each must get exactly one that is final."""
 
@@ -204,8 +256,16 @@ class Client:
         return pieces
 
 
+async def _answered(call: Awaitable[Any]) -> Any:
+    try:
+        return await call
+    except grpc.aio.AioRpcError as error:
+        raise AnsweredError(error.details(), _STATUSES.get(error.code().name)) from None
+
+
 def _events(body: bytes) -> list[Any]:
-    lines = [line.removeprefix(b"data: ") for line in body.split(b"\n\n")]
+    """Server-sent, or as lines of JSON."""
+    lines = [x.removeprefix(b"data: ") for x in body.split(b"\n") if not x.startswith(b"event: ")]
     events = [json.loads(line) for line in lines if line not in (b"", b"[DONE]")]
     if errors := [event["error"] for event in events if "error" in event]:
         expect(errors, [events[-1].get("error")])
@@ -216,6 +276,7 @@ def _events(body: bytes) -> list[Any]:
 Way = Callable[[Client, str], Awaitable[None]]
 
 _TENSORS = [Client.infer, Client.infer_in_json, Client.infer_over_grpc, Client.infer_on_a_stream]
+_TENSORS += [Client.infer_as_tf_serving]
 WAYS: dict[str, list[Way]] = {
     "generator": [
         Client.complete,
@@ -223,7 +284,14 @@ WAYS: dict[str, list[Way]] = {
         Client.generate_in_pieces,
         Client.generate_over_grpc,
         Client.generate_on_a_stream,
+        *[Client.chat] * 3,
     ],
+    "vision": [Client.chat],
+    "adapted": [Client.chat],
+    "classifier": [Client.classify],
+    "transcriber": [Client.transcribe],
+    "table": [Client.score_rows],
+    "rollout": [Client.infer_on_some_version],
     "embedder": [Client.embed],
     "onnx": _TENSORS,
     "python": _TENSORS,
