@@ -303,10 +303,13 @@ def test_a_file_that_is_cut_off_is_refused(name, tmp_path):
             inferry.Runtime(file)
 
 
-def test_only_all_of_a_ubjson_file_is_whole():
-    content = bytes(xgboost.train({}, xgboost.DMatrix(X[:4], X[:4, 0]), 1).save_raw("ubj"))
-    whole = [size for size in range(len(content) + 1) if ubjson.is_whole(content[:size])]
-    assert whole == [len(content)]
+def test_only_all_of_a_ubjson_file_is_read():
+    model = xgboost.train({}, xgboost.DMatrix(X[:4], X[:4, 0]), 1)
+    content, expected = bytes(model.save_raw("ubj")), json.loads(model.save_raw("json"))
+    assert ubjson.decode(content)["learner"]["objective"] == expected["learner"]["objective"]
+    for size in range(len(content)):
+        with pytest.raises(ValueError):  # noqa: PT011 - NumPy words some of them
+            ubjson.decode(content[:size])
 
 
 @pytest.mark.parametrize("name", ["m.json", "m.txt"])

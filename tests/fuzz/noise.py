@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from itertools import pairwise
 
 import hypothesis
@@ -99,6 +100,21 @@ def spoiled_bytes(draw, good):
         end = start + draw(st.sampled_from([0, 1, 1, 4, len(content)]))
         content[start:end] = draw(st.sampled_from([b"", *_BITS]) | st.binary(max_size=4))
     return bytes(content)
+
+
+_WORDS = [str(each).encode() for each in (*_NUMBERS, -2, 7, 40, 10**6, 2**31 - 1, "9" * 5000)]
+_WORDS += [b"", b"nan", b"inf", b"true", b"a", b"..", b"~a", b"\\0", b"[1]", b"1 1", b"1979-05-27"]
+_WORDS += ["²".encode(), "٢".encode(), b"a" * 300, b"[" * 2000, b"XFD1048576"]
+
+
+@st.composite
+def spoiled_words(draw, good):
+    """With some words or numbers replaced, which mostly leaves its syntax whole."""
+    pieces = re.split(rb"([\w.+-]+)", good)
+    for _ in range(draw(st.sampled_from([1, 1, 1, 2, 3]))):
+        place = 2 * draw(st.sampled_from(range(len(pieces) // 2))) + 1
+        pieces[place] = draw(st.sampled_from(_WORDS) | st.sampled_from(pieces[1::2]))
+    return b"".join(pieces)
 
 
 def spoiled_json(good):

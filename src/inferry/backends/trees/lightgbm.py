@@ -8,8 +8,9 @@ from typing import Any
 import lightgbm
 
 from inferry.backends.base import Options
-from inferry.backends.formats import ModelFile, damaged
+from inferry.backends.formats import ModelFile
 from inferry.backends.trees.boosting import BoostedTrees, Booster
+from inferry.backends.trees.soundness import check_lightgbm
 from inferry.backends.trees.table import Column
 from inferry.core.tensors import Array
 
@@ -25,8 +26,7 @@ def load(file: ModelFile, options: Options) -> BoostedTrees:
 def read_model(path: Path) -> Any:
     """LightGBM finds each tree by `tree_sizes`, and aborts if an editor or Git has changed one."""
     text = path.read_text("utf-8-sig").strip() + "\n"
-    if "\nend of parameters" not in text:
-        raise damaged(path, "a LightGBM model")
+    check_lightgbm(path, text)
     return lightgbm.Booster(model_str=re.sub(r"\ntree_sizes=.*", "", text, count=1))
 
 

@@ -14,8 +14,8 @@ import xgboost
 
 from inferry.backends.base import Options
 from inferry.backends.formats import ModelFile, damaged
-from inferry.backends.trees import ubjson
 from inferry.backends.trees.boosting import BoostedTrees, Booster
+from inferry.backends.trees.soundness import check_xgboost
 from inferry.backends.trees.table import Column
 from inferry.core.errors import LoadError, quote
 from inferry.core.tensors import Array
@@ -32,8 +32,8 @@ def load(file: ModelFile, options: Options) -> BoostedTrees:
 
 def read_model(path: Path) -> Any:
     content = path.read_bytes().removeprefix(codecs.BOM_UTF8).lstrip()
-    if content.startswith(b"{L") and not ubjson.is_whole(content):
-        raise damaged(path, "an XGBoost model")
+    if content.startswith(b"{"):
+        check_xgboost(path, content)
     try:
         return xgboost.Booster(model_file=bytearray(content))
     except ValueError as error:
