@@ -14,8 +14,8 @@ from support import serving, wait_until
 
 import inferry
 from inferry.cli.serve import serve
-from inferry.core.tensors import DTYPES, TensorSpec
-from inferry.protocols.tfserving_grpc.tensors import TYPES, read_tensor, shape_message
+from inferry.core.tensors import DTYPES, ColumnSpec, TensorSpec
+from inferry.protocols.tfserving_grpc.tensors import TYPES, read_tensor, shape_message, write_tensor
 from inferry.repository.tfserving.protos import message_class
 
 ROWS = np.array([[1, 2], [3, 4]], np.float32)
@@ -166,6 +166,14 @@ def test_any_tensor_is_read_whole_or_refused(datatype, shape, numbers, content):
         return
     assert (array.dtype, list(array.shape)) == (DTYPES[datatype], shape)
     assert array.nbytes <= 1000 + 8 * len(numbers)
+
+
+@pytest.mark.parametrize("column", ["FP64", "INT64", "BYTES"])
+def test_a_tables_cells_are_read_in_the_type_that_they_were_sent_in(column):
+    for datatype in zoo.DATATYPES:
+        write_tensor(sent := zoo.sample(datatype), tensor := message_class("Tensor")())
+        array = read_tensor(ColumnSpec("x", column, (-1, 3)), tensor, 1000)
+        assert (array.dtype, array.tolist()) == (sent.dtype, sent.tolist())
 
 
 def test_labels_follow_the_list_of_models(tf, served):

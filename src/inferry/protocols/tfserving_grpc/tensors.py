@@ -67,7 +67,7 @@ def read_tensor(spec: TensorSpec, tensor: Any, most_bytes: int) -> Array:
             "limit of --http-max-input-size."
         )
     array = filled([count], datatype)
-    array[: len(values)] = given = _values(spec, field, values)
+    array[: len(values)] = given = _values(spec.name, datatype, values)
     if values:
         array[len(values) :] = given[-1]
     return array.reshape(shape)
@@ -81,12 +81,13 @@ def write_tensor(array: Array, tensor: Any) -> None:
     getattr(tensor, field).extend(map(as_bytes, values) if field == "string_val" else values)
 
 
-def _values(spec: TensorSpec, field: str, values: Any) -> Array:
-    dtype = DTYPES[spec.datatype]
+def _values(name: str, datatype: str, values: Any) -> Array:
+    """In the type that was sent, which for a table's column may not be the model's."""
+    dtype, field = DTYPES[datatype], TYPES[datatype][1]
     if field not in ("int_val", "half_val"):
         return np.fromiter(values, dtype, len(values))
     wide = np.fromiter(values, np.int32, len(values))
     narrow = wide.astype(np.uint16 if field == "half_val" else dtype)
     if not np.array_equal(wide, narrow):
-        raise tensor_error(spec.name, f"holds a number that is out of the range of {spec.datatype}")
+        raise tensor_error(name, f"holds a number that is out of the range of {datatype}")
     return narrow.view(dtype)
