@@ -1,8 +1,12 @@
 from pathlib import Path
 
+import joblib
+import pictures
 import pytest
 import tiny
+import tree_models
 import zoo
+from collector import collecting
 from support import serving
 
 PAIR = "(float[N, 2] a, int64[N] b) => (float[N, 2] y, int64[N] z) { y = Neg(a) z = Neg(b) }"
@@ -37,8 +41,18 @@ def whole_server(tmp_path_factory, llama):
     }
     models = [tiny.save(model, folder / name) for name, model in checkpoints.items()]
     models += [llama, f"{folder}/functions.py:same", Path(__file__).parents[1] / "data/utc"]
-    flags = ["--model-repository", root, "--spool", folder]
-    with (folder / "log").open("w") as log, serving(*models, *flags, stderr=log) as served:
+    pictures.save_seeing(folder / "eyes", "idefics3")
+    pictures.save(folder / "labels")
+    trees = tree_models.boosted("xgboost").fit(tree_models.CATEGORICAL, tree_models.CHURNED)
+    tree_models.save(trees, root / "churn/1/model.ubj")
+    joblib.dump(tree_models.pipeline(), folder / "pipeline.joblib")
+    models += [folder / "eyes", folder / "labels", folder / "pipeline.joblib"]
+    flags = ["--model-repository", root, "--spool", folder, "--trace-config", "rate=10"]
+    with (
+        (folder / "log").open("w") as log,
+        collecting() as collector,
+        serving(*models, *flags, "--otlp-traces-endpoint", collector.url, stderr=log) as served,
+    ):
         served.folder = folder
         yield served
 

@@ -1,7 +1,6 @@
 """A spoiled request is answered or refused, and is never the server's own fault."""
 
 import gzip
-import json
 import struct
 import zlib
 
@@ -11,9 +10,13 @@ import hypothesis.strategies as st
 import pytest
 import zoo
 from fuzz.noise import fuzzing, spoiled_bytes, spoiled_json, to_json
+from fuzz.replies import JSON, check
 from hypothesis import given
 from support import wait_until
 from tritonclient.grpc import service_pb2
+
+from inferry.protocols.tfserving_grpc.tensors import TYPES, shape_message, write_tensor
+from inferry.repository.tfserving.protos import message_class
 
 SAMPLING = {"max_tokens": 3, "temperature": 1, "top_k": 5, "top_p": 0.9, "min_p": 0, "seed": 1}
 PENALTIES = {"presence_penalty": 1, "repetition_penalty": 2, "logit_bias": {"1": 2}}
@@ -65,6 +68,20 @@ OPENAI = [
     ("zero-shot", {"model": "nli", "input": "a", "labels": ["b"], "hypothesis_template": "a {}"}),
     ("zero-shot", {"model": "utc", **QUESTION, "max_length": 32}),
 ]
+ROW = {"age": None, "city": "Lima", "plan": 10, "member": True}
+CELLS = {"name": "input", "datatype": "BYTES", "shape": [1, 4], "data": [*ROW.values()]}
+COLUMNS = [
+    {"name": name, "datatype": datatype, "shape": [1], "data": [cell]}
+    for (name, cell), datatype in zip(ROW.items(), ["FP32", "BYTES", "INT8", "BOOL"], strict=True)
+]
+ROWS = [
+    ("/v1/models/{}:predict", {"instances": [ROW, ROW]}),
+    ("/v1/models/{}:predict", {"instances": [[1.5, "Oslo", "20", 0]]}),
+    ("/predictions/{}", [*ROW.values()]),
+    ("/predictions/{}", {name: [cell] * 2 for name, cell in ROW.items()}),
+    ("/v2/models/{}/infer", {"inputs": [CELLS]}),
+    ("/v2/models/{}/infer", {"inputs": COLUMNS, "outputs": [{"name": "predict"}]}),
+]
 GOOD = {
     "openai": [(f"/v1/{route}", body) for route, body in OPENAI],
     "kserve": [
@@ -104,8 +121,10 @@ GOOD = {
         ("/predictions/rerank", {"query": "a", "documents": ["b"]}),
         ("/predict/same", {"a": [1]}),
     ],
+    "tables": [
+        (path.format(model), body) for model in ("churn", "pipeline") for path, body in ROWS
+    ],
 }
-JSON = {"content-type": "application/json"}
 FORMS = [
     httpx.Request("POST", "http://a", data={"a": "[1, 2]", "b": "3"}),
     httpx.Request(
@@ -116,14 +135,6 @@ FORMS = [
     ),
     httpx.Request("POST", "http://a", content="[1, 2]", headers={"content-type": "text/plain"}),
 ]
-
-
-def check(reply):
-    assert reply.status_code in (200, 400, 404, 413, 501), reply.text
-    assert "Its log has the rest" not in reply.text  # as a stream would say, after its 200
-    if reply.headers["content-type"] == "application/json":
-        answer = json.loads(reply.content)
-        assert reply.status_code == 200 or answer.get("error") or answer["message"]
 
 
 def test_the_requests_are_good_until_they_are_spoiled(whole_server):
@@ -248,12 +259,71 @@ METHODS = list(service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"].m
 def test_grpc_messages(channel, method, data):
     good = data.draw(inference_messages()) if "Infer" in method else b"\n\x04echo\x12\x011"
     message = data.draw(st.just(good) | spoiled_bytes(good))
-    call = channel.unary_stream(f"/inference.GRPCInferenceService/{method}")(message, timeout=60)
+    check_call(channel, f"/inference.GRPCInferenceService/{method}", message)
+
+
+@st.composite
+def predict_messages(draw):
+    model, name, datatype, shape = draw(
+        st.sampled_from([("echo", each, each, [1, 2]) for each in zoo.DATATYPES])
+        | st.sampled_from([("text", "text", "BYTES", [2]), ("free", "x", "FP32", [2, 1])])
+        | st.sampled_from([("churn", "input", each, [1, 4]) for each in ("BYTES", "FP16")])
+    )
+    spec = draw(st.sampled_from(SPECS))
+    outputs = draw(st.sampled_from([[], [], [], ["y"], ["y", "y"], [""]]))
+    message = message_class("PredictRequest")(model_spec={"name": model, **spec})
+    message.output_filter.extend(outputs)
+    sample = zoo.sample(datatype, shape)
+    write_tensor(sample, added := message.inputs.add(name=name).contents)
+    act = draw(st.sampled_from(["nothing", "shape", "shape", "type", "bytes"]))
+    if act == "shape":
+        added.ClearField(draw(st.sampled_from(["tensor_content", TYPES[datatype][1]])))
+        added.tensor_shape = shape_message(draw(st.lists(sizes, max_size=3))).SerializeToString()
+    elif act == "type":
+        added.dtype = draw(st.integers(-1, 24))
+    elif act == "bytes":
+        content = RAW if datatype == "BYTES" else sample.tobytes()
+        added.tensor_content = draw(st.just(content) | spoiled_bytes(content))
+    return message.SerializeToString()
+
+
+SPECS = [{}] * 8 + [{"version": {"value": x}} for x in (1, 0, -1, 2**62)]
+SPECS += [{"version_label": "²"}, {"signature_name": "a"}]
+OTHER_MESSAGES = {
+    "PredictionService/GetModelMetadata": b"\n\x0a\n\x04echo\x12\x02\x08\x01\x12\x0dsignature_def",
+    "ModelService/GetModelStatus": b"\n\x0a\n\x04echo\x12\x02\x08\x01",
+}
+
+
+@fuzzing(150)
+@given(st.sampled_from(["PredictionService/Predict"] * 6 + [*OTHER_MESSAGES]), st.data())
+def test_tf_servings_messages(channel, method, data):
+    good = OTHER_MESSAGES.get(method) or data.draw(predict_messages())
+    message = data.draw(st.just(good) | spoiled_bytes(good))
+    check_call(channel, f"/tensorflow.serving.{method}", message, "RESOURCE_EXHAUSTED")
+
+
+TRACE = {
+    b"traceparent": b"00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-01",
+    b"tracestate": b"a=1,b@c=2",
+}
+
+
+@fuzzing(60)
+@given(st.sampled_from([*TRACE]), st.data())
+def test_no_trace_context_fails_a_request(whole_server, name, data):
+    value = bytes(max(byte, 32) for byte in data.draw(spoiled_bytes(TRACE[name])) if byte != 127)
+    reply = whole_server.http.post("/predict/same", json=1, headers=TRACE | {name: value.strip()})
+    assert (reply.status_code, reply.json()) == (200, 1)
+
+
+def check_call(channel, path, message, *also_allowed):
+    call = channel.unary_stream(path)(message, timeout=60)
     try:
         answers = list(call)
     except grpc.RpcError:
         answers = [call.details().encode()]
-    allowed = ["OK", "INVALID_ARGUMENT", "NOT_FOUND", "UNIMPLEMENTED"]
-    assert call.code().name in allowed + ["UNAVAILABLE"] * ("Repository" in method), answers
+    allowed = ["OK", "INVALID_ARGUMENT", "NOT_FOUND", "UNIMPLEMENTED", *also_allowed]
+    assert call.code().name in allowed + ["UNAVAILABLE"] * ("Repository" in path), answers
     assert len(answers) == 1
     assert b"Its log has the rest" not in answers[0]

@@ -108,7 +108,7 @@ class Adapter:
         patterns = Config(self.config.get("alpha_pattern", dict, {}), self.config.name)
         try:
             key = next((x for x in patterns.fields if re.fullmatch(rf"(.*\.)?({x})", module)), None)
-        except re.error as error:
+        except (re.error, OverflowError, RecursionError) as error:
             raise LoadError(f"{self.config.name} has a bad alpha_pattern: {error}.") from None
         return patterns.get(key, float) if key else self.config.get("lora_alpha", float, 8.0)
 

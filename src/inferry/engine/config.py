@@ -9,6 +9,13 @@ from inferry.core.errors import LoadError, UnimplementedError, quote
 
 T = TypeVar("T")
 
+_MOST_FLOAT32 = 3.4028234663852886e38
+
+
+def is_number(value: Any) -> bool:
+    """Whether it is finite as a float32, in which the engine computes."""
+    return type(value) in (int, float) and abs(value) <= _MOST_FLOAT32
+
 
 def read_json(file: Path, *, optional: bool = False) -> dict[str, Any]:
     if optional and not file.exists():
@@ -76,7 +83,9 @@ class Config:
             if default is None:
                 raise LoadError(f"{self.name} lacks {name}.")
             return default
-        if kind is float and type(value) is int:
+        if kind is float and type(value) in (int, float):
+            if not is_number(value):
+                raise LoadError(f"{self.name} has {name} = {quote(value)}, which no float32 holds.")
             value = float(value)
         if type(value) is not kind:
             raise LoadError(f"{self.name} has {name} = {quote(value)}, not a {kind.__name__}.")
@@ -111,7 +120,7 @@ class Config:
 
     def positive(self, name: str, default: float | None = None) -> float:
         value = self.get(name, float, default)
-        if not 0 < value < float("inf"):
+        if value <= 0:
             raise LoadError(f"{self.name} has {name} = {value}, not a positive number.")
         return value
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from inferry.core.errors import LoadError, quote
 from inferry.engine.checkpoint import Checkpoint
-from inferry.engine.config import Config
+from inferry.engine.config import Config, is_number
 
 PROCESSOR_FILE = "preprocessor_config.json"
 PROCESSOR_FILES = PROCESSOR_FILE, "processor_config.json"  # the second may hold the first
@@ -126,9 +126,13 @@ class ImageProcessing:
         mean, deviation = np.zeros(3, np.float32), np.ones(3, np.float32)
         if config.get("do_normalize", bool, True):
             mean, deviation = (_read_channels(config, x) for x in ("image_mean", "image_std"))
-        if not deviation.all():
-            config.refuse("image_std")
-        scales, offsets = np.float32(scale) / deviation, -mean / deviation
+        with np.errstate(all="ignore"):
+            scales, offsets = np.float32(scale) / deviation, -mean / deviation
+            if not np.isfinite(255 * scales + offsets).all():
+                raise LoadError(
+                    f"With the rescale_factor, image_mean and image_std of {config.name}, pixels "
+                    "would be infinite. Save the model's own processor there."
+                )
         return cls(resize, resample, size, scales, offsets, tiling)
 
     def resized(self, size: Size) -> Size:
@@ -180,6 +184,6 @@ def _read_size(config: Config, name: str, *, is_square: bool) -> Size | int:
 def _read_channels(config: Config, name: str) -> NDArray[np.float32]:
     given = config.fields[name]
     values = given if isinstance(given, list) else [given] * 3
-    if len(values) != 3 or not all(type(each) in (int, float) for each in values):
+    if len(values) != 3 or not all(map(is_number, values)):
         raise LoadError(f"{config.name} has {name} = {quote(given)}, not three numbers.")
     return np.array(values, np.float32)

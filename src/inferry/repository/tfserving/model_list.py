@@ -5,6 +5,7 @@ model's version policy and labels become its `rollout.toml`.
 """
 
 import logging
+import os
 import shutil
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -81,6 +82,8 @@ def _checked(models: Sequence[Message]) -> list[Message]:
         name = quote(model.name)
         if not model.name or model.name.startswith(".") or "/" in model.name:
             raise LoadError(f"{name} can't name a model. It needs letters, and no / or first dot.")
+        if "\0" in model.name + model.base_path:
+            raise LoadError(f"The name or the base path of {name} holds a NUL. Remove it.")
         if names.count(model.name) > 1:
             raise LoadError(f"Two models are named {name}. Rename one.")
         if not model.base_path or "://" in model.base_path:
@@ -127,7 +130,7 @@ def _link(folder: Path, targets: list[Path], rollout: str) -> None:
 
 def _contents(model: Message) -> tuple[list[Path], str]:
     """What its folder links to, and its rollout if the list gives it one."""
-    base = Path(model.base_path).expanduser().absolute()
+    base = Path(os.path.expanduser(model.base_path)).absolute()  # noqa: PTH111 - Path's may raise
     try:
         # An Estimator writes each export to temp-NUMBER first.
         targets = [each for each in children(base) if not each.name.startswith("temp-")]
