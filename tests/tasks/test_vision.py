@@ -1,8 +1,10 @@
 """Image models against transformers, and pictures as people have them."""
 
+import gc
 import json
 import random
 import sys
+import weakref
 
 import numpy as np
 import pictures
@@ -11,6 +13,7 @@ import transformers
 from pictures import picture, saved
 from PIL import Image
 from sklearn.datasets import load_sample_image
+from support import wait_until
 
 import inferry
 from inferry.core import limits
@@ -217,6 +220,19 @@ def test_a_bad_picture_is_named_with_its_cause(given, cause, embedder, tmp_path)
 def test_a_call_has_a_limit(embedder):
     with pytest.raises(inferry.InvalidRequestError, match="1025 images, and the limit is 1024"):
         embedder.embed([b""] * 1025)
+
+
+def test_a_closed_model_is_freed(folder):
+    with inferry.Embedder(folder) as embedder:
+        embedder.embed(PICTURES)
+    task = weakref.ref(embedder._model)
+    del embedder
+
+    def is_freed():
+        gc.collect()
+        return task() is None
+
+    wait_until(is_freed)
 
 
 @pytest.mark.filterwarnings("ignore")

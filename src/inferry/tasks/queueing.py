@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
@@ -10,7 +11,7 @@ import numpy as np
 
 from inferry.batching.capability import ItemBatching
 from inferry.batching.decorator import batched, batcher_of
-from inferry.core.errors import InferryError
+from inferry.core.errors import InferryError, UnavailableError
 from inferry.core.model import Reading, State
 from inferry.engine.executors.base import Floats
 from inferry.engine.loading import Settings
@@ -59,8 +60,14 @@ class BatchedTask(Task):
         step_tokens: int,
         key: Callable[[Any], Hashable] | None = None,
     ) -> None:
+        """`model` is a method of the task."""
+        # A finalizer holds the batcher until the task is collected, so that can't hold the task.
+        method = weakref.WeakMethod(model)
+
         def run(sequences: list[Any]) -> Any:
-            return model(sequences)
+            if not (run_batch := method()):  # so all of its callers have left
+                raise UnavailableError("The model is closed.")
+            return run_batch(sequences)
 
         self.settings, self.step_tokens = settings, step_tokens
         run.__name__ = "the model"  # as the queue's errors speak of it
