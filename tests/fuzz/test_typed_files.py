@@ -114,6 +114,7 @@ SCHEMA = {"type": "object", "properties": FIELDS, "required": ["a"], "$defs": {"
 
 @fuzzing(150)
 @given(st.sampled_from([SCHEMA, {"json_schema": {"schema": SCHEMA}}]).flatmap(spoiled_json))
+@example(b"9" * 5000)
 def test_a_schema_gives_each_field_a_column(generator, content):
     with suppress(InvalidRequestError):
         schema = read_schema(decode(content))

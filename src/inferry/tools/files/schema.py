@@ -40,6 +40,10 @@ def read_schema(text: str) -> Json:
         raise InvalidRequestError(
             f"It holds NaN or another value that isn't JSON: {error}."
         ) from None
+    except InvalidRequestError:
+        raise
+    except ValueError:  # Python's own limit
+        raise InvalidRequestError("It holds a number of thousands of digits.") from None
     for key in ("response_format", "json_schema", "schema"):
         if isinstance(document, dict) and "properties" not in document:
             document = document.get(key, document)
