@@ -6,6 +6,27 @@
 
 namespace inferry {
 
+namespace {
+
+// Whether two feeds in a row are parts of one sequence, as a picture's tile and the next text are.
+bool continues(const Feed& first, const Feed& second) {
+  return first.position + Index(first.tokens.size()) == second.position &&
+         first.pages == second.pages && first.window_pages == second.window_pages;
+}
+
+// A span with the other parts of its sequence. `write_kv` clears the slots after a span's last
+// token, which would race with the thread that writes the next part there.
+Span whole_span(const std::vector<Feed>& feeds, const std::vector<Span>& spans, std::size_t index) {
+  std::size_t first = index, last = index;
+  while (first > 0 && continues(feeds[first - 1], feeds[first])) --first;
+  while (last + 1 < feeds.size() && continues(feeds[last], feeds[last + 1])) ++last;
+  Span whole = spans[first];
+  whole.tokens = spans[last].row + spans[last].tokens - whole.row;
+  return whole;
+}
+
+}  // namespace
+
 Attention& Program::new_attention(Index width, Index kv_width, const Scoring& scoring) {
   const auto& [head_width, scale, bias, cap, sinks] = scoring;
   require_unfinished();
@@ -53,7 +74,7 @@ Index Program::add_causal_attention(View out, View queries, View keys, View valu
   place_in_page(*layer, group, own_bytes_[group]);
   const std::vector<Span>* spans = group == Group::window ? &window_spans_ : &spans_;
   add_by_row([=](Index row) {
-    const Span& span = (*spans)[tokens_[row].span];
+    const Span span = whole_span(*feeds_, *spans, tokens_[row].span);
     caching_.write_kv(*layer, span, row - span.row);
   });
   add_together([=](Team& team) { attend(*layer, *spans, team); });

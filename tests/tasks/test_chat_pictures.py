@@ -66,6 +66,16 @@ def test_an_answer_has_the_same_bits_in_any_company(model, precision):
         assert list(together) == alone * 2
 
 
+def test_threads_leave_one_anothers_keys_and_values_alone(model):
+    """A prompt is fed in parts that meet within a page. Company shifts where threads' rows meet."""
+    chats = [[asking("!" * count, WIDE, TALL, "What?")] for count in range(64)]
+    with inferry.Generator(model[0], threads=1) as generator:
+        alone = [scores(generator.chat(each, **GREEDY)) for each in chats]
+    with inferry.Generator(model[0], cache_tokens=1024) as generator, ThreadPoolExecutor(8) as pool:
+        together = pool.map(lambda each: scores(generator.chat(each, **GREEDY)), chats * 2)
+        assert list(together) == alone * 2
+
+
 def test_the_caches_tell_pictures_apart_and_know_them_again(model):
     def ask(*parts):
         before = reading(generator, "encoded_tiles_total")
