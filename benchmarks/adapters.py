@@ -52,7 +52,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+")
     parser.add_argument("--precision", default="int8")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     # Random adapters make a model repeat itself, which guessing would turn into speed.
     settings = partial(Settings, args.precision, threads=2, speculate="off")

@@ -126,13 +126,14 @@ struct Linear {
   const float* const* addends = nullptr;
 };
 
-// An adapter's share of a layer: sum += up @ (down @ input). The weights lie in the order of their
-// use. For every kRanks ranks come `down` and then `up`, each in blocks of [kRanks, kRankColumns].
-constexpr Index kRanks = 8, kRankColumns = 16;
+// An adapter's share of a layer: up @ (down @ input). Its weights lie in the order of their use, in
+// blocks of kRanks by kRankColumns: `down` rank by rank, and then `up` column by column. In
+// bfloat16, two ranks share each lane.
+constexpr Index kRanks = 4, kRankColumns = 16, kMostRank = 1024;
 struct LowRank {
   const Byte* weights;
   bool is_exact;  // float32, rather than bfloat16
-  Index rank, inputs, outputs;
+  Index rank;
 };
 
 struct Norm {
@@ -240,7 +241,7 @@ struct Kernels {
   void (*multiply)(Activation, const float* x, bool repeats, const float* y, Index width,
                    float* out);
   void (*add_scaled)(const float* x, float scale, Index width, float* sum);
-  void (*add_low_rank)(const LowRank&, const float* in, float* sum);
+  void (*low_rank)(const LowRank&, Rows in, Index count, Rows out);
   void (*soft_cap)(float cap, Index width, float* x);
   // These read the state `before`, and write the state `after`, which may be the same.
   void (*convolve)(const Convolution&, const float* in, Index width, const float* before,

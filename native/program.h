@@ -171,6 +171,8 @@ class Program {
   std::pair<Rows, Index> run(const std::vector<Feed>& feeds);
 
  private:
+  // A task takes each of a stage's row operations through so many rows, and then the next.
+  static constexpr Index kRowsPerTask = 4;
   using RowOperation = std::function<void(Index row)>;
   using TeamOperation = std::function<void(Team&)>;
   // Operations that need only their own row share one job. Then comes one that needs them all.

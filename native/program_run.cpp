@@ -9,7 +9,6 @@
 
 namespace inferry {
 
-constexpr Index kRowsPerTask = 4;
 // With this many rows, fetching a panel takes far less time than using it.
 constexpr Index kBlockRows = 64;
 

@@ -1,39 +1,80 @@
-// An adapter's two thin products, for one row.
+// An adapter's two thin products. A few rows at a time share the work of widening its weights.
 #pragma once
 
-template <Dtype kDtype>
-INLINE void add_low_rank_of(const LowRank& layer, const float* in, float* sum) {
-  constexpr Index kRowBytes = kRankColumns * size_of(kDtype), kBlockBytes = kRanks * kRowBytes;
-  constexpr Index kAheadBytes = 4096;
-  const Byte* block = layer.weights;
-  // Calls body(column, weights), where weights(r) are those of one rank from that column on.
-  const auto for_each_vector = [&](Index columns, auto body) {
-    for (Index first = 0; first < columns; first += kRankColumns, block += kBlockBytes) {
-      UNROLL for (Index i = 0; i < kBlockBytes; i += kLineBytes) {
+template <bool kExact>
+struct RankBlocks {
+  static constexpr Index kBytes = kRanks * kRankColumns * (kExact ? 4 : 2), kAheadBytes = 4096;
+  const Byte* block;
+
+  // Of one rank, from one of the block's columns on.
+  INLINE Floats weights(int rank, Index column) const {
+    const Bits lanes = load<Bits>(block + 4 * (rank / (kExact ? 1 : 2) * kRankColumns + column));
+    return Floats(kExact ? lanes : rank % 2 ? lanes & 0xffff0000 : lanes << 16);
+  }
+  INLINE void next() {
+    UNROLL for (Index i = 0; i < kBytes; i += kLineBytes)
         __builtin_prefetch(block + kAheadBytes + i);
-      }
+    block += kBytes;
+  }
+};
+
+template <bool kExact, int kRows>
+NOINLINE void low_rank_rows(const LowRank& layer, const Rows in, const Rows out) {
+  RankBlocks<kExact> blocks{layer.weights};
+  const Index ranks = layer.rank;
+  float inner[kMostRank][kRows];
+  for (Index rank = 0; rank < ranks; rank += kRanks) {
+    Floats sums[kRanks][kRows] = {};
+    const auto add = [&](Index column, auto read) {
       UNROLL for (Index i = 0; i < kRankColumns; i += kLanes) {
-        const Byte* own = block + i * size_of(kDtype);
-        body(first + i, [&](int r) { return load_as_floats(kDtype, own + r * kRowBytes); });
+        UNROLL for (int row = 0; row < kRows; ++row) {
+          const Floats x = read(in.data + row * in.stride + column + i, in.width - column - i);
+          UNROLL for (int r = 0; r < kRanks; ++r) {
+            sums[r][row] = fma(blocks.weights(r, i), x, sums[r][row]);
+          }
+        }
+      }
+      blocks.next();
+    };
+    Index column = 0;
+    for (; column + kRankColumns <= in.width; column += kRankColumns) {
+      add(column, [](const float* from, Index) { return load(from); });
+    }
+    if (column < in.width) {
+      add(column, [](const float* from, Index left) { return load_some(from, left); });
+    }
+    UNROLL for (int r = 0; r < kRanks; ++r) {
+      UNROLL for (int row = 0; row < kRows; ++row) inner[rank + r][row] = sum_of(sums[r][row]);
+    }
+  }
+  for (Index column = 0; column < out.width; column += kRankColumns) {
+    Floats sums[kRankColumns / kLanes][kRows] = {};
+    for (Index rank = 0; rank < ranks; rank += kRanks, blocks.next()) {
+      UNROLL for (int v = 0; v < kRankColumns / kLanes; ++v) {
+        UNROLL for (int r = 0; r < kRanks; ++r) {
+          const Floats weights = blocks.weights(r, v * kLanes);
+          UNROLL for (int row = 0; row < kRows; ++row) {
+            sums[v][row] = fma(weights, splat(inner[rank + r][row]), sums[v][row]);
+          }
+        }
       }
     }
-  };
-  for (Index rank = 0; rank < layer.rank; rank += kRanks) {
-    Floats inner[kRanks] = {};
-    for_each_vector(layer.inputs, [&](Index i, auto weights) {
-      const Floats x = load_some(in + i, layer.inputs - i);
-      UNROLL for (int r = 0; r < kRanks; ++r) inner[r] = fma(weights(r), x, inner[r]);
-    });
-    UNROLL for (int r = 0; r < kRanks; ++r) inner[r] = splat(sum_of(inner[r]));
-    for_each_vector(layer.outputs, [&](Index i, auto weights) {
-      Floats y = load_some(sum + i, layer.outputs - i);
-      UNROLL for (int r = 0; r < kRanks; ++r) y = fma(weights(r), inner[r], y);
-      store_some(sum + i, layer.outputs - i, y);
-    });
+    UNROLL for (int v = 0; v < kRankColumns / kLanes; ++v) {
+      const Index first = column + v * kLanes;
+      UNROLL for (int row = 0; row < kRows; ++row) {
+        store_some(out.data + row * out.stride + first, out.width - first, sums[v][row]);
+      }
+    }
   }
 }
 
-void add_low_rank(const LowRank& layer, const float* in, float* sum) {
-  if (layer.is_exact) add_low_rank_of<Dtype::float32>(layer, in, sum);
-  else add_low_rank_of<Dtype::bfloat16>(layer, in, sum);
+void low_rank(const LowRank& layer, Rows in, Index count, Rows out) {
+  constexpr int kMostRows = kLanes == 8 ? 2 : 4;  // AVX2 has half as many registers
+  for (; count > 0; count -= kMostRows) {
+    with_height<kMostRows>(min<Index>(count, kMostRows), [&](auto height) {
+      if (layer.is_exact) low_rank_rows<true, height>(layer, in, out);
+      else low_rank_rows<false, height>(layer, in, out);
+    });
+    in.data += kMostRows * in.stride, out.data += kMostRows * out.stride;
+  }
 }

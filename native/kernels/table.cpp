@@ -95,7 +95,7 @@ const Kernels INFERRY_ISA = {
     rotate,
     multiply,
     add_scaled,
-    add_low_rank,
+    low_rank,
     soft_cap,
     convolve,
     delta_rule,

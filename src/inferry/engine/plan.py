@@ -91,6 +91,11 @@ class Plan(Generic[S]):
             self.add(sequence, count)
         return count == pending
 
+    def group_by_adapter(self) -> None:
+        """Neighbouring rows read their adapter's weights once between them."""
+        if any(sequence.adapter for sequence in self.feeds):
+            self.feeds = dict(sorted(self.feeds.items(), key=lambda each: each[0].adapter))
+
     def add_drafts(self, sequence: S, drafts: list[int]) -> None:
         """After its last token. It must have pages for them."""
         feed = self.feeds[sequence]

@@ -104,6 +104,7 @@ class Scheduler(Generic[S]):
         if self._waiting:
             self._admit()
         share_step(plan, dict.fromkeys(self.running.values()), self.num_steps)
+        plan.group_by_adapter()
         self.pager.add_saves(plan.feeds)
         return plan
 
