@@ -3,6 +3,7 @@
 import os
 import shlex
 from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
