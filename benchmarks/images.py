@@ -20,7 +20,7 @@ VIT = "google/vit-base-patch16-224"
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peers", type=Path)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()
     folder = args.peers / "models" / VIT
     limits.IMAGE_RESULT_BYTES = 0  # or it would remember the answers
