@@ -166,7 +166,8 @@ def test_a_server_polls_a_bucket_and_serves_lone_models(bucket, tmp_path, llama,
     (tmp_path / "inferry.toml").write_text(f'model-repository = "{url}/models"')
     with serving("--config", tmp_path / "inferry.toml") as served:
         assert served.http.get("/v2/models/m/versions/2/ready").is_success
-    assert "m/2/model.onnx" in copied(tmp_path)  # since it was killed
+        served.process.kill()
+    assert "m/2/model.onnx" in copied(tmp_path)
     assert check(f"{url}/models/m")[1].startswith("m, version 2")
     assert not list((tmp_path / "copies").iterdir())
 
