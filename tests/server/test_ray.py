@@ -9,6 +9,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import anthropic
@@ -22,6 +23,7 @@ import pytest
 import ray_cluster
 import sounds
 import tiny
+import tree_models
 import yaml
 import zoo
 from prometheus_client.parser import text_string_to_metric_families
@@ -36,8 +38,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
 KEY, ADMIN_KEY, PAGE = "user-secret", "admin-secret", "https://app.example.com"
 ON_RAY = [*INFERRY, "serve", "--ray", ray_cluster.ADDRESS]
-ON_DEMAND = "eyes", "labels", "embed", "whisper"
+ON_DEMAND = "eyes", "labels", "embed", "whisper", "base"  # the last has an adapter
 BODY = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 4], "data": [1, 2, 3, 4]}]}
+ROLLOUT = "[weights]\n1 = 1\n2 = 1\n[labels]\nstable = 1\n[shadow]\nversion = 3"
+TREES = tree_models.boosted("xgboost", "Regressor").fit(np.eye(4), np.arange(4))
 FUNCTIONS = """
 import os, time
 import inferry
@@ -64,7 +68,9 @@ def save_on_demand_models(home):
     tiny.save(tiny.model("bert", ""), home / "embed")
     (home / "whisper").symlink_to(find_checkpoint(sounds.WHISPER).path)
     tables = (f"[models.{name}]\non-demand = true\n" for name in ON_DEMAND)
-    (home / "inferry.toml").write_text("".join(tables))
+    base = tiny.save(tiny.model(), home / "base")
+    tiny.save_adapter(tiny.model(), base, home / "sql", target_modules="all-linear")
+    (home / "inferry.toml").write_text("".join(tables) + 'lora = ["sql=./sql"]')
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +92,10 @@ def deployed(cluster, endless):
     models = cluster.home / "models"
     zoo.onnx_model(models, "double", zoo.times(2))
     zoo.onnx_model(models, "stateful", zoo.times(2), "max_batch_size: 1 sequence_batching {}")
+    for version in (1, 2, 3):
+        zoo.onnx_model(models, "rolled", zoo.times(version), version=version)
+    (models / "rolled/rollout.toml").write_text(ROLLOUT)
+    tree_models.save(TREES, models / "trees/1/model.ubj")
     flags = ["--replicas=2", "--model-repository=models", "--exit-on-error=false"]
     flags += ["--api-key", KEY, f"--admin-key={ADMIN_KEY}", "--allow-origin", PAGE]
     flags += ["--precision=fp32", "--log-requests", "--drain-seconds=120"]
@@ -231,6 +241,29 @@ def test_a_conversation_goes_to_the_replica_that_holds_its_prefix(http):
 
 def test_a_stored_response_is_found_from_either_replica(http):
     check_that_responses_are_found(http)
+
+
+def test_an_adapter_answers_in_each_replica(http, cluster):
+    options = {"max_tokens": 8, "temperature": 0}
+    with inferry.Generator(cluster.home / "sql", precision="fp32") as merged:
+        expected = merged.generate(tiny.PROSE[:60], **options).text
+    complete = partial(openai_client(http).completions.create, prompt=tiny.PROSE[:60], **options)
+    assert {complete(model="sql").choices[0].text for _ in range(4)} == {expected}
+    assert complete(model="base").choices[0].text != expected
+
+
+def test_a_rollout_has_its_weights_labels_and_shadow(http):
+    def versions(path):
+        return {http.post(f"{path}/infer", json=BODY).json()["model_version"] for _ in range(30)}
+
+    assert versions("/v2/models/rolled") == {"1", "2"}
+    assert versions("/v2/models/rolled/versions/stable") == {"1"}
+    wait_until(lambda: total(http, "inferry_shadow_requests_total") > 0)
+
+
+def test_trees_give_their_librarys_answer(http):
+    answer = http.post("/v1/models/trees:predict", json={"instances": np.eye(4).tolist()}).json()
+    np.testing.assert_allclose(np.ravel(answer["predictions"]), TREES.predict(np.eye(4)), 1e-6)
 
 
 def test_a_shared_system_prompt_is_spread_over_the_replicas(http):
