@@ -55,7 +55,9 @@ def frame(kind, flags, number, payload):
 
 
 def opening(number, method):
-    fields = {":method": "POST", ":path": f"/inference.GRPCInferenceService/{method}"}
+    path = f"/inference.GRPCInferenceService/{method}"
+    fields = {":method": "POST", ":scheme": "http", ":path": path}
+    fields["content-type"] = "application/grpc" if method else "text/plain"
     return frame(1, 4, number, hpack.Encoder().encode(fields))
 
 
@@ -66,7 +68,7 @@ def grpc_connection():
 
 numbers, flags = st.sampled_from([1, 1, 3, 3, 5, 7]), st.sampled_from([0, 0, 1])
 words = st.sampled_from([0, 1, 7, 16384, 2**31 - 1, 2**32 - 1])
-methods = st.sampled_from(["ServerLive", "ModelInfer", "ModelStreamInfer", "None"])
+methods = st.sampled_from(["ServerLive", "ModelInfer", "ModelStreamInfer", "None", ""])
 messages = st.sampled_from([bytes(5), bytes(10), bytes(3), b"\0\0\0\0\3\n\1a", b"\1\0\0\0\1a"])
 sound_frames = st.one_of(
     st.builds(opening, st.sampled_from([5, 7]), methods),

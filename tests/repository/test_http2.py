@@ -6,8 +6,11 @@ import struct
 from collections import defaultdict
 
 import h2.connection
+import h2.errors
 import h2.events
 import h2.settings
+import hpack
+import hyperframe.frame
 import numpy as np
 import pytest
 from tritonclient.grpc import service_pb2
@@ -163,3 +166,86 @@ def test_a_frame_that_breaks_a_rule_ends_the_connection(server, kind, flags, num
     client.until(lambda: isinstance(client.events[-1], h2.events.ConnectionTerminated))
     assert client.events[-1].error_code.name == code
     client.socket.close()
+
+
+def frame(kind, flags, number, payload=b""):
+    return struct.pack(">IBI", len(payload) << 8 | kind, flags, number) + payload
+
+
+def headers(number, fields, flags=0):
+    return frame(1, 4 | flags, number, hpack.Encoder().encode(fields))
+
+
+NO_SETTINGS = frame(4, 0, 0)
+
+
+def outcome(server, sent, settings=NO_SETTINGS):
+    """How the server ends the connection or stream 1. It takes frames that h2 would never send."""
+    host, port = server.addresses["grpc"].split(":")
+    with socket.create_connection((host, int(port)), timeout=30) as connection:
+        connection.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + settings + sent)
+        with connection.makefile("rb") as received:
+            while True:
+                found, size = hyperframe.frame.Frame.parse_frame_header(
+                    memoryview(received.read(9))
+                )
+                found.parse_body(memoryview(received.read(size)))
+                if hasattr(found, "error_code"):
+                    kind = "stream" if found.stream_id else "connection"
+                    return f"{kind}: {h2.errors.ErrorCodes(found.error_code).name}"
+                if "END_STREAM" in found.flags:
+                    return f"status {dict(hpack.Decoder().decode(found.data))['grpc-status']}"
+
+
+LIVE, MESSAGE = head("ServerLive"), framed(b"")
+MALFORMED = {
+    **{f"no {name}": [x for x in LIVE if x[0] != name] for name in (":method", ":scheme", ":path")},
+    **{f"{field[0]} twice": [field, *LIVE] for field in LIVE[:4]},
+    "no pseudo-headers": LIVE[4:],
+    "an empty path": [*LIVE[:3], (":path", ""), *LIVE[4:]],
+    "a response's pseudo-header": [(":status", "200"), *LIVE],
+    "a late pseudo-header": [*LIVE[1:], LIVE[0]],
+    "capitals": [*LIVE, ("Note", "a")],
+    "a space in a name": [*LIVE, ("a note", "a")],
+    "a line break": [*LIVE, ("note", "a\r\nb: c")],
+    "a space around a value": [*LIVE, ("note", "a ")],
+    "a header of HTTP/1": [*LIVE, ("connection", "keep-alive")],
+    "an encoding": [*LIVE, ("te", "trailers, deflate")],
+    **{f"a length of {x}": [*LIVE, ("content-length", x)] for x in ("4", "6", "-5", "five")},
+    "two lengths": [*LIVE, ("content-length", "6"), ("content-length", "5")],
+}
+
+
+@pytest.mark.parametrize("fault", MALFORMED)
+def test_a_malformed_request_has_its_stream_reset(server, fault):
+    sent = headers(1, MALFORMED[fault]) + frame(0, 1, 1, MESSAGE)
+    assert outcome(server, sent) == "stream: PROTOCOL_ERROR"
+
+
+@pytest.mark.parametrize(
+    ("length", "trailers", "expected"),
+    [
+        ("5", [("note", "a b")], "status 0"),
+        ("6", [("note", "a b")], "stream: PROTOCOL_ERROR"),
+        ("5", [(":method", "POST")], "stream: PROTOCOL_ERROR"),
+        ("5", LIVE, "stream: PROTOCOL_ERROR"),
+    ],
+)
+def test_trailers_end_a_request_and_padding_is_no_content(server, length, trailers, expected):
+    sent = headers(1, [*LIVE, ("te", "trailers"), ("content-length", length), ("note", "")])
+    sent += frame(0, 8, 1, b"\2" + MESSAGE + bytes(2)) + headers(1, trailers, flags=1)
+    assert outcome(server, sent) == expected
+
+
+def test_a_connection_begins_with_settings(server):
+    assert outcome(server, headers(1, LIVE), settings=b"") == "connection: PROTOCOL_ERROR"
+
+
+def test_stream_numbers_only_rise(server):
+    assert outcome(server, headers(3, LIVE) + headers(1, LIVE)) == "connection: PROTOCOL_ERROR"
+
+
+def test_new_settings_cannot_overflow_a_window(server):
+    sent = headers(1, LIVE) + frame(8, 0, 1, struct.pack(">I", 1))
+    sent += frame(4, 0, 0, struct.pack(">HI", Setting.INITIAL_WINDOW_SIZE, 2**31 - 1))
+    assert outcome(server, sent) == "connection: FLOW_CONTROL_ERROR"

@@ -39,7 +39,8 @@ def filler(items):
 """
 FILL = "(int64[1] x) => (float[N] y) { y = ConstantOfShape(x) }"
 TEXT = "(string[N] x) => (string[N] y) { y = Identity(x) }"
-PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0\0\0\4\0\0\0\0\0"  # with no settings
+POST = {":method": "POST", ":scheme": "http"}
 INFER = "/v2/models/m/infer"
 
 
@@ -117,9 +118,8 @@ def frame(kind, flags, number, payload):
 
 def call(number, method):
     path = f"/inference.GRPCInferenceService/{method}"
-    return frame(
-        1, 4, number, hpack.Encoder().encode({":path": path, "content-type": "application/grpc"})
-    )
+    headers = POST | {":path": path, "content-type": "application/grpc"}
+    return frame(1, 4, number, hpack.Encoder().encode(headers))
 
 
 def fill_call(number, count):
@@ -363,13 +363,13 @@ def test_large_metadata_fails_its_own_call_alone(server):
 
 def test_what_is_not_grpc_gets_a_415(server):
     with connect(server, "gRPC") as channel:
-        channel.sendall(PREFACE + frame(1, 5, 1, hpack.Encoder().encode({":path": "/"})))
+        channel.sendall(PREFACE + frame(1, 5, 1, hpack.Encoder().encode(POST | {":path": "/"})))
         read_until(channel, b"415")
 
 
 def test_a_call_ends_at_its_deadline(server):
     path = "/inference.GRPCInferenceService/ModelStreamInfer"
-    headers = {":path": path, "content-type": "application/grpc", "grpc-timeout": "50m"}
+    headers = POST | {":path": path, "content-type": "application/grpc", "grpc-timeout": "50m"}
     with connect(server, "gRPC") as channel:
         channel.sendall(PREFACE + frame(1, 4, 1, hpack.Encoder().encode(headers)))
         read_until(channel, b"grpc-status\x014")

@@ -10,7 +10,7 @@ from typing import Protocol, cast
 from inferry.core import limits
 from inferry.core.tensors import Buffer
 from inferry.transport.connections import ConnectionUsage
-from inferry.transport.header_blocks import BlockReader
+from inferry.transport.header_blocks import MALFORMED, OVERSIZED, BlockReader
 
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _TO_HTTP_1 = b"HTTP/1.1 505 Wrong Port\r\nconnection: close\r\n\r\nThis port speaks gRPC.\n"
@@ -68,6 +68,7 @@ class Http2Stream:
     is_receiving = is_open = True
     unsent = unacknowledged = 0  # bytes
     credit = 0  # how much larger its window is than the initial one, which a peer may change
+    missing: int | None = None  # bytes of its request, if that has a content-length
     trailers: bytes | None = None
 
     def __init__(self, connection: "Http2Connection", number: int) -> None:
@@ -104,6 +105,7 @@ class Http2Connection(asyncio.Protocol):
         self._input, self._output = bytearray(), list[Buffer]()
         self._has_begun = self._is_going_away = self._is_paused = self._owes_table_size = False
         self._has_more_room = False
+        self._due: int | None = _SETTINGS  # the kind of frame that must come next
         self._streams: dict[int, Http2Stream] = {}
         self._blocked: dict[Http2Stream, None] = {}
         self._last_number = self._unacknowledged = self._output_bytes = 0
@@ -139,7 +141,7 @@ class Http2Connection(asyncio.Protocol):
         self._input += data
         if not (self._has_begun or self._begin()):
             return
-        buffer, start = self._input, 0
+        buffer, start, initial_window = self._input, 0, self._initial_window
         self._has_more_room = False
         try:
             while len(buffer) - start >= _HEAD.size:
@@ -149,7 +151,11 @@ class Http2Connection(asyncio.Protocol):
                     break
                 payload, start = buffer[start + _HEAD.size : end], end
                 self._on_frame(word & 0xFF, flags, number & _LARGEST, payload)
-            if self._has_more_room:  # once for all the frames, since there may be many of each
+            # These are done once for all the frames, since there may be many of each.
+            if self._initial_window > initial_window:
+                credit = max((each.credit for each in self._streams.values()), default=0)
+                _require(self._initial_window + credit <= _LARGEST, Code.FLOW_CONTROL_ERROR)
+            if self._has_more_room:
                 self._pump_blocked()
         except _ViolationError as violation:
             self._hang_up(*violation.args)
@@ -234,7 +240,9 @@ class Http2Connection(asyncio.Protocol):
         return self._has_begun
 
     def _on_frame(self, kind: int, flags: int, number: int, payload: bytearray) -> None:
-        _require((kind == _MORE) == (self._partial_head is not None))
+        if self._due is not None or kind == _MORE:
+            _require(kind == self._due)
+            self._due = None
         if kind == _DATA:
             _require(number % 2 and number <= self._last_number)
             self._on_data(flags, number, payload)
@@ -279,7 +287,13 @@ class Http2Connection(asyncio.Protocol):
             self._send(_WINDOW, 0, number, _WORD.pack(stream.unacknowledged))
             stream.unacknowledged = 0
         stream.is_receiving = not flags & _END_STREAM
-        stream.receiver.on_data(_unpadded(flags, payload))
+        data = _unpadded(flags, payload)
+        if stream.missing is not None:
+            stream.missing -= len(data)
+            if stream.missing < 0 or (stream.missing and not stream.is_receiving):
+                self.reset(stream, Code.PROTOCOL_ERROR)
+                return
+        stream.receiver.on_data(data)
         if stream.is_open and not stream.is_receiving:
             stream.receiver.on_end()
 
@@ -296,23 +310,44 @@ class Http2Connection(asyncio.Protocol):
         _require(len(block) <= limits.HEADER_BLOCK_BYTES, Code.ENHANCE_YOUR_CALM)
         self._partial_head = None if flags & _END_HEADERS else (number, first_flags, block)
         if self._partial_head:
-            return
-        if (headers := self._blocks.read(bytes(block))) is None:
+            self._due = _MORE
+        elif (headers := self._blocks.read(bytes(block))) is None:
             raise _ViolationError(Code.COMPRESSION_ERROR)
-        if stream := self._streams.get(number):  # so these are trailers
+        else:
+            self._on_headers(first_flags, number, headers)
+
+    def _on_headers(self, flags: int, number: int, headers: Mapping[bytes, bytes]) -> None:
+        if number > self._last_number:
+            stream = self._open(number, headers)
+        elif stream := self._streams.get(number):  # so these are trailers
             _require(stream.is_receiving, Code.STREAM_CLOSED)
-            _require(first_flags & _END_STREAM)
-        elif number > self._last_number:
-            self._last_number = number
-            is_full = len(self._streams) >= limits.GRPC_STREAMS
-            if self._is_going_away or is_full or (self.unsent and self.usage.is_over_budget):
-                self._send(_RESET, 0, number, _WORD.pack(Code.REFUSED_STREAM))
-                return
-            stream = self._streams[number] = Http2Stream(self, number)
-            stream.receiver = self._accept(stream, headers)
-        if stream and first_flags & _END_STREAM:
+            _require(flags & _END_STREAM)
+            if headers is MALFORMED or b":path" in headers:
+                self.reset(stream, Code.PROTOCOL_ERROR)
+        else:  # trailers may cross our reset, but a request needs a new number
+            _require(b":path" not in headers)
+        if flags & _END_STREAM and stream and stream.is_open:
             stream.is_receiving = False
-            stream.receiver.on_end()
+            if stream.missing:
+                self.reset(stream, Code.PROTOCOL_ERROR)
+            else:
+                stream.receiver.on_end()
+
+    def _open(self, number: int, headers: Mapping[bytes, bytes]) -> Http2Stream | None:
+        self._last_number = number
+        is_full = len(self._streams) >= limits.GRPC_STREAMS
+        if b":path" not in headers and headers is not OVERSIZED:
+            refusal = Code.PROTOCOL_ERROR
+        elif self._is_going_away or is_full or (self.unsent and self.usage.is_over_budget):
+            refusal = Code.REFUSED_STREAM
+        else:
+            stream = self._streams[number] = Http2Stream(self, number)
+            if b"content-length" in headers:
+                stream.missing = int(headers[b"content-length"])
+            stream.receiver = self._accept(stream, headers)
+            return stream
+        self._send(_RESET, 0, number, _WORD.pack(refusal))
+        return None
 
     def _on_window(self, number: int, more: int) -> None:
         _require(more)

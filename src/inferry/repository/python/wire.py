@@ -16,6 +16,7 @@ from inferry.core.tensors import Array, Shape, Tensors, datatype_of, from_bytes,
 Packed: TypeAlias = tuple[str, str, Shape, bytearray]
 
 SEQUENCE_START, SEQUENCE_END = 1, 2
+_COPIED_VALUES = 1024  # up to which a second copy costs less than a view
 
 
 def pack(tensors: Iterable[tuple[str, Array]]) -> list[Packed]:
@@ -23,8 +24,9 @@ def pack(tensors: Iterable[tuple[str, Array]]) -> list[Packed]:
 
 
 def _content(array: Array) -> bytearray:
-    is_plain = array.dtype.kind in "biuf" and array.flags.c_contiguous  # which saves a copy
-    return bytearray(array.data if is_plain else to_bytes(array))
+    if array.size > _COPIED_VALUES and array.dtype.kind in "biuf" and array.flags.c_contiguous:
+        return bytearray(array.data)
+    return bytearray(to_bytes(array))
 
 
 def unpack(tensors: list[Packed]) -> Tensors:
