@@ -1,9 +1,9 @@
 """One worker process, seen from the server."""
 
 import asyncio
-import itertools
 from collections.abc import Callable, Coroutine
 from functools import partial
+from itertools import count, starmap
 from typing import Any
 
 from inferry.core.background import detached, in_thread
@@ -37,7 +37,7 @@ class ModelWorker:
         self.process = WorkerProcess(
             "inferry.repository.python.worker", [their_orders, their_news], interpreter=interpreter
         )
-        self._numbers = itertools.count(1)
+        self._numbers = count(1)
         self._open: dict[int, TensorCall] = {}
         self._errands: dict[int, asyncio.Task[None]] = {}  # for the model, by its own numbers
         self._outcome: asyncio.Future[wire.Done] | None = None
@@ -81,7 +81,7 @@ class ModelWorker:
         call.withdraw = partial(self._cancel, number)
         return wire.PackedRequest(
             number,
-            wire.pack(call.inputs.items()),
+            list(starmap(wire.pack, call.inputs.items())),
             list(call.outputs),
             request.id,
             request.parameters,

@@ -1,6 +1,7 @@
 """What the server does for a Python model: calls of other models, loading, logs and metrics."""
 
 import logging
+from itertools import starmap
 from typing import Any
 
 from inferry.core.errors import InvalidRequestError, UnknownModelError, kind_of, quote
@@ -93,7 +94,7 @@ def _reply(number: int, response: Response) -> wire.PackedReply:
     error = response.error
     return wire.PackedReply(
         number,
-        None if response is NO_MORE else wire.pack(response.outputs.items()),
+        None if response is NO_MORE else list(starmap(wire.pack, response.outputs.items())),
         dict(response.parameters),
         (str(error), kind_of(error)) if error else None,
         response.is_last,

@@ -6,7 +6,7 @@ news goes over a second, so that it gets through while the model is busy.
 The two may have different Pythons and numpys, so a message holds only built-in types.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias, get_args
 
 from inferry.core.frames import MessageForm
@@ -19,14 +19,10 @@ SEQUENCE_START, SEQUENCE_END = 1, 2
 _COPIED_VALUES = 1024  # up to which a second copy costs less than a view
 
 
-def pack(tensors: Iterable[tuple[str, Array]]) -> list[Packed]:
-    return [(name, datatype_of(array), array.shape, _content(array)) for name, array in tensors]
-
-
-def _content(array: Array) -> bytearray:
-    if array.size > _COPIED_VALUES and array.dtype.kind in "biuf" and array.flags.c_contiguous:
-        return bytearray(array.data)
-    return bytearray(to_bytes(array))
+def pack(name: str, array: Array) -> Packed:
+    is_viewed = array.size > _COPIED_VALUES and array.dtype.kind in "biuf"
+    content = array.data if is_viewed and array.flags.c_contiguous else to_bytes(array)
+    return name, datatype_of(array), array.shape, bytearray(content)
 
 
 def unpack(tensors: list[Packed]) -> Tensors:

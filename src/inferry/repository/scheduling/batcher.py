@@ -121,7 +121,8 @@ class DynamicBatcher(TensorExecutor):
         self._queue.put(call, now)
         self._waiting[level] += 1
         self._statistics.waiting += 1
-        self._dispatch()
+        if timeout_us < math.inf or not self._is_starting:
+            self._dispatch()
 
     async def stop(self) -> None:
         await asyncio.gather(*(instance.stop() for instance in self._instances))

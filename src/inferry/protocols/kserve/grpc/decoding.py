@@ -5,6 +5,7 @@ an integer of eight. So a large message's outline is read first, which skips ove
 """
 
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -12,7 +13,6 @@ from google.protobuf.message import DecodeError
 
 from inferry.core import limits
 from inferry.core.errors import InvalidRequestError, TooLargeError
-from inferry.core.tensors import Buffer
 
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}  # by wire type
@@ -47,13 +47,14 @@ def decode_around(
         raise InvalidRequestError(f"The message is no {kind.DESCRIPTOR.name}.") from None
 
 
-def delimited(number: int, parts: list[Buffer]) -> list[Buffer]:
-    """The parts as one field of a message."""
-    head, length = bytearray([number << 3 | _DELIMITED]), sum(map(len, parts))
+@lru_cache(1024)
+def field_head(number: int, length: int) -> bytes:
+    """What precedes that many bytes of a field."""
+    head = [number << 3 | _DELIMITED]
     while length >= 0x80:
         head.append(length & 0x7F | 0x80)
         length >>= 7
-    return [bytes([*head, length]), *parts]
+    return bytes([*head, length])
 
 
 def _check_outline(descriptor: Any, content: memoryview, most_typed_bytes: int) -> None:

@@ -1,6 +1,7 @@
 """`ModelInferRequest` and `ModelInferResponse`."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ from inferry.core.tensors import (
 )
 from inferry.protocols.kserve import calls
 from inferry.protocols.kserve.calls import Wanted
-from inferry.protocols.kserve.grpc.decoding import decode, decode_around, delimited
+from inferry.protocols.kserve.grpc.decoding import decode, decode_around, field_head
 from inferry.protocols.kserve.service import Service
 from inferry.repository import protos
 from inferry.transport.grpc import COPIED_BYTES
@@ -93,30 +94,46 @@ def parse(message: Any, raw_contents: Sequence[Buffer], service: Service) -> Par
 
 
 def encode(parsed: ParsedMessage, response: Response) -> list[Buffer]:
-    """The parts of a `ModelInferResponse`."""
-    tail = render(parsed, response, message := protos.ModelInferResponse())
-    return [message.SerializeToString(), *tail]
+    """The parts of a `ModelInferResponse`. Large outputs aren't copied, and are parts of their own.
 
-
-def render(parsed: ParsedMessage, response: Response, message: Any) -> list[Buffer]:
-    """Fills in the message. Large outputs aren't copied into it, and are returned to follow it."""
+    Messages that follow one another are read as one, so what requests share is encoded only once.
+    """
     model, request, wanted, _ = parsed
-    message.model_name, message.model_version, message.id = model.name, model.version, request.id
-    if response.parameters:
+    head = bytearray(_identity(model.name, model.version))
+    if request.id or response.parameters:
+        message = protos.ModelInferResponse(id=request.id)
         _write_parameters(message, response.parameters)
+        head += message.SerializeToString()
     tail: list[Buffer] = []
     for name, array, way in calls.outputs_to_send(model, response, wanted, _PLAINLY):
-        output = message.outputs.add(name=name, datatype=datatype_of(array), shape=array.shape)
+        content: Buffer = b""
+        place: Mapping[str, Any] = {}
         if way.span:
-            _write_parameters(output, way.span.write(to_bytes(array)))
-        is_large = array.nbytes > COPIED_BYTES and array.dtype.kind not in "OSUT"
-        if is_large and not way.span:
-            tail += delimited(_RAW_OUTPUTS, [array.ravel().view(np.uint8).data])
-        elif tail:
-            tail += delimited(_RAW_OUTPUTS, [b"" if way.span else to_bytes(array)])
+            place = way.span.write(to_bytes(array))
+        elif array.nbytes > COPIED_BYTES and array.dtype.kind not in "OSUT":
+            content = array.ravel().view(np.uint8).data
         else:
-            message.raw_output_contents.append(b"" if way.span else to_bytes(array))
-    return tail
+            content = to_bytes(array)
+        head += _output(name, datatype_of(array), array.shape, *place.items())
+        if tail or len(content) > COPIED_BYTES:
+            tail += field_head(_RAW_OUTPUTS, len(content)), content
+        else:
+            head += field_head(_RAW_OUTPUTS, len(content)) + content
+    return [head, *tail]
+
+
+@lru_cache(256)
+def _identity(model: str, version: str) -> bytes:
+    message = protos.ModelInferResponse(model_name=model, model_version=version)
+    return bytes(message.SerializeToString())
+
+
+@lru_cache(1024)
+def _output(name: str, datatype: str, shape: Shape, *parameters: tuple[str, Any]) -> bytes:
+    message = protos.ModelInferResponse()
+    output = message.outputs.add(name=name, datatype=datatype, shape=shape)
+    _write_parameters(output, dict(parameters))
+    return bytes(message.SerializeToString())
 
 
 def _write_parameters(message: Any, parameters: Mapping[str, Any]) -> None:

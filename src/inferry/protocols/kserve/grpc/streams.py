@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from inferry.core import limits
@@ -11,7 +11,7 @@ from inferry.core.inference import NO_MORE, Answer, Response
 from inferry.core.records import RequestRecord
 from inferry.core.tensors import Buffer
 from inferry.protocols.kserve.grpc import messages
-from inferry.protocols.kserve.grpc.decoding import delimited
+from inferry.protocols.kserve.grpc.decoding import field_head
 from inferry.protocols.kserve.service import Service
 from inferry.repository import protos
 from inferry.transport.asgi import as_refusal
@@ -134,28 +134,31 @@ class InferenceStream:
     def _send(self, pending: _PendingRequest, response: Response) -> None:
         if response is NO_MORE and not pending.parsed.wants_empty_final:
             return
-        message, error = protos.ModelStreamInferResponse(), response.error
-        tail: list[Buffer] = []
+        error, head = response.error, b""
         try:
             if error is None:
-                tail = messages.render(pending.parsed, response, message.infer_response)
+                parts = messages.encode(pending.parsed, response)
         except Exception as failure:
-            message, error = protos.ModelStreamInferResponse(), as_refusal(failure)
+            error = as_refusal(failure)
         if error:
             pending.note_error(error)
-        if error and self._stops_on_error:
-            self._stop(error)
-            return
-        if error:
-            message.error_message, message.infer_response.id = (
-                str(error) or "It failed.",
-                pending.id,
-            )
-        message.infer_response.parameters["triton_final_response"].bool_param = response.is_last
-        # A message field that comes twice is merged, so large outputs can follow by themselves.
-        head = message.SerializeToString()
-        self._write([head, *delimited(_INFER_RESPONSE, tail)] if tail else [head])
+            if self._stops_on_error:
+                self._stop(error)
+                return
+            message = protos.ModelStreamInferResponse(error_message=str(error) or "It failed.")
+            head = message.SerializeToString()
+            parts = [protos.ModelInferResponse(id=pending.id).SerializeToString()]
+        finality = _finality(response.is_last)
+        head += field_head(_INFER_RESPONSE, sum(map(len, parts)) + len(finality))
+        self._write([b"".join((head, parts[0], finality)), *parts[1:]])
 
     def _stop(self, error: InferryError) -> None:
         self.cancel()
         self._end(error)
+
+
+@cache
+def _finality(is_last: bool) -> bytes:
+    message = protos.ModelInferResponse()
+    message.parameters["triton_final_response"].bool_param = is_last
+    return bytes(message.SerializeToString())

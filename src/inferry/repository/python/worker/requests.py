@@ -135,7 +135,7 @@ class InferenceRequest:
     @classmethod
     def received(cls, sent: wire.PackedRequest) -> "InferenceRequest":
         request = cls.__new__(cls)
-        request._inputs = [Tensor(*each) for each in wire.unpack(sent.inputs).items()]
+        request._inputs = list(map(Tensor.received, sent.inputs))
         request._wire = sent
         if server.is_decoupled:
             request.get_response_sender()
@@ -216,7 +216,7 @@ class InferenceRequest:
         return responses
 
     def _call(self, number: int, *, streams: bool) -> wire.Infer:
-        inputs = wire.pack((plain_text(each.name()), each.as_numpy()) for each in self._inputs)
+        inputs = [each.packed() for each in self._inputs]
         request = self._wire._replace(number=number, inputs=inputs)
         return wire.Infer(*self._model, bool(streams), request)
 
@@ -269,13 +269,12 @@ def _parameters(given: Parameters) -> dict[str, Any]:
 def _reply(number: int, response: InferenceResponse, wanted: list[str]) -> wire.PackedReply:
     if error := response.error():
         return wire.PackedReply(number, error=(error.message(), error.code().name))
-    tensors = [(plain_text(each.name()), each.as_numpy()) for each in response.output_tensors()]
-    outputs = wire.pack(each for each in tensors if each[0] in wanted)
+    outputs = [each.packed() for each in response.output_tensors() if each.name() in wanted]
     parameters = response.parameters()  # which the model may have changed since
     return wire.PackedReply(number, outputs, parameters and _parameters(parameters))
 
 
 def _response(reply: wire.PackedReply) -> InferenceResponse:
-    tensors = [Tensor(*each) for each in wire.unpack(reply.outputs or []).items()]
+    tensors = list(map(Tensor.received, reply.outputs or ()))
     error = TritonError(reply.error[0], _Code[reply.error[1]]) if reply.error else None
     return InferenceResponse(tensors, error, reply.parameters)

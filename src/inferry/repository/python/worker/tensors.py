@@ -4,8 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from inferry.core.tensors import DTYPES, Array, datatype_of, split_strings, strings, to_bytes
-from inferry.repository.python.worker.server import TritonModelException
+from inferry.core.tensors import (
+    DTYPES,
+    Array,
+    datatype_of,
+    from_bytes,
+    split_strings,
+    strings,
+    to_bytes,
+)
+from inferry.repository.python.wire import Packed, pack
+from inferry.repository.python.worker.server import TritonModelException, plain_text
 
 # Triton's C interface numbers its types in this order, from 1.
 _NUMBERED = [*(name for name in DTYPES if name not in ("BYTES", "BF16")), "BYTES", "BF16"]
@@ -28,6 +37,13 @@ class Tensor:
             raise TritonModelException(f"The tensor {name!r} can't be of type {array.dtype}.")
         self._name, self._array = name, array
 
+    @classmethod
+    def received(cls, sent: Packed) -> "Tensor":
+        """The server has checked it."""
+        tensor = cls.__new__(cls)
+        tensor._name, tensor._array = sent[0], from_bytes(*sent)
+        return tensor
+
     @staticmethod
     def from_dlpack(name: str, source: Any) -> "Tensor":
         shared: Any = source if hasattr(source, "__dlpack__") else _Capsule(source)
@@ -37,6 +53,9 @@ class Tensor:
             raise TritonModelException(
                 f"The tensor {name!r} must be on the CPU, and of a type that numpy has: {error}"
             ) from error
+
+    def packed(self) -> Packed:
+        return pack(plain_text(self._name), self._array)
 
     def name(self) -> str:
         return self._name
