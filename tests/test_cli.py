@@ -36,6 +36,13 @@ def test_run_reads_a_saved_prompt(llama, generator, encoding):
     assert result.stdout.decode() == generator.generate("café\n船", **OPTIONS).text + "\n"
 
 
+def test_a_tilde_that_names_no_user_is_part_of_a_name(llama, generator, tmp_path):
+    (tmp_path / "~copy").symlink_to(llama)
+    result = run("~copy", "Hi", "--raw", *FLAGS, cwd=tmp_path)
+    assert result.stdout.decode() == generator.generate("Hi", **OPTIONS).text + "\n"
+    assert b"There is no folder '~other'" in run("~other", "Hi", cwd=tmp_path).stderr
+
+
 def test_run_streams_and_stops_when_its_reader_does(tmp_path):
     model = tiny.model(max_position_embeddings=200_000)
     model.lm_head.weight.data[0] = 0  # the end token is never the likeliest

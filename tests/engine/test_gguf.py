@@ -105,6 +105,16 @@ def test_a_file_brings_its_tokenizer_template_and_end_token(mixed):
         assert find_checkpoint(mixed).tokenizer().encode(text).ids == tiny.tokenizer().encode(text)
 
 
+def test_a_file_is_known_without_its_suffix(mixed, tmp_path):
+    blob = shutil.copy(mixed, tmp_path / "sha256-0123abcd")
+    expected = inferry.Generator(mixed).generate("Hi", max_tokens=5, temperature=0).text
+    with serving(f"tiny={blob}") as server:
+        body = {"model": "tiny", "prompt": "Hi", "max_tokens": 5, "temperature": 0}
+        assert (
+            server.http.post("/v1/completions", json=body).json()["choices"][0]["text"] == expected
+        )
+
+
 def test_a_real_byte_level_tokenizer_is_assembled_from_what_the_converter_keeps():
     folder = find_checkpoint(tiny.SMOLLM).path
     real = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from inferry.backends.formats import PADDLES, Format, ModelFile, damaged
 from inferry.core.errors import LoadError, quote
-from inferry.core.files import is_checkpoint_folder
+from inferry.core.paths import is_checkpoint_folder, is_gguf
 
 # In the order in which a folder is searched.
 _SUFFIXES = {
@@ -85,7 +85,7 @@ def is_model_file(path: Path) -> bool:
     if path.is_dir():  # the engine's folders and UTC's may hold graphs too
         is_text_model = is_checkpoint_folder(path) or (path / "vocab.txt").exists()
         return not is_text_model and bool(_models_in(path))
-    return path.suffix in _SUFFIXES or (path.is_file() and path.suffix.lower() != ".gguf")
+    return (path.suffix in _SUFFIXES or path.is_file()) and not is_gguf(path)
 
 
 def visible_files(folder: Path, pattern: str) -> list[Path]:

@@ -20,6 +20,7 @@ from inferry.backends.naming import by_index
 from inferry.core.errors import InferryError, InvalidRequestError, LoadError, ModelError, quote
 from inferry.core.files import first_changed, stamps
 from inferry.core.memory import current_account
+from inferry.core.paths import user_path
 from inferry.core.tensors import (
     DTYPES,
     Array,
@@ -232,7 +233,7 @@ def _load(entry: catalog.Entry, file: ModelFile, options: Options) -> Backend:
 
 def _path(given: PathLike) -> Path:
     try:
-        return Path(given).expanduser()
+        return user_path(given)
     except TypeError:
         raise LoadError(f"A path is needed, not {quote(given)}.") from None
 

@@ -14,8 +14,8 @@ import msgspec
 from inferry.backends.base import Options
 from inferry.backends.formats import ModelFile, parts
 from inferry.core.errors import LoadError
-from inferry.core.files import cache_folder
 from inferry.core.machine import processor, thread_budget
+from inferry.core.paths import cache_folder, user_path
 
 _LAYOUT = "runtimes-1"  # the version of the names and contents below
 
@@ -29,7 +29,7 @@ class Tuning(msgspec.Struct, frozen=True):
 
 
 def folder(options: Options) -> Path:
-    return (options.cache or cache_folder()).expanduser() / _LAYOUT
+    return user_path(options.cache or cache_folder()) / _LAYOUT
 
 
 def place(file: ModelFile, options: Options, suffix: str, *facts: object) -> Path:

@@ -10,8 +10,8 @@ import click
 
 from inferry.cli.locations import LOCATION
 from inferry.core.errors import printable
-from inferry.core.files import is_checkpoint_folder
 from inferry.core.machine import memory_budget
+from inferry.core.paths import is_checkpoint_folder, is_gguf
 from inferry.core.units import show_size
 from inferry.repository.stores.address import Address
 
@@ -74,7 +74,7 @@ def check(
 def _is_checkpoint(path: Path) -> bool:
     is_on_hub = len(path.parts) == 2 and not path.parent.exists()
     is_folder = is_checkpoint_folder(path) and not (path / "config.pbtxt").exists()
-    return is_on_hub or is_folder or path.suffix.lower() == ".gguf"
+    return is_on_hub or is_folder or is_gguf(path)
 
 
 def _describe_forecast(found: "Forecast") -> list[str]:

@@ -13,6 +13,7 @@ import click
 from inferry.core import limits
 from inferry.core.errors import InferryError, quote
 from inferry.core.generation import Sampling
+from inferry.core.paths import user_path
 from inferry.engine.loading import Settings
 
 if sys.version_info >= (3, 11):
@@ -91,7 +92,7 @@ class _Reader:
         words = [str(each).lower() if isinstance(each, bool) else str(each) for each in values]
         if isinstance(option.type, click.Path):
             words = [
-                each if "://" in each else str(self._path.parent / Path(each).expanduser())
+                each if "://" in each else str(self._path.parent / user_path(each))
                 for each in words
             ]
         if key == "lora":

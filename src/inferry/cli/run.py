@@ -16,6 +16,7 @@ from inferry.cli.run_prompt import run_prompt
 from inferry.core import limits
 from inferry.core.bodies import Json
 from inferry.core.errors import InvalidRequestError, printable
+from inferry.core.paths import user_path
 from inferry.core.text import EncodingError, check_encoding, decode, with_line_feeds
 from inferry.engine.loading import Settings
 from inferry.tasks.loading import load_task
@@ -139,7 +140,7 @@ def _labels(arguments: Sequence[str], read: Callable[[IO[bytes], str], str]) -> 
     labels = []
     for argument in arguments:
         if argument.startswith("@"):
-            file = Path(argument[1:]).expanduser()
+            file = user_path(argument[1:])
             with _naming_files(file), file.open("rb") as stream:
                 labels += read(stream, argument[1:]).split("\n")
         else:

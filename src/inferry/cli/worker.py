@@ -2,9 +2,10 @@
 
 import logging
 import signal
-from pathlib import Path
 
 import click
+
+from inferry.core.paths import user_path
 
 
 @click.command()
@@ -19,7 +20,7 @@ def worker(function: str) -> None:
     file, _, name = function.rpartition(":")
     if not file.endswith(".py"):
         raise click.UsageError("Name a file and a function in it, as in app.py:predict.")
-    taker = BrokerWorker(batcher_of(import_function(Path(file).expanduser(), name)))
+    taker = BrokerWorker(batcher_of(import_function(user_path(file), name)))
     start_logging((logging.INFO, logging.WARNING, logging.ERROR), None)
     taker.start()
 

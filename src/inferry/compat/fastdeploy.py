@@ -23,6 +23,7 @@ from inferry.compat._fastdeploy_options import (
     choices_of,
 )
 from inferry.core.errors import InvalidRequestError, LoadError
+from inferry.core.paths import user_path
 from inferry.core.tensors import DTYPES, Array, TensorSpec
 
 __all__ = ["LitePowerMode", "ModelFormat", "Runtime", "RuntimeOption"]
@@ -119,8 +120,8 @@ class Runtime:
 def _paths(choices: Choices) -> tuple[Path, Path | None]:
     if not choices.model_file:
         raise LoadError("The option names no model. Call its set_model_path first.")
-    model = Path(choices.model_file).expanduser()
-    weights = Path(choices.params_file).expanduser() if choices.params_file else None
+    model = user_path(choices.model_file)
+    weights = user_path(choices.params_file) if choices.params_file else None
     if folder := next((each for each in (model, weights) if each and each.is_dir()), None):
         meant = identify(folder)
         files = ", ".join(repr(str(each)) for each in (meant.path, meant.weights) if each)

@@ -11,8 +11,6 @@ from typing import NamedTuple
 
 log = logging.getLogger("inferry")
 
-CHECKPOINT_CONFIGS = "config.json", "adapter_config.json"  # transformers', and PEFT's
-
 
 class Stamp(NamedTuple):
     """What any write to a file changes."""
@@ -84,12 +82,3 @@ def private_copy(file: Path, companions: Sequence[Path] = ()) -> Iterator[Path]:
                 *(file, error.strerror),
             )
         yield folder / file.name
-
-
-def cache_folder() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "inferry")
-    return Path(os.environ.get("INFERRY_CACHE") or usual).expanduser()
-
-
-def is_checkpoint_folder(folder: Path) -> bool:
-    return any((folder / name).exists() for name in CHECKPOINT_CONFIGS)

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from inferry.core.errors import LoadError, quote
+from inferry.core.paths import is_gguf, user_path
 from inferry.engine.adapters import ADAPTER_FILE, ADAPTER_WEIGHT_FILES, Adapter
 from inferry.engine.checkpoint import Checkpoint, FolderCheckpoint
 from inferry.engine.config import Config
-from inferry.engine.gguf.container import is_gguf, part_names
+from inferry.engine.gguf.container import part_names
 from inferry.engine.image_processing import PROCESSOR_FILES, has_text_tower, takes_images
 from inferry.engine.models import VISION_PARTS
 from inferry.engine.models.outputs import Output
@@ -105,7 +106,7 @@ def locate(model: str | os.PathLike[str], vet: Callable[[Path], object]) -> Path
     `vet` sees a folder's download before its weights are fetched, and can refuse it by raising, or
     end it by returning `ENOUGH`.
     """
-    path = Path(model).expanduser()
+    path = user_path(model)
     if path.is_dir() or (is_gguf(path) and path.exists()):
         return path
     if path.exists():
@@ -269,7 +270,7 @@ def _download(name: _Name, snapshot: Path | None, vet: Callable[[Path], object])
 
     commit, listed = _listing(name)
     is_adapter = ADAPTER_FILE in listed and listed.isdisjoint(WEIGHT_FILES)
-    has_gguf = any(is_gguf(Path(file)) for file in listed)
+    has_gguf = any(file.lower().endswith(".gguf") for file in listed)
     if has_gguf and listed.isdisjoint([*WEIGHT_FILES, ADAPTER_FILE]):
         raise LoadError(f"{name.repository} holds GGUF files. {_offer(name, listed)}")
     folder = snapshot or _fetch(name, ADAPTER_FILE if is_adapter else "config.json")

@@ -5,11 +5,11 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from inferry.core.errors import LoadError, UnimplementedError, missing_extra
+from inferry.core.paths import is_gguf
 from inferry.engine.adapters import Adapter, MergedCheckpoint
 from inferry.engine.checkpoint import Checkpoint, FolderCheckpoint
 from inferry.engine.config import Config
 from inferry.engine.gguf.checkpoint import GgufCheckpoint
-from inferry.engine.gguf.container import is_gguf
 from inferry.engine.graph import Graph
 from inferry.engine.image_processing import ImageProcessing, processor_config, takes_images
 from inferry.engine.models import VISION_PARTS, architecture_of

@@ -21,10 +21,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inferry.core.errors import LoadError
-from inferry.core.files import cache_folder, stamps
+from inferry.core.files import stamps
+from inferry.core.paths import cache_folder, is_gguf
 from inferry.core.units import read_size
 from inferry.engine import _native
-from inferry.engine.gguf.container import is_gguf, part_names
+from inferry.engine.gguf.container import part_names
 
 log = logging.getLogger("inferry")
 

@@ -13,8 +13,8 @@ from inferry.core.background import in_thread
 from inferry.core.errors import InferryError, LoadError, quote
 from inferry.core.manager import ModelManager
 from inferry.core.model import Capability, Control, Model
+from inferry.core.paths import is_gguf
 from inferry.core.statistics import CustomMetric, Statistics
-from inferry.engine.gguf.container import is_gguf
 from inferry.engine.loading import Settings
 from inferry.repository import runtimes
 from inferry.repository.batch_axis import choose_batch_size

@@ -12,8 +12,8 @@ from inferry.batching.capability import ItemBatching
 from inferry.batching.decorator import Batched
 from inferry.batching.scripts import import_function
 from inferry.core.errors import InferryError, LoadError, quote
-from inferry.core.files import is_checkpoint_folder
 from inferry.core.model import Capability, Model
+from inferry.core.paths import is_checkpoint_folder, user_path
 from inferry.engine.gguf.container import model_name
 from inferry.engine.hub import find_adapter
 from inferry.engine.loading import Settings
@@ -152,14 +152,14 @@ def name_of(argument: str) -> str:
 def names_a_model_file(argument: str) -> bool:
     if is_address(source := _split(argument)[1]):
         return _stored_model(source).takes_tensors
-    return is_model_file(Path(source).expanduser())
+    return is_model_file(user_path(source))
 
 
 def path_of(argument: str) -> Path:
     """Where the model is, unless it is on the hub or in an object store."""
     source = _split(argument)[1]
     file = source.rpartition(":")[0]
-    return Path(file if file.endswith(".py") else source).expanduser()
+    return user_path(file if file.endswith(".py") else source)
 
 
 def _split(argument: str) -> tuple[str, str]:

@@ -14,6 +14,7 @@ from inferry.core.errors import InferryError, LoadError
 from inferry.core.manager import ModelManager
 from inferry.core.memory import ledger
 from inferry.core.model import Model
+from inferry.core.paths import user_path
 from inferry.core.slots import LoadPolicy
 from inferry.engine.loading import Settings
 from inferry.protocols.kserve.service import ServiceOptions
@@ -84,7 +85,7 @@ class Startup:
         self._sources = list(map(config.source, config.models))
         for source in self._sources:
             self._add(source)
-        roots: list[Path | Address] = [root.expanduser() for root in self._given.roots]
+        roots: list[Path | Address] = [user_path(root) for root in self._given.roots]
         roots += self._given.stores
         self.serves_tensors = bool(roots) or any(each.takes_tensors for each in self._sources)
         self._serves_cache = config.policy.on_demand and not (roots or config.models)

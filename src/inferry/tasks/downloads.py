@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from inferry.core.errors import InferryError, LoadError, quote
 from inferry.core.files import stamps
+from inferry.core.paths import is_gguf, user_path
 from inferry.engine import hub
 from inferry.engine.checkpoint import Checkpoint
-from inferry.engine.gguf.container import is_gguf, part_names
+from inferry.engine.gguf.container import part_names
 from inferry.engine.recording import open_checkpoint
 from inferry.tasks.loading import task_kind
 from inferry.tasks.utc import find_export
@@ -28,7 +29,7 @@ _known: dict[Path, Facts] = {}  # a snapshot's files never change
 
 def fetch(source: str) -> Facts:
     """Downloads it, unless it is here."""
-    return {} if find_export(Path(source).expanduser()) else _facts(hub.find_checkpoint(source))
+    return {} if find_export(user_path(source)) else _facts(hub.find_checkpoint(source))
 
 
 def cached_models() -> list[Cached]:

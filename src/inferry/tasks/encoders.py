@@ -6,10 +6,10 @@ import os
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, overload
 
 from inferry.core.errors import InvalidRequestError, LoadError, quote
+from inferry.core.paths import user_path
 from inferry.engine.checkpoint import Checkpoint
 from inferry.engine.executors.base import Floats
 from inferry.engine.hub import find_checkpoint
@@ -256,7 +256,7 @@ class ZeroShot(_Encoder[ZeroShotTask | ImageTextEmbedding]):
         return answers[0] if inputs.is_lone else answers
 
     def _load(self, model: Source, settings: Settings) -> ZeroShotTask | ImageTextEmbedding:
-        if graph := find_export(Path(model).expanduser()):
+        if graph := find_export(user_path(model)):
             return Utc(graph, settings, self._backend)
         if self._backend is not None:
             raise LoadError("backend is for a UTC export: a folder with vocab.txt and a graph.")

@@ -6,13 +6,13 @@ import io
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from inferry.core import limits
 from inferry.core.errors import InvalidRequestError, quote
+from inferry.core.paths import user_path
 from inferry.engine.image_processing import ImageProcessing, Pixels, Size
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
@@ -82,7 +82,7 @@ def _reading(name: str) -> Iterator[None]:
 
 def _content(given: object, name: str) -> bytes:
     if isinstance(given, os.PathLike):
-        with Path(given).expanduser().open("rb") as stream:
+        with user_path(given).open("rb") as stream:
             given = stream.read(limits.IMAGE_BYTES + 1)
     if not isinstance(given, bytes | bytearray):
         advice = "For a file, give a pathlib.Path"

@@ -1,8 +1,7 @@
 """From a checkpoint, or from a task that a program has loaded, to what a server needs of it."""
 
-from pathlib import Path
-
 from inferry.core.model import Capability
+from inferry.core.paths import user_path
 from inferry.engine.checkpoint import Checkpoint
 from inferry.engine.hub import find_checkpoint
 from inferry.engine.image_processing import takes_images
@@ -22,7 +21,7 @@ from inferry.tasks.vision import ImageClassification, ImageTask
 
 def load_task(source: str, settings: Settings) -> Capability:
     """`source` is a folder, a GGUF file, or a name on the hub. Its files say what the task is."""
-    if graph := find_export(Path(source).expanduser()):
+    if graph := find_export(user_path(source)):
         return Utc(graph, settings)
     checkpoint = find_checkpoint(source)
     return task_kind(checkpoint)(checkpoint, settings)

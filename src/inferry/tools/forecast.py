@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 
 from inferry.core.errors import LoadError, UnimplementedError, quote
+from inferry.core.paths import is_gguf, user_path
 from inferry.engine import hub
 from inferry.engine import operations as ops
 from inferry.engine.checkpoint import Checkpoint
@@ -42,7 +43,7 @@ class Forecast:
 
 def forecast(model: str, *, trust_remote_code: bool) -> Forecast:
     """Raises `LoadError` if it won't run."""
-    if ":" in model and not model.lower().endswith(".gguf"):
+    if ":" in model and not is_gguf(user_path(model)):
         raise LoadError(
             f"{quote(model)} can't be checked without its whole file. Name one on disk."
         )

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO, NoReturn
 import numpy as np
 
 from inferry.core.errors import LoadError, quote
+from inferry.core.paths import is_gguf
 from inferry.engine.gguf.blocks import BLOCK_TYPES, UNREAD_TYPES, BlockType
 from inferry.engine.stored import TensorFile
 from inferry.engine.tensor_files import refuse_lfs_pointer
@@ -45,10 +46,6 @@ class GgufTensor:
 class Header:
     settings: dict[str, Any]
     tensors: dict[str, GgufTensor]
-
-
-def is_gguf(path: Path) -> bool:
-    return path.suffix.lower() == ".gguf" and not path.is_dir()
 
 
 def model_name(path: Path) -> str | None:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from inferry.core.errors import LoadError
+from inferry.core.paths import user_path
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class SpoolOptions:
         if root:
             requests, flags = requests or root / "requests", flags or root / "flags"
         if requests and flags:
-            return cls(requests.expanduser().absolute(), flags.expanduser().absolute(), **rest)
+            return cls(user_path(requests).absolute(), user_path(flags).absolute(), **rest)
         if requests or flags or any(value != getattr(cls, name) for name, value in rest.items()):
             raise LoadError(
                 "--echo and the --spool-* flags need --spool DIR, or both --spool-requests and "

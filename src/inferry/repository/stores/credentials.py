@@ -13,6 +13,7 @@ import msgspec
 
 from inferry.core import limits
 from inferry.core.errors import InvalidRequestError, LoadError, quote
+from inferry.core.paths import user_path
 from inferry.core.text import decode
 from inferry.repository.stores.address import Address
 
@@ -49,7 +50,7 @@ def store_settings(address: Address) -> dict[str, Any]:
         return _s3(address, _entry_for(address, file.s3) if file else _s3_variables())
     if address.scheme == "gs":
         key_file = _entry_for(address, file.gs) if file else ""
-        return {"application_credentials": str(Path(key_file).expanduser())} if key_file else {}
+        return {"application_credentials": str(user_path(key_file))} if key_file else {}
     variables = (os.environ.get(f"AZURE_STORAGE_{name}", "") for name in ("ACCOUNT", "KEY"))
     return _azure(address, _entry_for(address, file.azure) if file else _AzureEntry(*variables))
 
@@ -58,7 +59,7 @@ def _read_credential_file() -> _CredentialFile | None:
     if not (name := os.environ.get(_FILE_VARIABLE)):
         return None
     try:
-        return msgspec.json.decode(_read_text(Path(name).expanduser()), type=_CredentialFile)
+        return msgspec.json.decode(_read_text(user_path(name)), type=_CredentialFile)
     except msgspec.DecodeError as error:
         raise LoadError(f"{name}, which {_FILE_VARIABLE} names, is faulty: {error}.") from None
 
@@ -121,7 +122,7 @@ def _aws_profile(name: str) -> _S3Entry:
 
 
 def _ini_section(variable: str, usual_name: str, *titles: str) -> dict[str, str]:
-    file = Path(os.environ.get(variable) or f"~/.aws/{usual_name}").expanduser()
+    file = user_path(os.environ.get(variable) or f"~/.aws/{usual_name}")
     parser = configparser.RawConfigParser(strict=False)
     try:
         parser.read_string(_read_text(file) if os.path.isfile(file) else "")  # noqa: PTH113

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from inferry.backends.identification import is_model_file
 from inferry.core.errors import LoadError
-from inferry.core.files import CHECKPOINT_CONFIGS
+from inferry.core.paths import CHECKPOINT_CONFIGS
 from inferry.engine.gguf.container import model_name, part_names
 from inferry.repository.stores.address import Address
 from inferry.repository.stores.client import AccessDeniedError, Objects, StoreClient

@@ -5,7 +5,6 @@ model's version policy and labels become its `rollout.toml`.
 """
 
 import logging
-import os
 import shutil
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +18,7 @@ from google.protobuf import text_format
 from inferry.core import limits
 from inferry.core.errors import LoadError, quote
 from inferry.core.files import children
+from inferry.core.paths import user_path
 from inferry.repository.config.schema import Message
 from inferry.repository.config.text import read_text
 from inferry.repository.layout import version_numbers
@@ -130,7 +130,7 @@ def _link(folder: Path, targets: list[Path], rollout: str) -> None:
 
 def _contents(model: Message) -> tuple[list[Path], str]:
     """What its folder links to, and its rollout if the list gives it one."""
-    base = Path(os.path.expanduser(model.base_path)).absolute()  # noqa: PTH111 - Path's may raise
+    base = user_path(model.base_path).absolute()
     try:
         # An Estimator writes each export to temp-NUMBER first.
         targets = [each for each in children(base) if not each.name.startswith("temp-")]

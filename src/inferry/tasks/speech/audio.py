@@ -4,13 +4,13 @@ import io
 import os
 from collections.abc import Iterator
 from itertools import chain
-from pathlib import Path
 from typing import IO
 
 import numpy as np
 
 from inferry.core import limits
 from inferry.core.errors import InvalidRequestError, missing_extra, quote
+from inferry.core.paths import user_path
 from inferry.engine.executors.base import Floats
 from inferry.tasks.speech.spectrogram import RATE, WINDOW_SAMPLES
 
@@ -59,7 +59,7 @@ class Recording:
             yield from self._decode(io.BytesIO(given))
         elif isinstance(given, str | os.PathLike):
             try:
-                with Path(given).expanduser().open("rb") as stream:
+                with user_path(given).open("rb") as stream:
                     yield from self._decode(stream)
             except OSError as error:
                 raise self._refusal(f"can't be read: {error.strerror}") from None
