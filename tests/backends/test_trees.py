@@ -13,6 +13,7 @@ import xgboost
 import zoo
 from numpy.testing import assert_allclose, assert_array_equal
 from skl2onnx import to_onnx
+from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import ColumnTransformer
 from sklearn.decomposition import PCA
 from sklearn.ensemble import (
@@ -22,11 +23,12 @@ from sklearn.ensemble import (
     RandomForestClassifier,
 )
 from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import GridSearchCV
-from sklearn.multioutput import MultiOutputClassifier
+from sklearn.multioutput import MultiOutputClassifier, MultiOutputRegressor
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer, OrdinalEncoder
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, OrdinalEncoder, StandardScaler
 from sklearn.svm import LinearSVC
 from tree_models import (
     CATEGORICAL,
@@ -127,6 +129,67 @@ def test_a_booster_takes_categories_and_missing_values(library, tmp_path):
     assert_same_both_ways(pickled(model, tmp_path), model, CATEGORICAL)
     booster = model.get_booster() if library == "xgboost" else model.booster_
     assert_same_both_ways(pickled(booster, tmp_path), model, CATEGORICAL)
+
+
+def scaling_age():
+    columns = ColumnTransformer([("n", StandardScaler(), ["age"])], remainder="passthrough")
+    return columns.set_output(transform="pandas")
+
+
+WRAPPERS = {
+    "search": lambda model: GridSearchCV(model, {"max_depth": [3]}, cv=2),
+    "calibration": lambda model: CalibratedClassifierCV(model, cv=2),
+    "pipeline": lambda model: make_pipeline(scaling_age(), model),
+}
+
+
+@each_library
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_booster_inside_another_estimator_takes_its_categories(library, wrapper, tmp_path):
+    frame = CATEGORICAL.assign(plan=FRAME.plan.astype("int32").astype("category"))
+    model = WRAPPERS[wrapper](boosted(library)).fit(frame, CHURNED)
+    assert_same_both_ways(pickled(model, tmp_path), model, frame, 1e-12)
+
+
+def test_a_booster_for_each_target_takes_its_categories(tmp_path):
+    model = MultiOutputRegressor(boosted("lightgbm", "Regressor")).fit(CATEGORICAL, X[:, :2])
+    assert_same_both_ways(pickled(model, tmp_path), model, CATEGORICAL)
+
+
+def one_hot():
+    return make_pipeline(OneHotEncoder(handle_unknown="ignore"), LogisticRegression())
+
+
+@pytest.mark.parametrize("library", [*SUFFIXES, "sklearn"])
+def test_ids_that_a_float_would_round_stay_apart(library, tmp_path):
+    frame = pd.DataFrame({"id": FRAME.plan + 2**60}, dtype="category")
+    model = (boosted(library) if library in SUFFIXES else one_hot()).fit(frame, FRAME.plan == 20)
+    runtime = pickled(model, tmp_path)
+    assert_same_both_ways(runtime, model, frame, 1e-12)
+    ids = [str(2**60 + 10), str(2**60 + 20)]
+    assert_array_equal(runtime.infer({"id": ids})["predict"], [0, 1])
+    with pytest.raises(inferry.InvalidRequestError, match="as an integer or as text"):
+        runtime.infer({"id": [2.0**60]})
+
+
+@pytest.mark.parametrize("gap", [np.nan, None])
+def test_an_encoder_of_booleans_with_gaps(gap, tmp_path):
+    frame = FRAME[["member"]].astype(object).where(FRAME.age.notna(), gap)
+    model = one_hot().fit(frame, CHURNED)
+    assert_same_both_ways(pickled(model, tmp_path), model, frame, 1e-12)
+
+
+def test_pandas_own_null_is_a_missing_value(tmp_path):
+    frame = CATEGORICAL.assign(member=FRAME.member.astype("boolean").where(FRAME.age > 0))
+    model = boosted("xgboost").fit(frame, CHURNED)
+    given = dict(frame.astype({"city": "string"}))
+    assert_same(pickled(model, tmp_path).infer(given), model, frame)
+
+
+def test_an_imputer_may_add_columns(tmp_path):
+    columns = ColumnTransformer([("c", OneHotEncoder(), [-1])], remainder="passthrough")
+    model = make_pipeline(SimpleImputer(add_indicator=True), columns, Ridge()).fit(GAPS, CHURNED)
+    assert_same(pickled(model, tmp_path).infer({"input": GAPS}), model, GAPS, 1e-12)
 
 
 def test_an_unknown_category_is_missing_to_lightgbm_and_an_error_to_xgboost(tmp_path):

@@ -9,6 +9,7 @@ import numpy.typing as npt
 from inferry.core.errors import InvalidRequestError, quote
 from inferry.core.tensors import DTYPES, MISSING, Array, ColumnSpec, datatype_of, tensor_error
 
+EXACT_IN_FLOAT = 1 << 53
 _SPELLED = {"": math.nan, "true": 1.0, "false": 0.0}
 
 
@@ -42,11 +43,24 @@ def as_numbers(name: str, cells: Array, datatype: str) -> Array:
 def plain_cell(name: str, cell: Any) -> Any:
     """A string or a number, or None if it is missing."""
     if not isinstance(cell, bytes):
-        return None if isinstance(cell, float) and math.isnan(cell) else cell
+        is_nan = isinstance(cell, float) and math.isnan(cell)
+        return None if is_nan or type(cell).__name__ == "NAType" else cell  # pandas' own null
     try:
         return None if cell == MISSING else cell.decode()
     except UnicodeDecodeError:
         raise tensor_error(name, "holds bytes that aren't UTF-8") from None
+
+
+def exact_integer(name: str, cell: Any) -> int | None:
+    """An id with all its digits, or None if it is missing."""
+    if (cell := plain_cell(name, cell)) in (None, ""):
+        return None
+    if isinstance(cell, float) and not (cell.is_integer() and abs(cell) < EXACT_IN_FLOAT):
+        raise bad_cell(name, cell, "isn't exact. Send it as an integer or as text")
+    try:
+        return int(cell)
+    except (TypeError, ValueError):
+        raise bad_cell(name, cell, "isn't an integer") from None
 
 
 def bad_cell(name: str, cell: object, fault: str) -> InvalidRequestError:

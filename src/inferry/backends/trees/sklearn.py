@@ -17,7 +17,7 @@ from inferry.backends.formats import ModelFile
 from inferry.backends.trees.boosting import BoostedTrees
 from inferry.backends.trees.sklearn_columns import booster_columns, read_columns, takes_text
 from inferry.backends.trees.sklearn_methods import call_methods, offered_methods
-from inferry.backends.trees.table import Column, Table, TableBackend
+from inferry.backends.trees.table import Column, Table, TableBackend, encoded
 from inferry.core.errors import LoadError, missing_extra
 from inferry.core.tensors import Array, Tensors, TensorSpec, datatype_of
 
@@ -60,11 +60,12 @@ class ScikitLearn(TableBackend):
                 part.set_params(n_jobs=self._threads)
         self._openmp = ThreadpoolController().select(user_api="openmp")
         own = booster_columns(estimator, options)
-        self._encodes, self._takes_text = own is not None, takes_text(estimator)
-        self._names = None if self._encodes else getattr(estimator, "feature_names_in_", None)
+        self._takes_text = takes_text(estimator)
+        self._names = None if own else getattr(estimator, "feature_names_in_", None)
         if self._names is not None and not find_spec("pandas"):
             raise missing_extra("A model that was fitted on a data frame", "trees")
-        columns = own or read_columns(estimator) or _declared_columns(estimator, options)
+        columns = own or read_columns(estimator, options) or _declared_columns(estimator, options)
+        self._encodes = bool(own) or any(each.is_categorical for each in columns)
         self.table = Table(columns, options.inputs)
         super().__init__(self.table, self._try_out(), options)
 
@@ -81,11 +82,10 @@ class ScikitLearn(TableBackend):
             return self.table.matrix(inputs, encodes=self._encodes).copy()
         import pandas
 
-        if all(each.datatype == "FP64" for each in self.table.columns):
+        if self.table.are_floats:
             matrix = self.table.matrix(inputs, encodes=False)
             return pandas.DataFrame(matrix, columns=self._names, copy=True)
-        # Left to itself, pandas would choose a column's type by the rows that share the batch.
-        values = (pandas.Series(each, dtype=each.dtype) for each in self.table.values(inputs))
+        values = map(_series, self.table.columns, self.table.values(inputs))
         return pandas.DataFrame(dict(zip(self._names, values, strict=True)))
 
     def _try_out(self) -> list[TensorSpec]:
@@ -106,6 +106,17 @@ class ScikitLearn(TableBackend):
             self.batching_doubt = None if agree else "a row's answer depends on the rows beside it"
             return [TensorSpec(x, datatype_of(y), (-1, *y.shape[1:])) for x, y in kept.items()]
         return [_usual_output(self._estimator, method) for method in methods]
+
+
+def _series(column: Column, values: Array) -> Any:
+    """Left to itself, pandas would choose a column's type by the rows that share the batch."""
+    import pandas
+
+    if not column.is_categorical:
+        return pandas.Series(values, dtype=values.dtype)
+    codes = np.nan_to_num(encoded(column, values), nan=-1).astype(np.int32)
+    categories = pandas.Index([*column.codes], column.category_dtype)
+    return pandas.Series(pandas.Categorical.from_codes(codes, categories))
 
 
 def _unpickle(path: Path) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from inferry.backends.base import UNSTATED, Backend, Options, gist
-from inferry.backends.cells import as_numbers, bad_cell, plain_cell
+from inferry.backends.cells import EXACT_IN_FLOAT, as_numbers, bad_cell, exact_integer, plain_cell
 from inferry.core import limits
 from inferry.core.errors import InvalidRequestError, quote
 from inferry.core.tensors import DTYPES, Array, ColumnSpec, Tensors, TensorSpec
@@ -18,16 +18,24 @@ from inferry.core.tensors import DTYPES, Array, ColumnSpec, Tensors, TensorSpec
 @dataclass(frozen=True)
 class Column:
     name: str = ""  # which it lacks if the model was trained on a bare array
-    datatype: str = "FP64"  # BYTES for strings
+    datatype: str = "FP64"  # BYTES for strings, and for ids that a float would round
     codes: Mapping[Any, int] = field(default_factory=dict)  # of its categories, if they are known
     takes_unknown: bool = True  # a category that has no code, as a missing value
     missing: Any = math.nan  # what the model takes for a missing string
     is_used: bool = True
+    has_long_ids: bool = False
+    takes_objects: bool = False  # even for numbers, as for booleans with gaps in a data frame
+    is_categorical: bool = False  # in a data frame, as XGBoost and LightGBM want it
+    category_dtype: str | None = None  # of integers, which XGBoost wants as they were in training
 
     def with_categories(self, categories: Sequence[Any]) -> "Column":
         has_strings = any(isinstance(each, str) for each in categories)
         codes = {category: code for code, category in enumerate(categories)}
-        return replace(self, datatype="BYTES" if has_strings else "FP64", codes=codes)
+        has_long_ids = not has_strings and any(
+            isinstance(each, int) and abs(each) >= EXACT_IN_FLOAT for each in categories
+        )
+        datatype = "BYTES" if has_strings or has_long_ids else "FP64"
+        return replace(self, datatype=datatype, codes=codes, has_long_ids=has_long_ids)
 
 
 class Table:
@@ -45,7 +53,7 @@ class Table:
         if len(self._named) != len(columns) or len(columns) > limits.COLUMNS:
             self._named = {}
         self._is_numeric = all(each.datatype != "BYTES" for each in self.columns)
-        self._are_floats = all(each.datatype == "FP64" and not each.codes for each in self.columns)
+        self.are_floats = all(each.datatype == "FP64" and not each.codes for each in self.columns)
         self._rows = self._spec_of_rows(rows_name, declared)
         self.inputs: list[TensorSpec] = [self._rows]
         self.inputs += [
@@ -63,10 +71,10 @@ class Table:
 
     def matrix(self, inputs: Tensors, *, encodes: bool) -> Array:
         """If it `encodes`, a category becomes its code."""
-        if self._are_floats and inputs.keys() == {self._rows.name}:
+        if self.are_floats and inputs.keys() == {self._rows.name}:
             return as_numbers(self._rows.name, inputs[self._rows.name], "FP64")
         values = self.values(inputs)
-        return np.column_stack([*map(_encoded, self.columns, values)] if encodes else values)
+        return np.column_stack([*map(encoded, self.columns, values)] if encodes else values)
 
     def _spec_of_rows(self, name: str, declared: Sequence[TensorSpec]) -> ColumnSpec:
         own, width = "FP64" if self._is_numeric else "BYTES", len(self.columns)
@@ -131,18 +139,24 @@ def _typed(column: Column, name: str, cells: Array) -> Array:
     if not column.is_used:
         return np.full(len(cells), math.nan)
     if column.datatype != "BYTES":
-        return as_numbers(name, cells, column.datatype)
+        numbers = as_numbers(name, cells, column.datatype)
+        if column.takes_objects:
+            return np.where(np.isnan(numbers), np.array(column.missing, object), numbers)
+        return numbers
     texts = np.empty(len(cells), object)
     for row, cell in enumerate(cells.tolist()):
-        value = plain_cell(name, cell)
-        is_category = isinstance(value, int | float) and value in column.codes
+        value = exact_integer(name, cell) if column.has_long_ids else plain_cell(name, cell)
+        is_category = column.has_long_ids or (
+            isinstance(value, int | float) and value in column.codes
+        )
         if not (value is None or isinstance(value, str) or is_category):
             raise bad_cell(name, value, "isn't a string")
         texts[row] = column.missing if value is None else value
     return texts
 
 
-def _encoded(column: Column, values: Array) -> Array:
+def encoded(column: Column, values: Array) -> Array:
+    """Numbers, in which a category is its code."""
     if not column.codes:
         return as_numbers(column.name, values, "FP64")
     codes = np.full(len(values), math.nan)

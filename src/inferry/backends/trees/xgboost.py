@@ -23,6 +23,7 @@ from inferry.core.tensors import Array
 log = logging.getLogger("inferry")
 
 _CLASSIFYING = ("binary:logistic", "binary:hinge", "multi:softprob", "multi:softmax")
+_INTEGERS = {9: "int8", 10: "uint8", 11: "int16", 13: "int32"}  # by its numbers for their types
 _LAST_TO_GARBLE = [3, 2]  # the categories that aren't ASCII, by counting characters as bytes
 
 
@@ -109,7 +110,9 @@ def read_columns(model: Any) -> list[Column]:
     for index, encoding in enumerate(encodings):
         if categories := _categories(columns[index].name, encoding, saved["version"]):
             columns[index] = replace(
-                columns[index].with_categories(categories), takes_unknown=False
+                columns[index].with_categories(categories),
+                takes_unknown=False,
+                category_dtype=_INTEGERS.get(encoding.get("type", 0)),
             )
     return columns
 
