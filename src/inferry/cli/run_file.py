@@ -74,7 +74,8 @@ def run_file(
             complete()
         except KeyboardInterrupt:
             output.save()
-            _tell("Interrupted." + " The same command resumes." * (target is not None))
+            command = "The same command without --overwrite" if overwrites else "The same command"
+            _tell(f"Interrupted. {command} resumes." if target else "Interrupted.")
             os._exit(130)  # the model's threads are in the middle of rows that no one will read
     done = output.progress
     _tell(f"{done.rows} row(s), of which {done.failures} failed.")

@@ -128,6 +128,16 @@ def test_each_task_answers_as_it_does_in_python(tmp_path, llama, generator):
             run(classify, *flags, "--output", target)
 
 
+def test_a_taggers_spans_count_from_the_start_of_the_cell(tmp_path):
+    tagger = tiny.model("bert", "ForTokenClassification", id2label={0: "B-X", 1: "B-Y"})
+    text, target = " \n the ferry", tmp_path / "out.csv"
+    (source := tmp_path / "in.jsonl").write_text(json.dumps({"text": text}))
+    run(tiny.save(tagger, tmp_path / "tag"), "--input", source, "--output", target)
+    [row] = csv.DictReader(target.open(encoding="utf-8-sig"))
+    assert row["text"] == text
+    assert [text[x["start"] : x["end"]] for x in json.loads(row["spans"])] == ["the", "ferry"]
+
+
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
 def test_a_run_resumes_and_gives_what_an_unbroken_one_does(tmp_path, llama, ending):
     lines = [f"Ferry {number}\n" for number in range(300)]
@@ -137,7 +147,7 @@ def test_a_run_resumes_and_gives_what_an_unbroken_one_does(tmp_path, llama, endi
     run(*flags, "--input", source, "--output", whole)
 
     screen, terminal = pty.openpty()
-    command = [*INFERRY, "run", *flags, "--output", target]
+    command = [*INFERRY, "run", *flags, "--output", target, "--overwrite"]
     pipes = {"stdin": subprocess.PIPE, "stderr": terminal, "env": {**os.environ, "TERM": "xterm"}}
     with subprocess.Popen(command, text=True, **pipes) as process:
         feed_until_saved(process, lines, ledger)
@@ -145,7 +155,9 @@ def test_a_run_resumes_and_gives_what_an_unbroken_one_does(tmp_path, llama, endi
             run(*flags, "--input", source, "--output", target)
         process.send_signal(ending)
         process.wait(30)
-    assert b" rows" in os.read(screen, 9999)
+    shown = os.read(screen, 9999)
+    assert b" rows" in shown
+    assert (b"without --overwrite resumes" in shown) == (ending == signal.SIGINT)
     with target.open("a") as stream:
         stream.write('"half a ro')
 

@@ -39,12 +39,47 @@ def embedder(tmp_path_factory):
 
 def test_a_value_of_any_type_can_stand_in_a_template(tmp_path):
     pq.write_table(TABLE, file := tmp_path / "in.parquet")
-    full, empty = rows_in(file, template="{id}|{text}|{at}|{day}|{price}|{weight}|{blob}")
+    full, empty = rows_in(file, template="{id}|{text}|{at}|{day}|{price}|{weight}")
     assert full.text.split("|") == [
         *("18446744073709551615", "the ferry", "1970-01-01T00:00:01.001000Z", "2024-02-29"),
-        *("1.10", "", "/w=="),
+        *("1.10", ""),
     ]
+    assert full.fields["blob"] == "/w=="
     assert (empty.place, empty.text) == ("Row 2", "")
+
+
+def test_a_number_reads_as_it_was_written(tmp_path):
+    single = pa.float32()
+    columns = {
+        "a": pa.array([0.1, None], single),
+        "b": pa.array([[{"x": 0.7}], None], pa.list_(pa.struct({"x": single}))),
+        "c": pa.array([[0.1, 0.2], [0.3, None]], pa.list_(single, 2)),
+        "d": pa.array([[("k", 0.1)], None], pa.map_(pa.string(), single)),
+        "e": pa.array([Decimal(0), None], pa.decimal128(38, 8)),
+        "f": [float("-inf"), None],
+    }
+    pq.write_table(pa.table(columns), file := tmp_path / "in.parquet")
+    assert [row.text for row in rows_in(file, template="{a}|{b}|{c}|{d}|{e}|{f}")] == [
+        '0.1|[{"x":0.7}]|[0.1,0.2]|[["k",0.1]]|0.00000000|-inf',
+        "||[0.3,null]|||",
+    ]
+
+
+def test_bytes_in_a_prompt_are_text(tmp_path):
+    pq.write_table(pa.table({"text": ["café".encode(), b"\xff"]}), file := tmp_path / "in.parquet")
+    good, bad = rows_in(file)
+    assert (good.text, bad.fault) == ("café", "has bytes under 'text' that aren't UTF-8")
+
+
+def test_a_tool_doesnt_gain_the_parameters_of_others(tmp_path):
+    tools = [
+        {"function": {"name": name, "parameters": {"properties": {name: {"type": "string"}}}}}
+        for name in "ab"
+    ]
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "tools": tools}
+    pq.write_table(pa.Table.from_pylist([chat]), file := tmp_path / "in.parquet")
+    [row] = rows_in(file)
+    assert row.request["tools"] == tools
 
 
 def test_parquets_own_columns_come_out_as_they_went_in(tmp_path, embedder, monkeypatch):
@@ -87,6 +122,9 @@ def test_a_file_that_cannot_be_read_is_told_why(tmp_path, monkeypatch):
         InvalidRequestError, match=r"in\.parquet has no column 'body'\. It has 'id'"
     ):
         rows_in(file, "body")
+    pq.write_table(pa.table({"text": ["a"], "until": pa.array([2**31 - 1], pa.date32())}), file)
+    with pytest.raises(InvalidRequestError, match=r"column 'until' of in\.parquet can't be read"):
+        rows_in(file)
     pq.write_table(pa.table({"text": [" " * (17 << 20)]}), file, compression="zstd")
     with pytest.raises(InvalidRequestError, match="rows over the limit"):
         rows_in(file)

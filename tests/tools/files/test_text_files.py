@@ -1,8 +1,10 @@
 """Reading and writing CSV, JSON Lines and lines."""
 
+import bz2
 import csv
 import io
 import json
+import lzma
 
 import pytest
 from file_jobs import CLEAN, SEMICOLONS, TEXTS
@@ -31,6 +33,7 @@ def read(content, name="in.csv", column="review", **layout):
         CLEAN.replace("\n", "\r"),
         CLEAN.replace("id,review", " ID , Review "),
         CLEAN.replace("\n3", "\n,\n\nid,review\n3") + ",\n\x1a",
+        CLEAN.replace("\n3", "\nID,Review,\n3"),
         f"Review\nExported on Monday, by hand\n\n{CLEAN}",
         SEMICOLONS,
         f"sep=;\n{SEMICOLONS}",
@@ -68,6 +71,36 @@ def test_a_value_is_not_taken_for_the_header():
     assert [row.text for row in read("text\na\ntext\n", column=None)] == ["a", "text"]
 
 
+@pytest.mark.parametrize(
+    "saved",
+    [
+        "id,kind,review\nMarch\n1,review,a\n2,mail,b\n3,mail,c\n",
+        "id,review\nMarch\n1,a\nid,review\n2,b\n3,c\n",
+    ],
+)
+def test_a_heading_below_the_header_loses_no_rows(saved):
+    assert [row.text for row in read(saved)] == ["", "a", "b", "c"]
+
+
+def test_a_repeated_name_doesnt_take_another_columns():
+    [row] = read("note,note,note_2,review\n1,2,3,a")
+    assert row.fields == {"note": "1", "note_3": "2", "note_2": "3", "review": "a"}
+
+
+@pytest.mark.parametrize("form", ["{}", "[{}]"])
+def test_nan_in_json_is_a_missing_value(form):
+    text = 'NaN, "NaN" \\'
+    [row] = read(form.format(json.dumps({"review": text, "n": float("nan")})), "in.json")
+    assert (row.fields, row.fault) == ({"review": text, "n": None}, "")
+
+
+@pytest.mark.parametrize("name", ["in.xls", "in.parquet"])
+def test_a_page_under_a_tables_name_isnt_answered_line_by_line(name):
+    with pytest.raises(InvalidRequestError, match="despite its name"):
+        read("<html>\n<table>", name, column=None)
+    assert [row.text for row in read(CLEAN, name)] == TEXTS
+
+
 def test_a_bad_row_spoils_no_other():
     long = b"x" * (limits.ROW_CHARACTERS + 5)
     table = b'id,review\n1,"open\n2,b\n3,too,many\n4,caf\xe9\n5,%b\n6,"c"\n' % long
@@ -89,6 +122,9 @@ def test_a_bad_row_spoils_no_other():
         ('[{"review": "a"}, {"rev', "in.json", "not a JSON list"),
         ("id,body\n" + '1,"a, b\nc"\n' * 30, "in.csv", "Line 1 has no column 'review'"),
         (b"\x1f\x8b", "in.csv.gz", "compressed"),
+        (bz2.compress(b"a"), "in.csv.bz2", "bzcat"),
+        (lzma.compress(b"a"), "in.csv.xz", "xzcat"),
+        ("id,review\n1,a\nreview,id\nb,2", "in.csv", "Line 3 repeats the header"),
     ],
 )
 def test_a_file_that_cannot_be_read_is_told_why(content, name, message):

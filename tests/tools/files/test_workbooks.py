@@ -72,6 +72,43 @@ def test_a_cell_reads_as_a_spreadsheet_shows_it(tmp_path):
     assert [row.text for row in rows_in(file)] == [*cells]
 
 
+@pytest.mark.parametrize(
+    ("stored", "code", "text"),
+    [
+        ("501.0", "00000", "00501"),
+        ("1.2345678E7", r"000\-00\-0000", "012345678"),
+        ("501.5", "00000", "501.5"),
+    ],
+)
+def test_leading_zeros_are_kept_however_the_number_is_stored(tmp_path, stored, code, text):
+    book = workbook(only=[["text"], [77]])
+    book["only"]["A2"].number_format = code
+    [row] = rows_in(save(book, tmp_path, ("<v>77<", f"<v>{stored}<")))
+    assert row.text == text
+
+
+def test_the_zero_that_stands_in_for_a_formulas_result_is_no_result(tmp_path):
+    book, zero = workbook(only=[["text"], ["=1-1"]]), ("</f><v />", "</f><v>0</v>")
+    [row] = rows_in(save(book, tmp_path, zero))
+    assert "never calculated" in row.fault
+    book.calculation.fullCalcOnLoad = None  # as a spreadsheet saves it
+    [row] = rows_in(save(book, tmp_path, zero))
+    assert (row.text, row.fault) == ("0", "")
+
+
+def test_a_heading_below_the_header_loses_no_page(tmp_path):
+    header = ["id", "text"]
+    book = workbook(only=[header, ["March"], [1, "a"], header, [2, "b"], [3, "c"]])
+    assert [row.text for row in rows_in(save(book, tmp_path), "text")] == ["", "a", "b", "c"]
+
+
+def test_scripts_in_the_working_folder_are_not_run(tmp_path, monkeypatch):
+    (tmp_path / "random.py").write_text("raise ValueError")
+    monkeypatch.chdir(tmp_path)
+    [row] = rows_in(save(workbook(only=[["text"], ["a"]]), tmp_path))
+    assert row.text == "a"
+
+
 def test_titles_gaps_and_merged_cells_give_the_plain_table(tmp_path):
     rows = [
         [],

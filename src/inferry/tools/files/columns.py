@@ -58,7 +58,8 @@ class Selection:
             return _filled(row, self.template, values)
         [value] = values
         if isinstance(value, str | None):
-            return row._replace(text=(value or "").strip())
+            text = value or ""
+            return row._replace(text=text.strip(), indent=text.removesuffix(text.lstrip()))
         if isinstance(value, list) and all(isinstance(each, dict) for each in value):
             return row._replace(
                 request={"messages": value, **{x: fields.get(x) for x in _OF_CHATS}}
@@ -69,9 +70,10 @@ class Selection:
 def distinct(names: Sequence[str], taken: Iterable[str] = ()) -> list[str]:
     """Each name, or else the first of `name_2`, `name_3`... that is free."""
     known, chosen = {each.casefold() for each in taken}, []
+    given = {each.casefold() for each in names}
     for name in names:
         free, number = name, 1
-        while free.casefold() in known:
+        while free.casefold() in known or (number > 1 and free.casefold() in given):
             number += 1
             free = f"{name}_{number}"
         known.add(free.casefold())
@@ -88,6 +90,8 @@ def as_text(value: object) -> str:
     """Nothing for a missing value, which pandas stores as NaN, and JSON for all but a string."""
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
+    if isinstance(value, float) and math.isinf(value):  # which JSON would write as null
+        return str(value)
     return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 

@@ -10,6 +10,7 @@ from inferry.core.bodies import Json
 from inferry.core.errors import InvalidRequestError, quote
 from inferry.tools.files.columns import Selection, check_width
 from inferry.tools.files.row import Line, Row, Rows
+from inferry.tools.files.text_files import with_nulls
 
 _BATCH_KEYS = {"custom_id", "url"}  # a request that lacks one of them is told so
 
@@ -49,7 +50,7 @@ def _decoded(line: Line, selection: Selection) -> Row:
 
 def _fields(text: str, selection: Selection) -> Json:
     try:
-        value = msgspec.json.decode(text)
+        value = msgspec.json.decode(with_nulls(text))
     except (ValueError, RecursionError) as error:
         raise InvalidRequestError(f"isn't JSON: {error}") from None
     if isinstance(value, str):

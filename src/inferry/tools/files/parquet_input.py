@@ -1,9 +1,10 @@
 """Reading Parquet, a few rows at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import IO
+from decimal import Decimal
+from typing import IO, Any
 
 import msgspec
 import pyarrow as pa
@@ -11,9 +12,9 @@ import pyarrow.parquet as pq
 
 from inferry.core import limits
 from inferry.core.bodies import Json
-from inferry.core.errors import InvalidRequestError
+from inferry.core.errors import InvalidRequestError, quote
 from inferry.tools.files.columns import Selection, check_width, distinct
-from inferry.tools.files.row import FileLayout, Rows
+from inferry.tools.files.row import FileLayout, Row, Rows
 
 _BATCH_ROWS = 64
 _BUFFER_BYTES = 1 << 16  # for each column. Without one, a whole row group is read at once.
@@ -43,22 +44,26 @@ class ParquetInput:
                 yield batch.rename_columns(self.schema.names)
 
     def objects(self) -> Iterator[Json]:
-        """The rows, with JSON's types: dates and decimals are strings, and bytes are base64."""
-        readable = pa.schema(map(_in_microseconds, self.schema))
+        """The rows, with Python's types."""
+        names = self.schema.names
+        steps = [(_retyped(x, _readable).type, _retyped(x, _widened).type) for x in self.schema]
         for batch in self.batches():
-            with self._reading():
-                rows = batch.cast(readable, safe=False).to_pylist()
-            yield from msgspec.to_builtins(rows, enc_hook=str)
+            columns = []
+            for name, column, (readable, widened) in zip(names, batch.columns, steps, strict=True):
+                with self._reading(f"The column {quote(name)} of "):
+                    columns.append(column.cast(readable, safe=False).cast(widened).to_pylist())
+            yield from (dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True))
 
     @contextmanager
-    def _reading(self) -> Iterator[None]:
+    def _reading(self, part: str = "") -> Iterator[None]:
         try:
             yield
         except InvalidRequestError:
             raise
         except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
             cause = str(error).strip().rstrip(".")
-            raise InvalidRequestError(f"{self._name} can't be read as Parquet: {cause}.") from None
+            what = part + self._name
+            raise InvalidRequestError(f"{what} can't be read as Parquet: {cause}.") from None
 
 
 @dataclass(kw_only=True)
@@ -75,10 +80,7 @@ def read_parquet(stream: IO[bytes], name: str, layout: FileLayout) -> Rows:
     except InvalidRequestError as error:
         raise InvalidRequestError(f"{name} {str(error).rstrip('.')}.") from None
     keys = [file.schema.names[file.names.index(each)] for each in found]
-    rows = (
-        selection.row(number, fields, keys)._replace(unit="Row")
-        for number, fields in enumerate(file.objects(), 1)
-    )
+    rows = (_row(number, given, selection, keys) for number, given in enumerate(file.objects(), 1))
     are_chats = not selection.template and keys[0] in lists
     return ParquetRows(
         rows,
@@ -89,17 +91,57 @@ def read_parquet(stream: IO[bytes], name: str, layout: FileLayout) -> Rows:
     )
 
 
-def _in_microseconds(field: pa.Field) -> pa.Field:
-    """Python's times have no nanoseconds, which pandas stores by default."""
+def _row(number: int, given: Json, selection: Selection, keys: Sequence[str]) -> Row:
+    """With JSON's types: dates and decimals are strings, and bytes are base64.
+
+    Bytes in the prompt's columns are text, since Hive and Impala don't mark their strings as such.
+    """
+    fault = ""
+    for name, value in given.items():
+        if isinstance(value, Decimal):  # whose own text for nought may be 0E-18
+            given[name] = f"{value:f}"
+        elif isinstance(value, bytes) and name in keys:
+            try:
+                given[name] = value.decode()
+            except UnicodeDecodeError:
+                fault = f"has bytes under {quote(name)} that aren't UTF-8"
+    row = selection.row(number, msgspec.to_builtins(given, enc_hook=str), keys, fault)
+    request = row.request and {key: _without_nulls(x) for key, x in row.request.items()}
+    return row._replace(unit="Row", request=request)
+
+
+def _without_nulls(value: Any) -> Any:
+    """A struct has the keys of all its column's rows, so each tool has the others' parameters."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return [*map(_without_nulls, value)] if isinstance(value, list) else value
+
+
+def _retyped(field: pa.Field, change: Callable[[pa.DataType], pa.DataType]) -> pa.Field:
+    """With the type of each value changed, at any depth."""
     kind = field.type
-    if pa.types.is_timestamp(kind):
-        kind = pa.timestamp("us", kind.tz)
-    elif pa.types.is_time64(kind):
-        kind = pa.time64("us")
-    elif pa.types.is_duration(kind):
-        kind = pa.duration("us")
-    elif pa.types.is_struct(kind):
-        kind = pa.struct(map(_in_microseconds, kind))
+    if pa.types.is_struct(kind):
+        kind = pa.struct(_retyped(each, change) for each in kind)
+    elif pa.types.is_map(kind):
+        kind = pa.map_(kind.key_field, _retyped(kind.item_field, change))
+    elif pa.types.is_fixed_size_list(kind):
+        kind = pa.list_(_retyped(kind.value_field, change), kind.list_size)
     elif pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        kind = pa.large_list(_in_microseconds(kind.value_field))
-    return field.with_type(kind)
+        kind = pa.large_list(_retyped(kind.value_field, change))
+    return field.with_type(change(kind))
+
+
+def _readable(kind: pa.DataType) -> pa.DataType:
+    """A float32 becomes its shortest text, or else 0.1 would be read as 0.10000000149011612."""
+    return pa.string() if pa.types.is_float32(kind) else _widened(kind)
+
+
+def _widened(kind: pa.DataType) -> pa.DataType:
+    """Python has only doubles, and its times have no nanoseconds, which pandas often stores."""
+    if pa.types.is_float32(kind):
+        return pa.float64()
+    if getattr(kind, "unit", None) != "ns":
+        return kind
+    if pa.types.is_timestamp(kind):
+        return pa.timestamp("us", kind.tz)
+    return pa.time64("us") if pa.types.is_time64(kind) else pa.duration("us")

@@ -49,6 +49,7 @@ class Row(NamedTuple):
     cells: Spans = ()  # in the text, if a template made it
     request: Json | None = None  # in place of a text: a chat, or the body of a batch's request
     unit: Literal["Line", "Row"] = "Line"
+    indent: str = ""  # what was stripped from the start of the text, which still has it in `fields`
 
     @property
     def place(self) -> str:

@@ -19,14 +19,20 @@ _FORMATS = dict.fromkeys([".csv", ".tsv"], FileFormat.csv)
 _FORMATS |= dict.fromkeys([".jsonl", ".ndjson", ".json"], FileFormat.jsonl)
 _WORKBOOKS = (b"PK\3\4", b"\xd0\xcf\x11\xe0")
 _PARQUET = b"PAR1\x15"
-_GZIP = b"\x1f\x8b"
+_BINARY_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".parquet", ".pq")
+_UNPACKERS = {
+    b"\x1f\x8b": "zcat",
+    b"\x28\xb5\x2f\xfd": "zstdcat",
+    b"\xfd7zXZ": "xzcat",
+    b"BZh91AY&SY": "bzcat",
+}
 
 
 def read_rows(stream: io.BufferedReader, name: str, layout: FileLayout) -> Rows:
     """Blank lines and empty rows are no rows."""
     start = stream.peek()
-    if start.startswith(_GZIP):
-        raise InvalidRequestError(f"{name} is compressed. Unpack it, or pipe it in from zcat.")
+    if tool := next((x for magic, x in _UNPACKERS.items() if start.startswith(magic)), None):
+        raise InvalidRequestError(f"{name} is compressed. Unpack it, or pipe it in from {tool}.")
     if start.startswith(_WORKBOOKS):
         if sys.version_info < (3, 11):  # whose python-calamine reads #N/A as an empty cell
             raise InvalidRequestError(f"{name} is a workbook, which needs Python 3.11. {AS_CSV}")
@@ -75,6 +81,11 @@ def _read_text(file: TextFile, name: str, layout: FileLayout) -> Rows:
     if needs_columns:
         mend = "A template calls each {text}" if selection.template else "Leave out --column"
         raise InvalidRequestError(f"Lines have no columns. {mend}.")
+    if kind is None and name.lower().endswith(_BINARY_SUFFIXES):
+        raise InvalidRequestError(
+            f"{name} is neither a workbook nor Parquet, despite its name. Open it and save it "
+            "again, or if it is text, give its --input-format."
+        )
     keys = ["text"] * max(1, len(selection.wanted))
     rows = (
         selection.row(line.number, {"text": line.text.strip()}, keys, line.fault)

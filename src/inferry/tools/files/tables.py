@@ -37,12 +37,12 @@ class Table:
         for line, cells, fault, texts in self._records:
             if self._quoting is None and texts and (fault or len(texts) > 1):
                 cells, fault = self._settled(Record(line, cells, fault, texts))
-            if self.header.is_repeated_in(cells):
+            if self.header.is_repeated_in(cells, f"Line {line}"):
                 continue
             if not fault and any(cells[width:]):
                 fault = (
-                    f"has {len(cells)} cells, and the header names {width}. Put quotation marks "
-                    "around a text that holds the delimiter"
+                    f"has {len(cells)} cells, and the header names {width}. Name each column, "
+                    "and put quotation marks around a text that holds the delimiter"
                 )
             yield self.header.row(line, cells, fault)
 

@@ -134,10 +134,18 @@ def task_for(model: Capability, question: TaskOptions, *, has_chats: bool = Fals
 
     async def answer(rows: list[Row]) -> list[Json]:
         work = prepare([_text(row, model) for row in rows])
-        answers = zip(await model.arun(work), work.truncated, strict=True)
-        return [{**fields, "truncated": is_cut} for fields, is_cut in answers]
+        answers = zip(rows, await model.arun(work), work.truncated, strict=True)
+        return [{**_in_cell(row, fields), "truncated": is_cut} for row, fields, is_cut in answers]
 
     return RowTask(_object(**columns, truncated={"type": "boolean"}), answer, _ENCODED_TOGETHER)
+
+
+def _in_cell(row: Row, fields: Json) -> Json:
+    """Spans count from the start of the cell, though the model saw its text without the indent."""
+    for span in fields.get("spans", ()):
+        span["start"] += len(row.indent)
+        span["end"] += len(row.indent)
+    return fields
 
 
 def _text(row: Row, model: Capability) -> str:

@@ -15,10 +15,16 @@ from inferry.core.text import name_of
 from inferry.tools.files.row import Line
 
 _UNDECODED = re.compile("[\0\ud800-\udfff]")
+_STRING_OR_NAN = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*"?)|NaN')
 _LIST = re.compile(r'\ufeff?\s*\[\s*[{"\]]')
 # Bytes that can't be decoded become a surrogate, so that they fail their own row and no other.
 _MARKING = "inferry-mark"
 codecs.register_error(_MARKING, lambda error: ("\udc80", error.end))
+
+
+def with_nulls(text: str) -> str:
+    """JSON has no NaN, but that is what Python writes for a data frame's missing value."""
+    return _STRING_OR_NAN.sub(lambda found: found[1] or "null", text) if "NaN" in text else text
 
 
 class TextFile:
@@ -59,6 +65,7 @@ class TextFile:
         if undecoded := _UNDECODED.search(text):
             line = self._checked(text.count("\n", 0, undecoded.start()) + 1, undecoded[0])
             raise InvalidRequestError(f"Line {line.number} {line.fault}.")
+        text = with_nulls(text)
         try:
             elements = msgspec.json.decode(text, type=list[msgspec.Raw])
         except (ValueError, RecursionError) as error:

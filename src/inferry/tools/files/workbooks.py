@@ -76,10 +76,12 @@ def _check_unpacked_size(stream: IO[bytes], name: str) -> None:
 
 def _copied(stream: IO[bytes], name: str, query: SheetQuery) -> Iterator[bytes]:
     descriptor = stream.fileno()
+    # Without -P, a user's own random.py in the working folder would stand in for Python's.
+    command = [sys.executable, "-P", "-m", "inferry.tools.files.sheet_reader", str(descriptor)]
     with tempfile.TemporaryFile() as copy:
         try:
             reader = subprocess.run(
-                [sys.executable, "-m", "inferry.tools.files.sheet_reader", str(descriptor)],
+                command,
                 input=msgspec.json.encode(query),
                 stdout=copy,
                 stderr=subprocess.PIPE,
@@ -107,7 +109,7 @@ def _copied(stream: IO[bytes], name: str, query: SheetQuery) -> Iterator[bytes]:
 
 def _rows(lines: Iterator[bytes], header: Header) -> Iterator[Row]:
     for row in map(msgspec.json.Decoder(SheetRow).decode, lines):
-        if not header.is_repeated_in(row.cells):
+        if not header.is_repeated_in(row.cells, f"Row {row.number}"):
             faults = (
                 f"has no value under {quote(header.columns[place])}, but {row.faults[place]}"
                 for place in header.places

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -50,7 +51,7 @@ class _Table:
         return "\ufeff".encode() + self._encode(names)  # without which Excel reads no UTF-8
 
     def line(self, number: int, row: Row, answer: Json) -> bytes:
-        given = [row.text] if self._given is None else map(row.fields.get, self._given)
+        given = [row.indent + row.text] if self._given is None else map(row.fields.get, self._given)
         return self._encode([*given, *map(answer.get, self._added)])
 
     def _encode(self, values: Sequence[object]) -> bytes:
@@ -63,6 +64,7 @@ def _cell(value: object) -> str:
     """An apostrophe goes before whatever a spreadsheet would take for the start of a formula."""
     text = as_text(value)
     is_vector = isinstance(value, list) and all(isinstance(each, float) for each in value)
-    if isinstance(value, float) or is_vector or _NUMBER.fullmatch(text):
+    is_finite = isinstance(value, float) and math.isfinite(value)
+    if is_finite or is_vector or _NUMBER.fullmatch(text):
         return text
     return _FORMULA.sub(r"\1'", text.replace("\0", "\ufffd"))

@@ -4,6 +4,7 @@ import posixpath
 import re
 import zipfile
 from collections import defaultdict
+from decimal import Decimal
 from typing import IO
 from xml.etree.ElementTree import Element, fromstring, iterparse
 
@@ -12,6 +13,8 @@ Corrections = dict[int, dict[int, str | None]]
 
 _WORKBOOK, _RELATIONS, _STYLES = "xl/workbook.xml", "xl/_rels/workbook.xml.rels", "xl/styles.xml"
 _FLOAT_DIGITS = 15
+_WHOLE = re.compile(r"\d+(\.0+)?|\d\.\d+E\d\d?")  # Java and Google write 501.0 and 1.2345678E7
+_PADDED = re.compile(r"0[0\\ -]*")  # as in 00000\-0000
 _LETTERS = re.compile("[A-Z]+")
 
 
@@ -23,21 +26,41 @@ def corrections(stream: IO[bytes], sheet: str) -> Corrections:
     archive, row = zipfile.ZipFile(stream), -1
     if not (part := _part_of(archive, sheet)):
         return found
-    widths = _padded_widths(archive)
+    widths, unset = _padded_widths(archive), _unset_results(archive)
     for _, element in iterparse(archive.open(part)):
         if not element.tag.endswith("}row"):
             continue
         row, column = int(element.get("r", row + 2)) - 1, -1
         for cell in element:
             column = _column_of(cell, column + 1)
-            value, kind = cell.findtext("{*}v") or "", cell.get("t", "n")
+            value, kind = cell.findtext("{*}v"), cell.get("t", "n")
             width = widths.get(cell.get("s", "0"), 0)
-            if not value and kind == "n" and cell.find("{*}f") is not None:
+            if (kind, value) in unset and cell.find("{*}f") is not None:
                 found[row][column] = None
-            elif kind == "n" and value.isdecimal() and (width or len(value) > _FLOAT_DIGITS):
-                found[row][column] = value.zfill(width)
+            elif kind == "n" and value and (digits := _digits(value, width)):
+                found[row][column] = digits
         element.clear()
     return found
+
+
+def _unset_results(archive: zipfile.ZipFile) -> set[tuple[str, str | None]]:
+    """The types and values that programs store with a formula, in place of its result."""
+    unset: set[tuple[str, str | None]] = {("n", None), ("n", ""), ("str", None)}
+    settings = fromstring(archive.read(_WORKBOOK)).find("{*}calcPr")
+    # XlsxWriter, which pandas uses, stores 0 and asks the spreadsheet to calculate on opening.
+    if settings is not None and settings.get("fullCalcOnLoad") in ("1", "true"):
+        unset.add(("n", "0"))
+    return unset
+
+
+def _digits(value: str, width: int) -> str | None:
+    """Of a whole number that is padded to the width, or that is too long for a float."""
+    if not width:
+        return value if value.isdecimal() and len(value) > _FLOAT_DIGITS else None
+    if not _WHOLE.fullmatch(value):
+        return None
+    whole, _, fraction = f"{Decimal(value):f}".partition(".")
+    return None if fraction.strip("0") else whole.zfill(width)
 
 
 def _part_of(archive: zipfile.ZipFile, sheet: str) -> str | None:
@@ -56,14 +79,14 @@ def _part_of(archive: zipfile.ZipFile, sheet: str) -> str | None:
 
 
 def _padded_widths(archive: zipfile.ZipFile) -> dict[str, int]:
-    """For each style whose number format is all zeros, as a postcode's is, how many it has."""
+    """For each style whose number format is zeros, as a postcode's is, how many it has."""
     if _STYLES not in archive.namelist():
         return {}
     styles = fromstring(archive.read(_STYLES))
     zeros = {
-        each.get("numFmtId"): len(code)
+        each.get("numFmtId"): code.count("0")
         for each in styles.iterfind("{*}numFmts/{*}numFmt")
-        if re.fullmatch("0+", code := each.get("formatCode", ""))
+        if _PADDED.fullmatch(code := each.get("formatCode", ""))
     }
     formats = (each.get("numFmtId") for each in styles.iterfind("{*}cellXfs/{*}xf"))
     return {str(style): zeros[each] for style, each in enumerate(formats) if each in zeros}
