@@ -1,11 +1,12 @@
 """The batched functions that the server loads."""
 
-import ctypes
 import gc
 import itertools
 import os
 import threading
 import time
+
+from heap import allocated_bytes
 
 import inferry
 
@@ -32,23 +33,10 @@ def _misbehave(numbers: list[int]) -> list[int]:
     return numbers if call == 5 else _double(numbers)
 
 
-class _Heap(ctypes.Structure):
-    """glibc's `struct mallinfo2`."""
-
-    _NAMES = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
-    _fields_ = tuple((name, ctypes.c_size_t) for name in _NAMES.split())
-
-
-_read_heap = ctypes.CDLL(None).mallinfo2
-_read_heap.restype = _Heap
-
-
 @inferry.batched
 def census(items: list[object]) -> list[tuple[float, int]]:
     """The megabytes that the server has allocated and not freed, and its Python objects."""
-    gc.collect()
-    heap = _read_heap()
-    return [((heap.uordblks + heap.hblkhd) / 1e6, len(gc.get_objects()))] * len(items)
+    return [(allocated_bytes() / 1e6, len(gc.get_objects()))] * len(items)
 
 
 in_thread = inferry.batched(_double, max_batch_size=4, max_queue=64)

@@ -1,13 +1,16 @@
 """Tokenizers, chat templates and text streams."""
 
 import json
+import random
 import shutil
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
 import tiny
 import tokenizers
 import transformers
+from heap import allocated_bytes
 from huggingface_hub import hf_hub_download
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -220,3 +223,13 @@ def test_a_template_gets_no_class_and_no_special_name(source):
         ChatTemplate(source, {}).render(messages)
     usual = "{% set n = namespace(a=dict(b=1)) %}{% set n.c = 2 %}{{ n.a.b + n.c }}"
     assert ChatTemplate(usual, {}).render(messages) == "3"
+
+
+def test_a_tokenizer_that_is_dropped_leaves_no_words_behind():
+    checkpoint, rng = FolderCheckpoint(locate(tiny.SMOLLM, vet=bool)), random.Random(0)
+    text = " ".join("".join(rng.choices("abcdefgh", k=7)) for _ in range(5000))
+    readings = []
+    for _ in range(4):
+        read_tokenizer(checkpoint).encode(text, add_specials=False)
+        readings.append(allocated_bytes())
+    assert min(b - a for a, b in pairwise(readings)) < 500_000  # each would leave 2 MB

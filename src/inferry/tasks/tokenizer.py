@@ -51,6 +51,9 @@ class Tokenizer:
     def __init__(self, inner: tokenizers.Tokenizer, specials: dict[str, str]) -> None:
         inner.no_padding()
         inner.no_truncation()
+        if isinstance(model := inner.model, tokenizers.models.BPE):
+            # Each thread would keep up to 4 MB of words, and go on keeping them after an unload.
+            model._resize_cache(0)
         self._inner = inner
         self.specials = specials  # such as "eos_token", with its text
         self._added = inner.get_added_tokens_decoder()
