@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -106,6 +107,13 @@ def test_ollamas_keep_alive(server):
     wait_until(lambda: not server.metric("inferry_memory_bytes", model="one"))
     with pytest.raises(ollama.ResponseError, match="keep_alive: 'soon' is no duration"):
         client.generate("one", keep_alive="soon")
+
+
+def test_the_consoles_load_calls_off_its_unload(server):
+    for action in ("load", "unload", "load"):
+        server.http.post(f"/console/{action}/one").raise_for_status()
+    time.sleep(0.6)  # in which idle models are looked for three times
+    assert "one" in loaded(server)
 
 
 @pytest.fixture

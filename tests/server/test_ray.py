@@ -282,7 +282,7 @@ def test_a_bad_body_is_refused_by_its_own_route(http, body):
         assert (reply.status_code, "error" in reply.json()) == (400, True)
 
 
-def test_ollama_loads_and_unloads_in_every_replica(http):
+def test_ollama_and_the_console_load_and_unload_in_every_replica(http):
     client = ollama_client(http)
 
     def loaded():
@@ -295,6 +295,10 @@ def test_ollama_loads_and_unloads_in_every_replica(http):
     cards = [http.get("/v1/models/eyes").json() for _ in range(4)]
     assert {each["state"] for each in cards} == {"ready"}
     assert client.generate("eyes", keep_alive=0).done_reason == "unload"
+    wait_until(lambda: loaded() == {False})
+    http.post("/console/load/eyes").raise_for_status()
+    assert {http.get("/v1/models/eyes").json()["state"] for _ in range(4)} == {"ready"}
+    http.post("/console/unload/eyes").raise_for_status()
     wait_until(lambda: loaded() == {False})
 
 

@@ -12,7 +12,7 @@ from inferry.protocols.console.state import snapshot
 from inferry.transport.asgi import Exchange
 from inferry.transport.routing import Route
 
-UNLOAD_PREFIX = "/console/unload/"
+LOAD_PREFIX, UNLOAD_PREFIX = "/console/load/", "/console/unload/"
 
 _LABEL = "/console/"
 _STATIC = Path(__file__).with_name("static")
@@ -39,7 +39,7 @@ class ConsoleProtocol:
         self.routes = [
             Route("GET", "/", _send_file),
             Route("GET", "/console/state", self._send_state),
-            Route("POST", "/console/load/{name:segments}", self._load, label=_LABEL),
+            Route("POST", LOAD_PREFIX + "{name:segments}", self._load, label=_LABEL),
             Route("POST", UNLOAD_PREFIX + "{name:segments}", self._unload, label=_LABEL),
             Route("GET", "/console/{name:path}", _send_file),
         ]
@@ -49,7 +49,9 @@ class ConsoleProtocol:
         await exchange.respond_json(state, headers=_HEADERS)
 
     async def _load(self, exchange: Exchange, name: str) -> None:
-        """Does what any request does to a model that loads on demand."""
+        """Does what any request does to a model that loads on demand, and calls off an unload."""
+        if (slot := self._models.slot_named(name)) and slot.asked_keep_alive == 0:
+            slot.asked_keep_alive = None
         async with self._models.lease(name, wait=exchange.unless_left):
             await exchange.respond_json({})
 

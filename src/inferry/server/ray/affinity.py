@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol
 
 from inferry.core.bodies import Json
 from inferry.core.errors import InferryError, UnavailableError
+from inferry.protocols.console.routes import LOAD_PREFIX, UNLOAD_PREFIX
 from inferry.protocols.endpoints import read_object
 from inferry.protocols.openai.errors import error_json
 from inferry.protocols.openai.responses.store import owner_of
@@ -30,6 +31,7 @@ from inferry.transport.asgi import (
 _RESPONSES = "/v1/responses"
 _OLLAMA = ("/api/chat", "/api/generate")
 _PATHS = {"/v1/chat/completions", "/v1/completions", "/v1/messages", _RESPONSES, *_OLLAMA}
+_CONSOLE = (LOAD_PREFIX, UNLOAD_PREFIX)
 _SCOPE = ("type", "method", "path", "root_path", "query_string", "headers", "server")
 _SPARE_LOAD = 4  # a replica with this many requests has room, however idle the others are
 
@@ -94,7 +96,10 @@ class AffinityMiddleware:
             if not await self._forward(owner, request, send):
                 error = UnavailableError("The replica that has this response is full, or gone.")
                 await exchange.respond_json(error_json(error), 503, [(b"retry-after", b"1")])
-        elif digests and is_empty and exchange.path in _OLLAMA:  # which loads or unloads a model
+        elif exchange.path.startswith(_CONSOLE) or (
+            digests and is_empty and exchange.path in _OLLAMA
+        ):
+            # These load or unload a model.
             await asyncio.gather(*(self._forward(x, request, _discard) for x in self._peers.ids()))
             await self._answer(request, receive, send)
         else:
@@ -121,7 +126,8 @@ class AffinityMiddleware:
             answering.cancel()
 
     def _applies(self, exchange: Exchange) -> bool:
-        if exchange.path not in _PATHS and not exchange.path.startswith(f"{_RESPONSES}/"):
+        path = exchange.path
+        if path not in _PATHS and not path.startswith((f"{_RESPONSES}/", *_CONSOLE)):
             return False
         try:  # before any work is done for the client
             self._access.check_origin(exchange.headers)
