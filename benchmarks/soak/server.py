@@ -28,7 +28,9 @@ class Server:
         self.http, self.grpc = Address.parse(served.url, None), served.address("gRPC")
         self._popen = served.process
         # Only the calm models have been loaded so far.
-        self._calm = {c for c in self.process.children() if "batching" not in c.cmdline()[2]}
+        self._calm = {
+            c for c in self.process.children() if "inferry.batching" not in str(c.cmdline())
+        }
 
     async def ask(self, path: str, body: bytes | None = None) -> bytes:
         with closing(ClientConnection(self.http, PATIENCE)) as connection:
@@ -37,6 +39,7 @@ class Server:
     async def load(self, name: str, *, afresh: bool = True) -> None:
         if name.endswith(models.ON_DEMAND):
             await self.ask(f"/console/unload/{name}", b"{}")  # as soon as it is idle
+            await asyncio.sleep(0.5)  # or the load would only call that off
             await self.ask(f"/console/load/{name}", b"{}")
             return
         if afresh:

@@ -239,6 +239,16 @@ def test_a_module_that_calls_its_workers_as_it_is_imported_is_told_so(tmp_path):
     assert "called as its module is imported" in result.stderr.splitlines()[-1]
 
 
+def test_a_worker_imports_nothing_from_the_working_folder(tmp_path, monkeypatch):
+    if sys.version_info < (3, 11):
+        pytest.skip("run on Python 3.10, which has no -P")
+    (tmp_path / "selectors.py").write_text("raise SystemExit(1)")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [each for each in sys.path if each])
+    with started() as model:
+        assert model(pid) != os.getpid()
+
+
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_gets_workers_of_its_own():
     with started() as model:

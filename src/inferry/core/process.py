@@ -65,7 +65,9 @@ class WorkerProcess:
         for place, copy in enumerate(copies, _FIRST_DESCRIPTOR):
             actions.append((os.POSIX_SPAWN_DUP2, copy, place))
         python, variables = interpreter or (sys.executable, os.environ)
-        command = [python, "-m", module, str(self._parent), str(len(handed))]
+        # Or a `random.py` in the working folder would hide the standard library's.
+        flags = ["-P"] if sys.version_info >= (3, 11) and python == sys.executable else []
+        command = [python, *flags, "-m", module, str(self._parent), str(len(handed))]
         try:
             # A group of its own keeps Ctrl-C from it, and lets its children be ended with it.
             self._pid = _posix_spawn(
