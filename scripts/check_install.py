@@ -20,6 +20,7 @@ from pathlib import Path
 CHECKOUT = Path(__file__).resolve().parents[1]
 SCRIPTS = sysconfig.get_path("scripts")
 MAX_MEGABYTES = 250
+HAS_ONNX = sys.version_info < (3, 15)
 IMPORT = """
 import sys, time
 before, started = set(sys.modules), time.perf_counter()
@@ -65,7 +66,9 @@ def check_serving(language_models: list[str]) -> None:
     Path("models/double/1/model.py").write_text(PYTHON_MODEL)
     Path("models/double/config.pbtxt").write_text(CONFIG)
     command = ["inferry", "serve", "--http-port", "0", "--model-repository", "models"]
-    command += [f"{CHECKOUT}/tests/data/formats/model.onnx", f"{CHECKOUT}/examples/scorer.py:score"]
+    command += [f"{CHECKOUT}/examples/scorer.py:score"]
+    if HAS_ONNX:
+        command.append(f"{CHECKOUT}/tests/data/formats/model.onnx")
     with subprocess.Popen(
         [*command, *language_models], stdout=subprocess.PIPE, text=True
     ) as server:
@@ -93,8 +96,9 @@ def check_answers(url: str, language_models: list[str]) -> None:
     x = {"name": "x", "datatype": "BF16", "shape": [1], "data": [1.5]}
     assert post("/v2/models/double/infer", {"inputs": [x]})["outputs"][0]["data"] == [3]
 
-    rows = [{"x": [1.0] * 64, "shift": [0.0]}] * 3
-    assert len(post("/v1/models/model:predict", {"instances": rows})["predictions"]) == 3
+    if HAS_ONNX:
+        rows = [{"x": [1.0] * 64, "shift": [0.0]}] * 3
+        assert len(post("/v1/models/model:predict", {"instances": rows})["predictions"]) == 3
 
     for name in language_models:
         body = {"model": name, "prompt": "A ferry is", "max_tokens": 8, "ignore_eos": True}
