@@ -183,7 +183,7 @@ class PortFlags:
         int,
         triton_flag(
             "--http-max-input-size",
-            "The largest body under /v2.",
+            "The largest body that carries tensors.",
             type=click.IntRange(1),
             default=limits.TENSOR_BODY_BYTES,
         ),

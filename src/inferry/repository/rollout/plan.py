@@ -100,7 +100,7 @@ def check_label(label: str) -> str:
     if not _LABEL.fullmatch(label):
         raise ValueError(
             f"{quote(label)} can't be a label. Write up to 64 letters, digits, _ and -, with a "
-            "letter first, as in: stable = 1"
+            "letter or _ first, as in: stable = 1"
         )
     return label
 
