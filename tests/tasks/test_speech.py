@@ -90,6 +90,16 @@ def test_a_long_recording_is_heard_whole_and_in_order(transcriber):
     assert times[-1] > transcript.duration - 3
 
 
+@pytest.mark.parametrize(("seconds", "hiss"), [(12, 0), (28, 0), (50, 0.003)])
+def test_speech_after_a_pause_is_heard_at_its_time(transcriber, seconds, hiss):
+    sound = np.concatenate([np.zeros(seconds * 16_000, np.float32), speech()])
+    transcript = transcriber.transcribe(
+        sound + np.random.default_rng(0).normal(0, hiss, len(sound))
+    )
+    assert likeness(transcript.text, SENTENCE) > 0.6
+    assert transcript.segments[0].start == pytest.approx(seconds, abs=1)
+
+
 def test_an_answer_is_the_same_in_any_company(transcriber):
     clips = [speech(each) for each in STORY.split(". ")[:4]]
     with inferry.Transcriber(WHISPER, precision="int8") as other, ThreadPoolExecutor(4) as pool:

@@ -17,16 +17,28 @@ from inferry.tasks.speech.spectrogram import RATE, WINDOW_SAMPLES
 # FFmpeg also reads playlists, which would have it open whatever they name.
 _ALLOWED = {"format_whitelist": "wav,w64,aiff,mp3,flac,ogg,aac,mp4,webm", "protocol_whitelist": ""}
 _FORMATS = "WAV, AIFF, MP3, FLAC, Ogg, AAC, M4A, MP4, WebM or Matroska"
+_TENTH = RATE // 10
 _SILENCE = 1e-3  # of full scale
 _STEADY = 1.25  # the loudest tenth of a second over the quietest, in a hiss or a hum
 
 
-def may_hold_speech(samples: Floats) -> bool:
-    """In silence or a steady noise, Whisper would make up words, and often be sure of them."""
+def samples_to_skip(samples: Floats) -> int:
+    """How much of the start is only silence or a steady noise, and so is best kept from Whisper.
+
+    There it would make up words, and often be sure of them. It also expects a window's first words
+    within a second, and may drop those that come later.
+    """
     if np.abs(samples).max() <= _SILENCE:
-        return False
-    tenths = samples[: len(samples) - len(samples) % (RATE // 10)].reshape(-1, RATE // 10).std(1)
-    return len(tenths) < 10 or bool(tenths.max() > _STEADY * tenths.min())
+        return len(samples)
+    if len(samples) < RATE:
+        return 0
+    tenths = samples[: len(samples) - len(samples) % _TENTH].reshape(-1, _TENTH)
+    levels, is_heard = tenths.std(1), np.abs(tenths).max(1) > _SILENCE
+    has_changed = np.maximum.accumulate(levels) > _STEADY * np.minimum.accumulate(levels)
+    if not (may_be_speech := has_changed & np.logical_or.accumulate(is_heard)).any():
+        return len(samples)
+    pause = int(may_be_speech.argmax()) * _TENTH
+    return pause - RATE // 2 if pause > RATE else 0
 
 
 class Recording:

@@ -25,7 +25,7 @@ from inferry.tasks.quota import Quota
 from inferry.tasks.requests import Logits
 from inferry.tasks.scheduled import ScheduledTask
 from inferry.tasks.scores import softmax
-from inferry.tasks.speech.audio import Recording, may_hold_speech
+from inferry.tasks.speech.audio import Recording, samples_to_skip
 from inferry.tasks.speech.decoding import SpecialTokens, TimestampSampler, WindowSequence, source_of
 from inferry.tasks.speech.spectrogram import RATE, encoder_rows
 from inferry.tasks.speech.transcript import Segment, Transcript
@@ -139,8 +139,8 @@ class SpeechRecognition(ScheduledTask):
         hint = check_unicode(options.prompt, "prompt").strip()
         said = self._text_tokens(self._tokenizer.encode(hint and f" {hint}", add_specials=False))
         while len(samples := recording.window()):
-            heard = len(samples)
-            if may_hold_speech(samples):
+            if not (heard := samples_to_skip(samples)):
+                heard = len(samples)
                 attempt = yield from self._decode(samples, said, options, transcript)
                 if not attempt.is_no_speech:
                     segments, heard = self._segments(attempt, recording.position, len(samples))
