@@ -5,6 +5,7 @@ import re
 import subprocess
 from pathlib import Path
 
+import pytest
 from skips import need
 
 from inferry.engine import _native
@@ -12,6 +13,8 @@ from inferry.engine import _native
 ROOT = Path(__file__).parents[2]
 IS_X86 = platform.machine() == "x86_64"
 OTHER = "aarch64" if IS_X86 else "x86_64"
+
+pytestmark = pytest.mark.timeout(1800)  # they compile the kernels, beside other tests
 
 
 def build(name, *options):

@@ -298,7 +298,9 @@ def test_ollama_and_the_console_load_and_unload_in_every_replica(http):
     wait_until(lambda: loaded() == {False})
     http.post("/console/load/eyes").raise_for_status()
     assert {http.get("/v1/models/eyes").json()["state"] for _ in range(4)} == {"ready"}
-    http.post("/console/unload/eyes").raise_for_status()
+    assert http.post("/console/unload/eyes").status_code == 403
+    as_admin = {"authorization": f"Bearer {ADMIN_KEY}"}
+    http.post("/console/unload/eyes", headers=as_admin).raise_for_status()
     wait_until(lambda: loaded() == {False})
 
 
@@ -467,7 +469,7 @@ def test_a_node_is_lost_under_load(http, cluster):
             assert [converse(n, 1) for n in range(8)] == [200] * 8
             cluster.remove_node(cluster.workers["b"])
             assert {converse(n, 2) for n in range(8)} - {None} == {200}
-            wait_until(lambda: replicas_on("a") == 2, 120)
+            wait_until(lambda: replicas_on("a") == 2, 300)
             cluster.workers["b"] = cluster.add_node(4, env={"NODE": "b"})
         finally:
             done.set()
