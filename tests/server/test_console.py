@@ -463,9 +463,11 @@ def test_it_fits_a_phone_and_follows_the_dark(page):
 def test_a_model_is_loaded_on_demand_and_unloaded_and_its_chat_stays(browser, llama):
     with serving(llama, "--on-demand") as served, browser.new_page() as page:
         page.goto(served.url)
+        expect(page.locator("#health")).to_have_text("1 on demand")
         press(page, "Load")
         press(page, "Options")
         send(page, max_tokens="2")
+        expect(page.locator("#health")).to_have_text("1 of 1 ready")
         expect(page.locator("#details")).to_contain_text(re.compile(r"memory[\d.]+ MiB"))
         press(page, "Unload")
         expect(page.locator("nav .state")).to_have_text("unloaded")

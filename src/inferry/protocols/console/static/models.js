@@ -58,11 +58,16 @@ export class ModelList {
 
 /** The badge's state and text, and a link to a model that isn't well. */
 export function healthOf(models) {
-  // A folder that nobody has loaded isn't served. A model that loads on demand is as good as ready.
-  const served = models.filter((each) => each.state !== "unloaded" || each.loader === "demand");
-  const unready = served.filter((each) => !["ready", "unloaded"].includes(each.state));
-  const troubled = served.find(isTroubled);
+  // A folder that nobody has loaded isn't served. A model that loads on demand is.
+  const active = models.filter((each) => each.state !== "unloaded");
+  const dormant = models.filter((each) => each.state === "unloaded" && each.loader === "demand");
+  const unready = active.filter((each) => each.state !== "ready");
+  const troubled = [...active, ...dormant].find(isTroubled);
   const first = troubled ?? unready[0];
   const state = troubled ? "failed" : first ? "loading" : "ready";
-  return [state, `${served.length - unready.length} of ${served.length} ready`, first && linkTo(first.name)];
+  const counts = [
+    active.length && `${active.length - unready.length} of ${active.length} ready`,
+    dormant.length && `${dormant.length} on demand`,
+  ];
+  return [state, counts.filter(Boolean).join(", ") || "No model is loaded", first && linkTo(first.name)];
 }
