@@ -1,15 +1,15 @@
 // Weights of fewer bits than a dot takes: how their codes lie in memory, and the loop that turns
 // them into bytes on their way to it. The formats that use this say what the bytes are worth.
 //
-//   a matrix:  kStreams planes, then the factors (scales and the like) of each panel in turn
-//   a plane:   every kStreams-th block of the matrix, for the reason in formats/plain.h
+//   a matrix:  kCodeStreams planes, then the factors (scales and the like) of each panel in turn
+//   a plane:   every kCodeStreams-th block of the matrix, for the reason in formats/plain.h
 //   a block:   a panel's codes for kCodeBlock inputs
 #pragma once
 
 constexpr int kCodeSteps = 8;
 constexpr Index kCodeBlock = 4 * kCodeSteps, kGroupBlocks = kGroup / kCodeBlock;
-// How far ahead weights are fetched: in bytes of each plane for a lone row, and in groups for more.
-constexpr Index kLoneLookahead = 1024, kGroupsAhead = 2;
+// How far ahead weights are fetched: in bytes of each plane for a lone tile, in groups for more.
+constexpr Index kLoneLookahead = 4096 / kCodeStreams, kGroupsAhead = 2;
 
 // The 17 lines keep the planes in different sets of the cache.
 INLINE Index padded_plane(Index bytes) { return round_up(bytes, 4096) + 17 * kLineBytes; }
@@ -76,14 +76,23 @@ struct CodedPanel {
   CodedPanel(const Matrix& matrix, Index panel)
       : count(round_up(matrix.inputs, kBlock) / kCodeBlock),
         first(panel * count),
-        plane_bytes(padded_plane(ceil_div(matrix.panels * count, kStreams) * kBlockBytes)),
+        plane_bytes(padded_plane(ceil_div(matrix.panels * count, kCodeStreams) * kBlockBytes)),
         data(matrix.data) {}
 
   INLINE Byte* block(Index i) const {
     const std::size_t number = first + i;
-    return data + number % kStreams * plane_bytes + number / kStreams * kBlockBytes;
+    return data + number % kCodeStreams * plane_bytes + number / kCodeStreams * kBlockBytes;
   }
-  Byte* all_factors() const { return data + kStreams * plane_bytes; }
+  // Fetches a block's worth of what lies further on. Taking a part from each plane, and not one
+  // whole block, keeps all the streams moving, and reads a tenth to a third faster.
+  INLINE void prefetch_beyond(Index i) const {
+    constexpr Index kPartBytes = kBlockBytes / kCodeStreams;
+    const Byte* part = data + (first + i) * kPartBytes + kLoneLookahead;
+    UNROLL for (int plane = 0; plane < kCodeStreams; ++plane, part += plane_bytes) {
+      UNROLL for (Index j = 0; j < kPartBytes; j += kLineBytes) __builtin_prefetch(part + j);
+    }
+  }
+  Byte* all_factors() const { return data + kCodeStreams * plane_bytes; }
 };
 
 // Where a tile gets its weights: source(block) readies a block of the group, and gives a function
@@ -129,6 +138,8 @@ template <class Format>
 void multiply_coded(const Linear& linear, Range rows, Index index, Panel) {
   using Rounding = typename Format::Rounding;
   using Code = Codes<Format::kBits>;
+  constexpr int kLoneRows =
+      kOnAmx<Int8Dot> && kTileRows >= kLeastAmxRows ? kLeastAmxRows - 1 : kTileRows;
   const Format format(linear.matrix, index);
   const CodedPanel<Format::kBits> panel(linear.matrix, index);
   prefetch_scales(linear.matrix, index);
@@ -142,22 +153,21 @@ void multiply_coded(const Linear& linear, Range rows, Index index, Panel) {
     const Index first = inputs.begin / kCodeBlock, blocks = inputs.end / kCodeBlock - first;
     const Index height = some.end - some.begin;
     const auto factors = format.factors(inputs);
-    // A lone row decodes the weights in registers. More rows share the cost of that.
-    if (height == 1) {
+    // A lone tile decodes the weights in registers. Several, or AMX, take them from the cache.
+    if (height <= kLoneRows) {
       const auto source = [&](Index b) {
-        const Byte* block = panel.block(first + b);
-        UNROLL for (Index i = 0; i < Code::kBlockBytes; i += kLineBytes) {
-          __builtin_prefetch(block + kLoneLookahead + i);
-        }
-        return decoded(block);
+        panel.prefetch_beyond(first + b);
+        return decoded(panel.block(first + b));
       };
-      return Format::template add<1>(prepared, blocks, source, factors, products);
+      return with_height<kLoneRows>(height, [&](auto tile_rows) {
+        Format::template add<tile_rows>(prepared, blocks, source, factors, products);
+      });
     }
     Lookahead ahead{{}, Format::kBits, kStepBytes};
     alignas(kLineBytes) Byte expanded[kGroup * kPanelWidth];
     for (Index b = 0; b < blocks; ++b) {
       ahead.blocks[b] =
-          panel.block(first + b) + kGroupBlocks / kStreams * Code::kBlockBytes * kGroupsAhead;
+          panel.block(first + b) + kGroupBlocks / kCodeStreams * Code::kBlockBytes * kGroupsAhead;
       const auto bytes = decoded(panel.block(first + b));
       UNROLL for (int step = 0; step < kCodeSteps; ++step) {
         UNROLL for (int v = 0; v < kPanelVectors; ++v) {
