@@ -454,6 +454,8 @@ def test_it_fits_a_phone_and_follows_the_dark(page):
     for model in ("double", "tiny"):
         choose(page, model)
         assert page.evaluate("document.documentElement.scrollWidth") == 340
+    lengthen = "badge => (badge.append(', 100 on demand'), document.documentElement.scrollWidth)"
+    assert page.locator("#health a").evaluate(lengthen) == 340
     for scheme in ("light", "dark"):
         page.emulate_media(color_scheme=scheme)
         colour = page.evaluate("getComputedStyle(document.body).backgroundColor")
