@@ -17,7 +17,7 @@ from inferry.engine.weights import Affine
 log = logging.getLogger("inferry")
 
 # The tests have run the present code of these only on a model of the CPU.
-_UNPROVEN = ("neon",)
+_UNPROVEN = ("amx", "neon")
 _TOLERANCE = 0.05  # of the outputs' length: several times what rounding gives
 
 
@@ -59,7 +59,7 @@ def agrees_with_portable(isa: str) -> bool:
     model.attention(queries, keys, values, 64, scale=1e-4)
 
     def outputs(isa: str, precision: str) -> Floats:
-        runs = [run_once(model, isa, 1, precision, _native.Width.bf16, n) for n in (1, 40)]
+        runs = [run_once(model, isa, 1, precision, _native.Width.bf16, n) for n in (1, 4, 40)]
         return np.concatenate(runs)
 
     for precision in ("bf16", "int8", "int4"):
