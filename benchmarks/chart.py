@@ -27,7 +27,7 @@ def main() -> None:
             axes.bar_label(bars, [*own.values()], padding=3)
     axes.set_yticks(range(len(rows)), [f"{workload}, over {peer}" for workload, peer, *_ in rows])
     axes.set_xscale("log", base=2)
-    ticks = [0.75, 1, 1.5, 2, 3, 4]
+    ticks = [0.75, 1, 1.5, 2, 3, 4, 6]
     axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
     axes.margins(x=0.12)
     axes.use_sticky_edges = False
