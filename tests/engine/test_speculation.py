@@ -106,8 +106,9 @@ def check_against_plain(larger, speculate, rng, **settings):
         step_tokens=rng.choice([9, 40, 200]),
         **settings,
     )
-    for start in range(0, 24, 3):
-        some = requests[start : start + 3]
+    # Enough at once to overfill the cache, even if the first end before the last arrive.
+    for start in range(0, 24, 6):
+        some = requests[start : start + 6]
         assert asyncio.run(together(guessing, some)) == asyncio.run(together(plain, some))
     assert reading(guessing, "accepted_drafts_total") > 10
     assert reading(guessing, "rejected_drafts_total") > 10
