@@ -138,8 +138,7 @@ template <class Format>
 void multiply_coded(const Linear& linear, Range rows, Index index, Panel) {
   using Rounding = typename Format::Rounding;
   using Code = Codes<Format::kBits>;
-  constexpr int kLoneRows =
-      kOnAmx<Int8Dot> && kTileRows >= kLeastAmxRows ? kLeastAmxRows - 1 : kTileRows;
+  constexpr int kLoneRows = kOnAmx<Int8Dot> ? kLeastAmxRows - 1 : kTileRows;
   const Format format(linear.matrix, index);
   const CodedPanel<Format::kBits> panel(linear.matrix, index);
   prefetch_scales(linear.matrix, index);
