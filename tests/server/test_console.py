@@ -1,4 +1,4 @@
-"""The console in Chromium, and the OpenAPI description against the routes that it describes."""
+"""The console in Chromium."""
 
 import base64
 import json
@@ -7,14 +7,11 @@ import re
 import shutil
 import subprocess
 
-import jsonschema
 import numpy as np
-import openapi_spec_validator
 import pictures
 import pytest
 import sounds
-import tiny
-import zoo
+from every_kind import MARKUP, serving_every_kind
 from playwright.sync_api import expect, sync_playwright
 from starlette.applications import Starlette
 from starlette.routing import Mount
@@ -23,7 +20,6 @@ from support import serving
 
 import inferry
 
-MARKUP = "<img src=x onerror=document.title=1><b>it's $(exit) `bold`</b>"
 PHONE = {"width": 390, "height": 720}
 PICTURE = pictures.saved(pictures.picture())
 QUIET = ["quic", "gpu", "background-networking", "component-update", "sync"]
@@ -31,31 +27,7 @@ QUIET = ["quic", "gpu", "background-networking", "component-update", "sync"]
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, llama):
-    root, head = tmp_path_factory.mktemp("console"), "ForSequenceClassification"
-    models = {
-        "embed": tiny.model("bert", ""),
-        "rerank": tiny.model("bert", head, num_labels=1),
-        "classify": tiny.model("distilbert", head, id2label={0: MARKUP, 1: "plain"}),
-        "nli": tiny.model("bert", head, id2label={0: "contradiction", 1: "entailment"}),
-        "tag": tiny.model("bert", "ForTokenClassification"),
-    }
-    folders = [tiny.save(model, root / name) for name, model in models.items()]
-    (root / "embed" / "sentence_bert_config.json").write_text('{"max_seq_length": 32}')
-    pictures.save(root / "see")
-    folders.append(root / "see")
-    (root / "same.py").write_text("def same(items):\n    return items")
-    for version in (1, 2):
-        config = "version_policy { all {} }"
-        zoo.onnx_model(root / "models", "double", zoo.times(2), config, version)
-    total = "(float[1, 3, 640, 640] x) => (float[1, 1, 1, 1] y) { y = ReduceSum(x) }"
-    zoo.onnx_model(root / "models", "large", total)
-    zoo.onnx_model(
-        root / "models", "session", zoo.times(2), "max_batch_size: 2 sequence_batching {}"
-    )
-    zoo.python(root / "models", "count", "count", zoo.COUNT)
-    zoo.folder(root / "models", "broken", f'max_batch_size: "{MARKUP}"')
-    flags = ["--model-repository", root / "models", "--exit-on-error=false", "--precision", "fp32"]
-    with serving(llama, sounds.WHISPER, *folders, f"<i>f?={root}/same.py:same", *flags) as served:
+    with serving_every_kind(tmp_path_factory.mktemp("models"), llama) as served:
         yield served
 
 
@@ -494,83 +466,3 @@ def test_it_serves_its_own_files_alone_wherever_it_is_mounted(generator):
         assert client.get(page.url.join(link)).status_code == 200
     for path in ("console/%2e%2e/routes.py", "console/", "other"):
         assert client.get(f"/llm/{path}").status_code == 404
-
-
-@pytest.fixture(scope="module")
-def description(server):
-    return server.http.get("/openapi.json").json()
-
-
-def test_the_description_is_valid_and_has_every_route(description):
-    openapi_spec_validator.validate(description)
-    paths = [re.sub(r"\{\w+\}", "x", path) for path in description["paths"]]
-    routes = inferry.Server({}).asgi._router.routes
-    described = {route.label for route in routes if any(map(route.pattern.fullmatch, paths))}
-    assert {route.label for route in routes} - described == {"/console/", "/console/state"}
-
-
-def test_real_answers_fit_their_descriptions(server, description):
-    def check(value, content):
-        schema = content["content"]["application/json"]["schema"]
-        jsonschema.validate(value, {**schema, "components": description["components"]})
-
-    tensor = {"name": "x", "datatype": "FP32", "shape": [1, 4], "data": [1, 2, 3, 4]}
-    chat = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}]}
-    silence = pictures.address(sounds.encoded(0 * sounds.speech()))
-    recording = {"model": sounds.WHISPER, "file": silence}
-    bodies = {
-        "chat/completions": chat,
-        "completions": {"model": "tiny", "prompt": "Hi", "logprobs": 1},
-        "responses": {"model": "tiny", "input": "Hi"},
-        **dict.fromkeys(["messages", "count_tokens"], chat),
-        "api/chat": {**chat, "stream": False},
-        "api/generate": {"model": "tiny", "prompt": "Hi", "stream": False},
-        "api/embed": {"model": "embed", "input": "a"},
-        "api/embeddings": {"model": "embed", "prompt": "a"},
-        "api/show": {"model": "tiny"},
-        **{key: {"model": "embed", "inputs": "a"} for key in ["embed", ""]},
-        "predict": {"model": "classify", "inputs": "a"},
-        "tokenize": {"model": "tiny", "prompt": "Hi"},
-        "detokenize": {"model": "tiny", "tokens": [1]},
-        "embeddings": {"model": "embed", "input": ["a"]},
-        "rerank": {"model": "rerank", "query": "a", "documents": ["b"]},
-        "zero-shot": {"model": "nli", "input": "a", "labels": ["b"]},
-        "classify": {"model": "classify", "input": "a"},
-        "tag": {"model": "tag", "input": "a"},
-        **dict.fromkeys(["transcriptions", "translations"], recording),
-        "infer": {"inputs": [tensor]},
-        "generate": {"x": [1, 2, 3, 4]},
-        "generate_stream": {"x": [1, 2, 3, 4]},
-        "{model}:predict": {"instances": [[1, 2, 3, 4]]},
-        "{version}:predict": {"inputs": [[1, 2, 3, 4]]},
-        "register": {"key": "/none", "byte_size": 1},
-    }
-    refused = set()
-    for path, operations in description["paths"].items():
-        for method, operation in operations.items():
-            body = next((bodies[end] for end in bodies if path.endswith(f"/{end}")), {})
-            if "requestBody" in operation:
-                check(body, operation["requestBody"])
-            url = path.format(model="double", version="2", region="r", id="none")
-            response = server.http.request(method, url, json=body if method == "post" else None)
-            assert response.status_code != 405, url
-            assert "There is no route" not in response.text
-            if response.headers["content-type"] == "application/json":
-                check(
-                    response.json(),
-                    operation["responses"]["200" if response.is_success else "default"],
-                )
-            if not response.is_success and "sharedmemory" not in url:
-                refused.add(url.rpartition("/")[2])
-    assert refused == {
-        "health",
-        "ping",
-        "ready",
-        "load",
-        "unload",
-        "double",
-        "invoke",
-        "invocations",
-        "none",
-        "info",
-    }
