@@ -3,6 +3,7 @@
 import asyncio
 import math
 import random
+from concurrent.futures import Future
 
 import pytest
 
@@ -157,6 +158,32 @@ async def test_a_model_and_those_that_it_calls_count_as_one():
 async def test_one_that_calls_more_than_fits_fails_at_once():
     with pytest.raises(LoadError, match="'c' failed to load"):
         await use(world([1, 60, 60], calls={"a": "bc"}), "a")
+
+
+@pytest.mark.parametrize("size", [30, 60])
+def test_the_thread_of_a_cancelled_load_takes_no_memory_and_evicts_nothing(size):
+    models, began, cancelled, outcome = world([60]), Future(), Future(), Future()
+
+    def make():
+        began.set_result(None)
+        cancelled.result()
+        try:
+            outcome.set_result(current_account().charge("weights", size * MB))
+        except LoadError as error:
+            outcome.set_result(str(error))
+
+    @run
+    async def play():
+        await use(models, "a")
+        load = asyncio.create_task(models.build("b", "1", lambda: in_thread(make)))
+        await asyncio.wrap_future(began)
+        load.cancel()
+        await asyncio.wait([load])
+        cancelled.set_result(None)
+        assert await asyncio.wrap_future(outcome) == "The load of 'b' was cancelled."
+        assert (loaded(models), models.ledger.model_bytes) == ("a", 60 * MB)
+
+    play()
 
 
 @pytest.mark.parametrize("seed", range(6))

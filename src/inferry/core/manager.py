@@ -90,6 +90,7 @@ class ModelManager(Registry):
         """Loads a model, with what it allocates charged to it. It is still to be put in place."""
         account, key = _ManagedAccount(self, name), (name, version)
         self._unmeasured = dict.fromkeys(self._unmeasured, False) | {account: not self._unmeasured}
+        self.ledger.open(account)
         try:
             await self.charge(account, "other", self._measured.get(key, 0))
             before, freed = resident_bytes(), self.retirement.freed_bytes
@@ -192,6 +193,8 @@ class ModelManager(Registry):
 
     async def charge(self, account: Account, use: str, count: int) -> None:
         def fits() -> bool:
+            if account not in self.ledger.accounts:  # a loader's thread outlives its task
+                raise LoadError(f"The load of {quote(account.name)} was cancelled.")
             account.check(use, count)
             return self.ledger.model_bytes + count <= self.ledger.model_budget
 

@@ -113,8 +113,10 @@ class Ledger:
         finally:
             self.request_bytes -= count
 
-    def enter(self, account: Account, use: str, count: int) -> None:
+    def open(self, account: Account) -> None:
         self.accounts.add(account)
+
+    def enter(self, account: Account, use: str, count: int) -> None:
         account.charges[use] += count
         self.model_bytes += count
 
