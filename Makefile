@@ -77,7 +77,8 @@ soak: $(VENV)/built $(VENV)/tools
 	PYTHONPATH=tests:benchmarks $(BIN)/python -m soak $(ARGS)
 
 fuzz: $(VENV)/built $(VENV)/tools
-	FUZZ_EXAMPLES=5000 $(BIN)/pytest tests/fuzz $(ARGS)
+	FUZZ_EXAMPLES=5000 $(BIN)/pytest tests/fuzz \
+	    tests/engine/test_gguf.py::test_a_lying_header_is_refused_quickly_and_cheaply_or_loads $(ARGS)
 
 bench: $(VENV)/built peers
 	$(BIN)/python benchmarks/generation.py $(PEERS) $(MODELS) $(ARGS)

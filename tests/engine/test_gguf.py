@@ -1,6 +1,5 @@
 """GGUF files, against the `gguf` package's reading of them and transformers' forward pass."""
 
-import os
 import shutil
 import time
 import tracemalloc
@@ -12,7 +11,8 @@ import numpy as np
 import pytest
 import tiny
 import tokenizers
-from hypothesis import example, given, settings
+from fuzz.noise import fuzzing
+from hypothesis import example, given
 from hypothesis import strategies as st
 from support import serving
 
@@ -276,7 +276,7 @@ def places(honest):
 LIES = st.sampled_from([0, 1, 2, 3, 8, 9, 255, 2**16, 2**24, 10**8, 2**31 - 1, 2**40, 2**64 - 1])
 
 
-@settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 150)))
+@fuzzing(150)
 @given(st.lists(st.tuples(st.integers(0, 9999), LIES), min_size=1, max_size=2))
 @example([(3, 10**8)])  # the length of the first key
 def test_a_lying_header_is_refused_quickly_and_cheaply_or_loads(honest, places, lies):
