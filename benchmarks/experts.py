@@ -1,7 +1,7 @@
 """A model of experts at 4 bits, beside the llama.cpp that `peers/install.sh` sets up.
 
 It has random weights in the shape of Qwen3-30B-A3B, with a quarter of its layers. The first run
-writes 25 GB among the peers' files.
+writes 25 GB among the peers' files, and needs 42 GB free while it does.
 """
 
 import argparse
