@@ -366,6 +366,14 @@ def test_a_file_that_is_cut_off_is_refused(name, tmp_path):
             inferry.Runtime(file)
 
 
+@pytest.mark.parametrize("name", ["m.bst", "m.ubj", "m.json", "m.txt", "m.pkl"])
+@pytest.mark.parametrize("content", [b"", b"\n", b"\xef\xbb\xbf "])
+def test_a_blank_file_is_refused(name, content, tmp_path):
+    (file := tmp_path / name).write_bytes(content)
+    with pytest.raises(inferry.LoadError, match=name):
+        inferry.Runtime(file)
+
+
 def test_only_all_of_a_ubjson_file_is_read():
     model = xgboost.train({}, xgboost.DMatrix(X[:4], X[:4, 0]), 1)
     content, expected = bytes(model.save_raw("ubj")), json.loads(model.save_raw("json"))

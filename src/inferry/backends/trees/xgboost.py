@@ -33,6 +33,8 @@ def load(file: ModelFile, options: Options) -> BoostedTrees:
 
 def read_model(path: Path) -> Any:
     content = path.read_bytes().removeprefix(codecs.BOM_UTF8).lstrip()
+    if not content:  # which would abort the process
+        raise damaged(path, "an XGBoost model")
     if content.startswith(b"{"):
         check_xgboost(path, content)
     try:
