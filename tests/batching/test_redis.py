@@ -260,6 +260,14 @@ def test_any_extension_is_a_plain_array_or_a_refusal(code, content):
     assert "malformed" in str(found) or (found.nbytes <= 8 and not found.dtype.hasobject)
 
 
+@pytest.mark.parametrize("dtype", ["<U1", ">U1"])
+def test_an_array_of_text_holds_only_unicode(dtype):
+    last = np.array(["\U0010ffff"], dtype)
+    assert messages.decode(messages.encode(last, "item")).tolist() == last.tolist()
+    with pytest.raises(inferry.InvalidRequestError, match="isn't Unicode"):
+        messages.decode(messages.encode(np.frombuffer(b"\xff" * 4, dtype), "item"))
+
+
 def test_callers_and_workers_leave_a_primary_that_has_been_demoted(rig):
     def connections():
         return {each["id"] for each in rig.redis.client_list()} - {str(rig.redis.client_id())}

@@ -40,7 +40,7 @@ def session():
 def test_no_request_is_the_servers_fault(whole_server, operations, session, mode, data):
     is_valid = mode is schemathesis.GenerationMode.POSITIVE
     chosen = [each for each in operations if is_valid or each.body]
-    operation = data.draw(st.sampled_from(chosen), "operation")
+    operation = data.draw(st.sampled_from(chosen), label="operation")
     case = data.draw(operation.as_strategy(generation_mode=mode))
     # Left to chance, no name would be a model's.
     if data.draw(st.integers(0, 9)) < 9:

@@ -2,6 +2,7 @@
 
 import builtins
 import re
+import sys
 import traceback
 from contextlib import suppress
 from typing import Any
@@ -86,4 +87,6 @@ def _decode_array(code: int, content: memoryview) -> Any:
     dtype, shape, data = msgspec.msgpack.decode(content, type=tuple[str, list[int], bytearray])
     if code != _ARRAY or not re.fullmatch(r"[<>|][biufcSU]\d{1,9}", dtype):
         raise ValueError(f"it holds an unknown extension, {code}, or type, {errors.quote(dtype)}")
+    if dtype[1] == "U" and (np.frombuffer(data, f"{dtype[0]}u4") > sys.maxunicode).any():
+        raise ValueError("it holds text that isn't Unicode")
     return np.frombuffer(data, dtype).reshape(shape)
