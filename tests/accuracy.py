@@ -10,12 +10,12 @@ PRECISIONS = ("fp32", "bf16", "int8", "int4")
 # For those four, and then for AVX2's bf16 and int8.
 _BOUNDS = {
     # The mean KL divergence.
-    "HuggingFaceTB/SmolLM2-135M-Instruct": (1e-10, 4e-4, 8e-3, 0.12, 7e-6, 1e-2),
-    "openai-community/gpt2": (3e-9, 2e-4, 3e-3, 0.08, 3e-6, 3.5e-3),
-    "facebook/bart-base": (1e-10, 2e-5, 3e-4, 0.02, 3e-7, 5e-4),
-    "google/flan-t5-small": (1e-10, 4e-5, 6e-4, 0.015, 1e-6, 1e-3),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": (1e-10, 4e-4, 8e-3, 0.045, 7e-6, 1e-2),
+    "openai-community/gpt2": (3e-9, 2e-4, 3e-3, 0.035, 3e-6, 3.5e-3),
+    "facebook/bart-base": (1e-10, 2e-5, 3e-4, 0.006, 3e-7, 5e-4),
+    "google/flan-t5-small": (1e-10, 4e-5, 6e-4, 0.007, 1e-6, 1e-3),
     # One less the least cosine.
-    "sentence-transformers/all-MiniLM-L6-v2": (1e-6, 6e-5, 2.2e-3, 0.06, 5e-6, 2.4e-3),
+    "sentence-transformers/all-MiniLM-L6-v2": (1e-6, 6e-5, 2.2e-3, 0.035, 5e-6, 2.4e-3),
 }
 
 

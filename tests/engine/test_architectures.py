@@ -14,6 +14,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import inferry
 from inferry.engine import _native
+from inferry.engine.executors import formats
 
 YARN_TUNED = {**YARN, "beta_fast": 4.0, "mscale": 1.0, "mscale_all_dim": 0.5, "truncate": False}
 DENSE = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "num_experts_per_tok": 0}
@@ -78,6 +79,7 @@ VARIANTS = {
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_random_weights(variant, tmp_path, monkeypatch):
+    monkeypatch.setattr(formats, "_SMALL_MODEL", 0)  # so that int4 is what a large model gets
     model = tiny.model(variant.split()[0], **VARIANTS[variant])
     model.save_pretrained(tmp_path)
     ids = tiny.token_ids(150)

@@ -16,6 +16,7 @@ Layer = ops.Linear | ops.Experts
 
 _OWN_BITS = {Format.fp32: 32, Format.bf16: 16, Format.int8: 8, Format.int6: 6, Format.int4: 4}
 _LARGE_TABLE = 2**28  # values
+_SMALL_MODEL = 200 * 10**6  # weights
 
 
 class Kept(NamedTuple):
@@ -56,6 +57,8 @@ class Formats:
         self._precision = precision
         self._operations = [*(model.encoder.operations if model.encoder else ()), *model.operations]
         self._delicate = _delicate_weights(model) | _delicate_weights(model.encoder)
+        if sum(op.num_weights for op in self._operations if isinstance(op, Layer)) < _SMALL_MODEL:
+            self._delicate |= _feed_forward_weights(model) | _feed_forward_weights(model.encoder)
         self._hearing = _hearing_weights(model.encoder)
         # From left to right. Experts have two: their first layers, and their second.
         self.parts = {op: self._plan(op) for op in self._operations if isinstance(op, Layer)}
@@ -137,6 +140,19 @@ def _delicate_weights(model: Graph | None) -> set[Stored]:
         if isinstance(op, ops.Linear)
         for layer, out in zip(op.parts, op.out.split(*_widths(op.parts)), strict=True)
         if out in values or op is model.operations[-1]
+    }
+
+
+def _feed_forward_weights(model: Graph | None) -> set[Stored]:
+    """In four bits they would treble a small model's error, and save it little memory."""
+    linears = [op for op in model.operations if isinstance(op, ops.Linear)] if model else []
+    inner = {op.out for op in linears if op.activation != "none"}
+    return {
+        layer.weight
+        for op in linears
+        if op.out in inner or op.x in inner
+        for layer in (op.gate, *op.parts)
+        if layer
     }
 
 
