@@ -11,10 +11,11 @@ from time import monotonic
 from typing import TypeVar
 
 from inferry.core import limits
+from inferry.core.allocator import return_freed_memory
 from inferry.core.background import detached
 from inferry.core.errors import InferryError, LoadError, QueueFullError, UnavailableError, quote
 from inferry.core.machine import resident_bytes
-from inferry.core.memory import Account, charging, ledger, return_freed_memory
+from inferry.core.memory import Account, charging, ledger
 from inferry.core.model import Model, State
 from inferry.core.records import note_model
 from inferry.core.registry import Registry, Routing

@@ -1,8 +1,5 @@
 """The ledger of the process's memory. Whatever is large is charged to it before it is allocated."""
 
-import ctypes
-import gc
-import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -129,10 +126,3 @@ class Ledger:
 @cache
 def ledger() -> Ledger:
     return Ledger()
-
-
-def return_freed_memory() -> None:
-    gc.collect()  # a model's weights hang on cycles
-    # glibc keeps what is freed for the thread that had it, and the next load is another thread's.
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)

@@ -3,8 +3,9 @@
 import asyncio
 from collections.abc import Iterable, Sequence
 
+from inferry.core.allocator import return_freed_memory
 from inferry.core.background import detached
-from inferry.core.memory import Ledger, return_freed_memory
+from inferry.core.memory import Ledger
 from inferry.core.model import Model
 
 _LOOK_SECONDS = 0.02

@@ -15,6 +15,7 @@ from functools import partial
 import uvicorn
 import uvloop
 
+from inferry.core.allocator import limit_arenas
 from inferry.core.scratch import remove_scratch_folders
 from inferry.protocols.kserve.grpc.calls import accept
 from inferry.protocols.spool.options import SpoolOptions
@@ -87,6 +88,7 @@ class Process(uvicorn.Server):
         super().__init__(config)
 
     def run_until_stopped(self) -> None:
+        limit_arenas()
         gc.freeze()
         gc.set_threshold(_YOUNG_OBJECTS)
         uvloop.run(self._run())
