@@ -2,10 +2,12 @@
 
 import json
 import subprocess
+import sys
 from datetime import date
 from decimal import Decimal
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -30,6 +32,11 @@ TABLE = pa.table(
         "blob": [b"\xff", None],
     }
 )
+READ = """
+import json, sys
+from inferry.tools.files.parquet_input import ParquetInput
+print(json.dumps(list(ParquetInput(open(sys.argv[1], "rb"), "").objects())))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +69,38 @@ def test_a_number_reads_as_it_was_written(tmp_path):
     assert [row.text for row in rows_in(file, template="{a}|{b}|{c}|{d}|{e}|{f}")] == [
         '0.1|[{"x":0.7}]|[0.1,0.2]|[["k",0.1]]|0.00000000|-inf',
         "||[0.3,null]|||",
+    ]
+
+
+@pytest.mark.filterwarnings("ignore:Period.*deprecated")
+@pytest.mark.parametrize("knows_pandas", [True, False])
+def test_a_period_reads_as_pandas_shows_it(tmp_path, knows_pandas):
+    frequencies = ["Y", "Y-JUN", "Q", "Q-MAR", "M", "2M", "W", "W-WED", "D", "B", "min", "s"]
+    days = pd.to_datetime(["2024-08-05 10:20:30", "1961-01-03 00:00:00", None])
+    frame = pd.DataFrame({"text": "a"} | {each: days.to_period(each) for each in frequencies})
+    frame.to_parquet(file := tmp_path / "in.parquet")
+    if knows_pandas:
+        found = [row.fields for row in rows_in(file)]
+    else:
+        found = json.loads(subprocess.check_output([sys.executable, "-c", READ, file]))
+    shown = frame.map(lambda cell: None if pd.isna(cell) else str(cell).replace(" ", "T"))
+    assert found == shown.astype(object).where(frame.notna(), None).to_dict("records")
+
+
+def test_a_date_that_python_cant_hold_is_text(tmp_path):
+    columns = {
+        "day": pa.array([0, 2**31 - 1, 1 - 2**31, 2932897, None], pa.date32()),
+        "at": pa.array(
+            [0, 2**63 - 1, 1 - 2**63, 2932897 * 86400_000, None], pa.timestamp("ms", "UTC")
+        ),
+    }
+    pq.write_table(pa.table(columns), file := tmp_path / "in.parquet")
+    assert [row.text for row in rows_in(file, template="{day}|{at}")] == [
+        "1970-01-01|1970-01-01T00:00:00Z",
+        "infinity|infinity",
+        "-infinity|-infinity",
+        "10000-01-01|10000-01-01T00:00:00.000Z",
+        "",
     ]
 
 

@@ -1,6 +1,6 @@
 """Reading Parquet, a few rows at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from decimal import Decimal
@@ -14,6 +14,7 @@ from inferry.core import limits
 from inferry.core.bodies import Json
 from inferry.core.errors import InvalidRequestError, quote
 from inferry.tools.files.columns import Selection, check_width, distinct
+from inferry.tools.files.parquet_values import values_reader
 from inferry.tools.files.row import FileLayout, Row, Rows
 
 _BATCH_ROWS = 64
@@ -45,13 +46,12 @@ class ParquetInput:
 
     def objects(self) -> Iterator[Json]:
         """The rows, with Python's types."""
-        names = self.schema.names
-        steps = [(_retyped(x, _readable).type, _retyped(x, _widened).type) for x in self.schema]
+        names, readers = self.schema.names, [*map(values_reader, self.schema)]
         for batch in self.batches():
             columns = []
-            for name, column, (readable, widened) in zip(names, batch.columns, steps, strict=True):
+            for name, column, read in zip(names, batch.columns, readers, strict=True):
                 with self._reading(f"The column {quote(name)} of "):
-                    columns.append(column.cast(readable, safe=False).cast(widened).to_pylist())
+                    columns.append(read(column))
             yield from (dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True))
 
     @contextmanager
@@ -115,33 +115,3 @@ def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_nulls(each) for key, each in value.items() if each is not None}
     return [*map(_without_nulls, value)] if isinstance(value, list) else value
-
-
-def _retyped(field: pa.Field, change: Callable[[pa.DataType], pa.DataType]) -> pa.Field:
-    """With the type of each value changed, at any depth."""
-    kind = field.type
-    if pa.types.is_struct(kind):
-        kind = pa.struct(_retyped(each, change) for each in kind)
-    elif pa.types.is_map(kind):
-        kind = pa.map_(kind.key_field, _retyped(kind.item_field, change))
-    elif pa.types.is_fixed_size_list(kind):
-        kind = pa.list_(_retyped(kind.value_field, change), kind.list_size)
-    elif pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        kind = pa.large_list(_retyped(kind.value_field, change))
-    return field.with_type(change(kind))
-
-
-def _readable(kind: pa.DataType) -> pa.DataType:
-    """A float32 becomes its shortest text, or else 0.1 would be read as 0.10000000149011612."""
-    return pa.string() if pa.types.is_float32(kind) else _widened(kind)
-
-
-def _widened(kind: pa.DataType) -> pa.DataType:
-    """Python has only doubles, and its times have no nanoseconds, which pandas often stores."""
-    if pa.types.is_float32(kind):
-        return pa.float64()
-    if getattr(kind, "unit", None) != "ns":
-        return kind
-    if pa.types.is_timestamp(kind):
-        return pa.timestamp("us", kind.tz)
-    return pa.time64("us") if pa.types.is_time64(kind) else pa.duration("us")
