@@ -161,7 +161,7 @@ def test_a_file_that_cannot_be_read_is_told_why(tmp_path, monkeypatch):
         InvalidRequestError, match=r"in\.parquet has no column 'body'\. It has 'id'"
     ):
         rows_in(file, "body")
-    pq.write_table(pa.table({"text": ["a"], "until": pa.array([2**31 - 1], pa.date32())}), file)
+    pq.write_table(pa.table({"text": ["a"], "until": pa.array([2**62], pa.duration("s"))}), file)
     with pytest.raises(InvalidRequestError, match=r"column 'until' of in\.parquet can't be read"):
         rows_in(file)
     pq.write_table(pa.table({"text": [" " * (17 << 20)]}), file, compression="zstd")
