@@ -1,15 +1,15 @@
 // Weights of fewer bits than a dot takes: how their codes lie in memory, and the loop that turns
 // them into bytes on their way to it. The formats that use this say what the bytes are worth.
 //
-//   a matrix:  kCodeStreams planes, then the factors (scales and the like) of each panel in turn
-//   a plane:   every kCodeStreams-th block of the matrix, for the reason in formats/plain.h
+//   a matrix:  kStreams planes, then the factors (scales and the like) of each panel in turn
+//   a plane:   every kStreams-th block of the matrix, for the reason in formats/plain.h
 //   a block:   a panel's codes for kCodeBlock inputs
 #pragma once
 
 constexpr int kCodeSteps = 8;
 constexpr Index kCodeBlock = 4 * kCodeSteps, kGroupBlocks = kGroup / kCodeBlock;
 // How far ahead weights are fetched: in bytes of each plane for a lone tile, in groups for more.
-constexpr Index kLoneLookahead = 4096 / kCodeStreams, kGroupsAhead = 2;
+constexpr Index kLoneLookahead = 4096 / kStreams, kGroupsAhead = 2;
 
 // The 17 lines keep the planes in different sets of the cache.
 INLINE Index padded_plane(Index bytes) { return round_up(bytes, 4096) + 17 * kLineBytes; }
@@ -76,23 +76,23 @@ struct CodedPanel {
   CodedPanel(const Matrix& matrix, Index panel)
       : count(round_up(matrix.inputs, kBlock) / kCodeBlock),
         first(panel * count),
-        plane_bytes(padded_plane(ceil_div(matrix.panels * count, kCodeStreams) * kBlockBytes)),
+        plane_bytes(padded_plane(ceil_div(matrix.panels * count, kStreams) * kBlockBytes)),
         data(matrix.data) {}
 
   INLINE Byte* block(Index i) const {
     const std::size_t number = first + i;
-    return data + number % kCodeStreams * plane_bytes + number / kCodeStreams * kBlockBytes;
+    return data + number % kStreams * plane_bytes + number / kStreams * kBlockBytes;
   }
   // Fetches a block's worth of what lies further on. Taking a part from each plane, and not one
   // whole block, keeps all the streams moving, and reads a tenth to a third faster.
   INLINE void prefetch_beyond(Index i) const {
-    constexpr Index kPartBytes = kBlockBytes / kCodeStreams;
+    constexpr Index kPartBytes = kBlockBytes / kStreams;
     const Byte* part = data + (first + i) * kPartBytes + kLoneLookahead;
-    UNROLL for (int plane = 0; plane < kCodeStreams; ++plane, part += plane_bytes) {
+    UNROLL for (int plane = 0; plane < kStreams; ++plane, part += plane_bytes) {
       UNROLL for (Index j = 0; j < kPartBytes; j += kLineBytes) __builtin_prefetch(part + j);
     }
   }
-  Byte* all_factors() const { return data + kCodeStreams * plane_bytes; }
+  Byte* all_factors() const { return data + kStreams * plane_bytes; }
 };
 
 // Where a tile gets its weights: source(block) readies a block of the group, and gives a function
@@ -166,7 +166,7 @@ void multiply_coded(const Linear& linear, Range rows, Index index, Panel) {
     alignas(kLineBytes) Byte expanded[kGroup * kPanelWidth];
     for (Index b = 0; b < blocks; ++b) {
       ahead.blocks[b] =
-          panel.block(first + b) + kGroupBlocks / kCodeStreams * Code::kBlockBytes * kGroupsAhead;
+          panel.block(first + b) + kGroupBlocks / kStreams * Code::kBlockBytes * kGroupsAhead;
       const auto bytes = decoded(panel.block(first + b));
       UNROLL for (int step = 0; step < kCodeSteps; ++step) {
         UNROLL for (int v = 0; v < kPanelVectors; ++v) {

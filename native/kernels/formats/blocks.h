@@ -169,7 +169,7 @@ class Blocks : public ScaledBlocks<typename Levels::Dot, kSize>, public Levels {
   }
 
   static Index matrix_bytes(const Matrix& matrix) {
-    return kCodeStreams * CodedPanel<kBits>(matrix, 0).plane_bytes +
+    return kStreams * CodedPanel<kBits>(matrix, 0).plane_bytes +
            matrix.panels * Blocks(matrix, 0).panel_bytes_;
   }
 

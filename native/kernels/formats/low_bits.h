@@ -101,7 +101,7 @@ class LowBits : public ScaledGroups, public Levels {
   }
 
   static Index matrix_bytes(const Matrix& matrix) {
-    return kCodeStreams * CodedPanel<kBits>(matrix, 0).plane_bytes +
+    return kStreams * CodedPanel<kBits>(matrix, 0).plane_bytes +
            matrix.panels * ceil_div(matrix.inputs, kGroup) * kPanelWidth * sizeof(std::uint16_t);
   }
 

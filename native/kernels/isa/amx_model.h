@@ -5,7 +5,7 @@
 constexpr int kLanes = 4;
 constexpr int kPanelVectors = 8;  // a panel is two of AMX's registers wide
 constexpr int kTileRows = 1;
-constexpr int kStreams = 1, kCodeStreams = 1;
+constexpr int kStreams = 1;
 
 #include "../vector.h"
 

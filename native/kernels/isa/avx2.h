@@ -5,7 +5,6 @@ constexpr int kLanes = 8;
 constexpr int kPanelVectors = 2;
 constexpr int kTileRows = 5;  // 10 sums, 2 weights, an input and a product, in 16 registers
 constexpr int kStreams = 4;   // two Zen 3 cores read 45 GB/s from four streams each, 30 from one
-constexpr int kCodeStreams = kStreams;
 
 #include "../vector.h"
 

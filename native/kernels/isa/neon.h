@@ -4,7 +4,7 @@
 constexpr int kLanes = 4;
 constexpr int kPanelVectors = 4;
 constexpr int kTileRows = 5;  // 20 sums, 4 weights and 5 inputs, in 32 registers
-constexpr int kStreams = 1, kCodeStreams = 1;
+constexpr int kStreams = 1;
 
 #include "../vector.h"
 

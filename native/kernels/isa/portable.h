@@ -4,7 +4,7 @@
 constexpr int kLanes = 4;
 constexpr int kPanelVectors = 2;
 constexpr int kTileRows = 4;
-constexpr int kStreams = 1, kCodeStreams = 1;
+constexpr int kStreams = 1;
 
 #include "../vector.h"
 
