@@ -3,6 +3,7 @@
 import base64
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import lru_cache
 from random import Random
 from typing import Any
 
@@ -38,6 +39,12 @@ class AnsweredError(Exception):
 
 def open_channel(server: Server) -> grpc.aio.Channel:
     return grpc.aio.insecure_channel(server.grpc, [("grpc.enable_http_proxy", 0)])
+
+
+@lru_cache(maxsize=1)
+def _stubs(channel: grpc.aio.Channel) -> tuple[Any, Any]:
+    """Made for each client, they would take so long that a flood's sender could never catch up."""
+    return service_pb2_grpc.GRPCInferenceServiceStub(channel), channel.unary_unary(PREDICT)
 
 
 def expect(got: Any, wanted: Any, tolerance: float = 0) -> None:
@@ -78,8 +85,7 @@ class Client:
         self, server: Server, channel: Any, answers: Answers, rng: Random, *, heavy: bool = False
     ) -> None:
         self._connection = ClientConnection(server.http, 2 * PATIENCE)
-        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
-        self._predict = channel.unary_unary(PREDICT)
+        self._stub, self._predict = _stubs(channel)
         self._answers, self._rng, self._is_heavy = answers, rng, heavy
         self.close = self._connection.close
 
