@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from difflib import get_close_matches
+from functools import cache
 from numbers import Real
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -66,8 +67,9 @@ class Body(msgspec.Struct, forbid_unknown_fields=True, dict=True):
         return fields
 
     @classmethod
-    def required(cls) -> set[str]:
-        return {each.encode_name for each in msgspec.structs.fields(cls) if each.required}
+    @cache  # each request asks, and msgspec would evaluate all the annotations again
+    def required(cls) -> frozenset[str]:
+        return frozenset(each.encode_name for each in msgspec.structs.fields(cls) if each.required)
 
     def given(self, names: Collection[str]) -> Json:
         """Those of these fields that weren't left to their defaults."""
