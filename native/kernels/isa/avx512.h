@@ -5,7 +5,7 @@ constexpr int kLanes = 16;
 constexpr int kPanelVectors = 2;
 constexpr int kTileRows = 8;  // 16 sums hide the latency of two pipes, and 16 rows are two tiles
 #if defined(__AVX512BF16__) && !defined(INFERRY_AMX)
-constexpr int kStreams = 1;  // two Zen 5 cores read 44 GB/s from one stream each, 38 from four
+constexpr int kStreams = 1;  // two Zen 5 cores read codes at 44 GB/s from one, 38 from four
 #else
 constexpr int kStreams = 4;  // two Xeon cores read 35 GB/s from four streams each, 24 from one
 #endif

@@ -87,6 +87,15 @@ def test_a_period_reads_as_pandas_shows_it(tmp_path, knows_pandas):
     assert found == shown.astype(object).where(frame.notna(), None).to_dict("records")
 
 
+@pytest.mark.parametrize("metadata", ['{"freq": "fortnight"}', '{"freq": "W-X"}', "{}", "[1]", "{"])
+def test_a_damaged_column_of_periods_is_named(tmp_path, metadata):
+    own = {"ARROW:extension:name": "pandas.period", "ARROW:extension:metadata": metadata}
+    schema = pa.schema([pa.field("month", pa.int64(), metadata=own)])
+    pq.write_table(pa.table({"month": [1]}, schema), file := tmp_path / "in.parquet")
+    result = subprocess.run([sys.executable, "-c", READ, file], capture_output=True, text=True)
+    assert "InvalidRequestError: The column 'month' of" in result.stderr
+
+
 def test_a_date_that_python_cant_hold_is_text(tmp_path):
     columns = {
         "day": pa.array([0, 2**31 - 1, 1 - 2**31, 2932897, None], pa.date32()),

@@ -1,30 +1,22 @@
 """The values of a Parquet column, as the program that saved them would show them."""
 
-import json
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
-# pandas' frequencies, as spelt before and since 2.2, and NumPy's units for them.
-_PERIOD_UNITS = {
-    "A": "Y",
-    "H": "h",
-    "T": "m",
-    "min": "m",
-    "S": "s",
-    "L": "ms",
-    "U": "us",
-    "N": "ns",
-}
+# NumPy's units, by pandas' names for them since 2.2 and before.
+_PERIOD_UNITS = {unit: unit for unit in ("Y", "M", "D", "h", "s", "ms", "us", "ns")} | {"min": "m"}
+_PERIOD_UNITS |= {"A": "Y", "H": "h", "T": "m", "S": "s", "L": "ms", "U": "us", "N": "ns"}
 _WEEKDAYS = ("SUN", "MON", "TUE", "WED", "THU", "FRI", "SAT")
 
 
 def values_reader(field: pa.Field) -> Callable[[pa.Array], list[Any]]:
-    if frequency := _period_frequency(field):
-        return partial(_periods, frequency)
+    if metadata := _period_metadata(field):
+        return partial(_periods, metadata)
     readable, widened = _retyped(field, _readable).type, _retyped(field, _widened).type
     return lambda column: _values(column.cast(readable, safe=False).cast(widened))
 
@@ -52,17 +44,18 @@ def _date(scalar: pa.Scalar) -> Any:
     return _since_1970(count, kind.unit) + ("Z" if kind.tz else "")
 
 
-def _period_frequency(field: pa.Field) -> str | None:
-    """Arrow leaves the type's name in the metadata, unless pandas has registered that type."""
+def _period_metadata(field: pa.Field) -> bytes | None:
+    """Arrow leaves it with the field, unless pandas has registered its type."""
     if getattr(field.type, "extension_name", None) == "pandas.period":
-        return str(field.type.freq)
-    metadata = field.metadata or {}
+        return bytes(field.type.__arrow_ext_serialize__())
+    metadata: dict[bytes, bytes] = field.metadata or {}
     if metadata.get(b"ARROW:extension:name") == b"pandas.period":
-        return str(json.loads(metadata[b"ARROW:extension:metadata"])["freq"])
+        return metadata.get(b"ARROW:extension:metadata")
     return None
 
 
-def _periods(frequency: str, column: pa.Array) -> list[str | None]:
+def _periods(metadata: bytes, column: pa.Array) -> list[str | None]:
+    frequency = msgspec.json.decode(metadata, type=dict[str, str]).get("freq", "")
     unit, _, anchor = frequency.lstrip("0123456789").partition("-")
     return [None if each is None else _period(each, unit, anchor) for each in column.to_pylist()]
 
@@ -76,7 +69,9 @@ def _period(ordinal: int, unit: str, anchor: str) -> str:
         return f"{_since_1970(last_day - 6, 'D')}/{_since_1970(last_day, 'D')}"
     if unit == "B":
         return str(np.busday_offset(np.datetime64(0, "D"), ordinal))
-    return _since_1970(ordinal, _PERIOD_UNITS.get(unit, unit))
+    if unit not in _PERIOD_UNITS:
+        raise ValueError(f"its periods have the unknown frequency {unit!r:.40}")
+    return _since_1970(ordinal, _PERIOD_UNITS[unit])
 
 
 def _since_1970(count: int, unit: str) -> str:
